@@ -16,6 +16,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -33,21 +34,23 @@ from search import Evaluation, Node, descend, expand, gathered
 from served import Served
 
 Call = Callable[[np.ndarray], Arrays]
+CHECKED = 32
 
 gc.set_threshold(50_000)  # as in selfplay.py; here, so that the processes of the server's clients have it too
 
 
 class Meter:
-    """Counts what is evaluated after a warm-up, and keeps the last answer for the check."""
+    """Counts what is evaluated after a warm-up, and keeps the last answers for the check."""
 
     def __init__(self, seconds: float, start: float | None = None) -> None:
         self._opens = (start or time.time()) + seconds / 3
         self.closes = self._opens + seconds
         self._first = self._latest = 0.0
         self._positions = 0
+        self._answers: deque[tuple[np.ndarray, Arrays]] = deque(maxlen=CHECKED)
 
     def add(self, boards: np.ndarray, outputs: Arrays) -> None:
-        self.sample = boards, outputs
+        self._answers.append((boards, outputs))
         if (now := time.time()) < self._opens or not self._first:
             self._first = now
         else:
@@ -58,6 +61,12 @@ class Meter:
 
     def rate(self) -> float:
         return self._positions / (self._latest - self._first)
+
+    def error(self, net: clpool.Network, precision: Precision) -> float:
+        """Over the last position of each answer: one value near zero would say little about a relative error."""
+        expected = net.reference(np.stack([boards[-1] for boards, _ in self._answers]))
+        actual = {name: np.stack([outputs[name][-1] for _, outputs in self._answers]) for name in expected}
+        return worst_error(actual, expected, precision)[0]
 
 
 async def play(forward: Callable, games: int, leaves: int, args: argparse.Namespace, meter: Meter) -> Meter:
@@ -163,27 +172,24 @@ def main() -> None:
         ways[f"clpool: {args.processes} processes"] = functools.partial(served, server, processes), server.precision
 
         turns: dict[str, list[float]] = {name: [] for name in ways}
+        wrong = []
         for _ in range(args.turns):
             for name, (way, precision) in ways.items():
                 meters = way(args)
                 turns[name].append(sum(meter.rate() for meter in meters))
                 print(f"{name}: {turns[name][-1]:,.0f}", file=sys.stderr, flush=True)
-                for boards, outputs in (meter.sample for meter in meters):
-                    some = {key: y[:16] for key, y in outputs.items()}
-                    if (
-                        not worst_error(some, server.network.reference(boards[:16]), precision)[0]
-                        <= TOLERANCE[precision]
-                    ):
-                        sys.exit(f"{name}: an output is wrong")
+                if (error := max(meter.error(server.network, precision) for meter in meters)) > TOLERANCE[precision]:
+                    wrong.append(f"{name}: the outputs have an error of {error:.1e}")
 
     rates = {name: statistics.median(each) for name, each in turns.items()}
     *_, alone, shared = rates.values()
     if args.json:
         print(json.dumps(rates, indent=2))
-        return
-    print(f"{'':48}{'positions/s':>12}{'clpool in one':>15}{'served':>9}")
-    for name, rate in rates.items():
-        print(f"{name:48}{rate:12,.0f}{alone / rate:14.2f}x{shared / rate:8.2f}x")
+    else:
+        print(f"{'':48}{'positions/s':>12}{'clpool in one':>15}{'served':>9}")
+        for name, rate in rates.items():
+            print(f"{name:48}{rate:12,.0f}{alone / rate:14.2f}x{shared / rate:8.2f}x")
+    sys.exit("\n".join(wrong) or None)
 
 
 if __name__ == "__main__":

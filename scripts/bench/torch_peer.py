@@ -44,6 +44,7 @@ class Lane:
             for name, y in model({name: x.cuda(non_blocking=True) for name, x in sources.items()}).items():
                 sinks[name].copy_(y.to(torch.float32).contiguous(), non_blocking=True)
 
+        self._model = model  # a graph holds only the addresses of the weights
         self._stream = torch.cuda.Stream()
         self._graph = capture(whole, self._stream)
 
