@@ -30,7 +30,7 @@ from clpool.network.accuracy import TOLERANCE, Precision, worst_error
 
 sys.path += [str(Path(__file__).resolve().parents[1] / folder) for folder in ("engines", "load")]
 import connect4
-from search import Evaluation, Node, descend, expand, gathered
+from search import Evaluate, Evaluation, Node, descend, expand, together
 from served import Served
 
 Call = Callable[[np.ndarray], Arrays]
@@ -78,14 +78,17 @@ async def play(forward: Callable, games: int, leaves: int, args: argparse.Namesp
             await trio.lowlevel.checkpoint()
         return connect4.decode(positions, outputs)
 
-    async def game() -> None:
+    async def game(ask: Evaluate) -> None:
         while True:
             await connect4.self_play(ask, rng, args.visits, leaves)
 
-    rng, ask = np.random.default_rng(), gathered(evaluate) if games > 1 and not args.apart else evaluate
+    rng = np.random.default_rng()
     async with trio.open_nursery() as nursery:
-        for _ in range(games):
-            nursery.start_soon(game)
+        if games == 1 or args.group == 1:
+            for _ in range(games):
+                nursery.start_soon(game, evaluate)
+        else:
+            await together(evaluate, [game] * games, args.group)
     return meter
 
 
@@ -152,7 +155,7 @@ def main() -> None:
     parser.add_argument("--games", type=int, default=256, help="at once, in each process")
     parser.add_argument("--visits", type=int, default=200, help="for each move")
     parser.add_argument("--leaves", type=int, default=8, help="taken from a tree at once, except one at a time")
-    parser.add_argument("--apart", action="store_true", help="each game makes its own requests to clpool")
+    parser.add_argument("--group", type=int, default=32, help="games that share a task and its requests to clpool")
     parser.add_argument("--processes", type=int, default=max(2, (os.cpu_count() or 2) // 2), help="on the server")
     parser.add_argument("--seconds", type=float, default=6, help="for each turn")
     parser.add_argument("--turns", type=int, default=3, help="for each way")

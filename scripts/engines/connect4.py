@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from search import Evaluate, Evaluation, Node, search
+from search import Evaluate, Evaluation, Node, search_alone
 
 ROWS, COLUMNS = 6, 7
 OPENING_MOVES = 10
@@ -68,9 +68,9 @@ async def self_play(evaluate: Evaluate, rng: np.random.Generator, visits: int, l
     root, positions, policies, estimates = Node(Position()), [], [], []
     while root.position.outcome is None:
         if not root.visits:
-            await search(root, evaluate, 1)
+            await search_alone(root, evaluate, 1)
         root.add_noise(rng, alpha=1.0)
-        await search(root, evaluate, root.visits + visits, leaves=leaves)
+        await search_alone(root, evaluate, root.visits + visits, leaves)
         move, shares = choose(root, len(positions), rng)
         positions.append(root.position)
         policies.append(shares)
@@ -87,6 +87,6 @@ async def duel(first: Evaluate, second: Evaluate, opening: Sequence[int], visits
     for column in opening:
         position = position.play(column)
     while position.outcome is None:
-        await search(root := Node(position), first if sign > 0 else second, visits, leaves=leaves)
+        await search_alone(root := Node(position), first if sign > 0 else second, visits, leaves)
         position, sign = root.best().position, -sign
     return sign * position.outcome

@@ -5,7 +5,9 @@ of others, do the same, and the pool batches whatever they ask. The tree needs n
 """
 
 import math
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Sequence
+from itertools import chain, islice
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -142,47 +144,46 @@ async def search(root: Node, evaluate: Evaluate, visits: int, *, tasks: int = 1,
             if blocked:
                 blocked.unpark_all()
 
-    if tasks == 1:  # as in self-play, where a nursery for each move would cost as much as several visits
-        await work()
-        return
     async with trio.open_nursery() as nursery:
         for _ in range(tasks):
             nursery.start_soon(work)
 
 
-class _Party:
-    def __init__(self) -> None:
-        self.positions: list[Position] = []
-        self.evaluations: list[Evaluation] | None = None
-        self.ended = trio.Event()
+async def search_alone(root: Node, evaluate: Evaluate, visits: int, leaves: int = 1) -> None:
+    """The same in the caller's task, for one game among many. It awaits only `evaluate`, and cannot be resumed."""
+    while (left := visits - root.visits) > 0:
+        if paths := descend(root, min(leaves, left)):
+            expand(paths, await evaluate([path[-1].position for path in paths]))
 
 
-def gathered(evaluate: Evaluate, rows: int = 128) -> Evaluate:
-    """Tasks that ask at the same moment share one call of `evaluate`, of up to about so many positions.
+Game = Callable[[Evaluate], Coroutine[Any, Any, None]]
 
-    The pool would batch them anyway. This saves Python's time, where encoding a request and decoding its answer take
-    as long as the search itself: a simple game on a fast device.
+
+async def together(evaluate: Evaluate, games: Sequence[Game], group: int = 32) -> None:
+    """Run `game(evaluate)` for all games at once, with one task and one request at a time for each `group` of them.
+
+    A game may await nothing but the function that it is given. The pool would batch a task for each game just as well:
+    this saves Python's time, where a request and a switch of tasks cost as much as several visits.
     """
-    forming: _Party | None = None
 
-    async def join(positions: Sequence[Position]) -> Iterable[Evaluation]:
-        nonlocal forming
-        party = forming = forming or _Party()
-        first = len(party.positions)
-        party.positions += positions
-        full = len(party.positions) >= rows
-        if not first and not full:
-            await trio.lowlevel.cancel_shielded_checkpoint()  # the other tasks that can run do, and join
-        if party is forming and (full or not first):
-            forming = None
-            try:
-                party.evaluations = list(await evaluate(party.positions))
-            finally:
-                party.ended.set()
-        else:
-            await party.ended.wait()
-        if party.evaluations is None:  # the task that asked for them all failed, or was cancelled
-            return await evaluate(positions)
-        return party.evaluations[first : first + len(positions)]
+    @types.coroutine
+    def ask(positions: Sequence[Position]) -> Generator[Sequence[Position], list[Evaluation], list[Evaluation]]:
+        return (yield positions)
 
-    return join
+    async def work(games: Sequence[Game]) -> None:
+        answers: dict[Coroutine, list[Evaluation] | None] = {game(ask): None for game in games}
+        while True:
+            asked = {}
+            for game, answer in answers.items():
+                try:
+                    asked[game] = game.send(answer)
+                except StopIteration:
+                    continue
+            if not asked:
+                return
+            evaluations = iter(await evaluate(list(chain.from_iterable(asked.values()))))
+            answers = {game: list(islice(evaluations, len(positions))) for game, positions in asked.items()}
+
+    async with trio.open_nursery() as nursery:
+        for first in range(0, len(games), group):
+            nursery.start_soon(work, games[first : first + group])

@@ -25,7 +25,7 @@ import connect4
 import numpy as np
 import trio
 from matplotlib.figure import Figure
-from search import Evaluate, Evaluation, gathered
+from search import Evaluate, Evaluation, together
 
 import clpool
 
@@ -64,7 +64,7 @@ class Run:
             self.positions += len(positions)
             return connect4.decode(positions, result)
 
-        return gathered(evaluate)
+        return evaluate
 
     async def play(self, evaluate: Evaluate) -> None:
         while True:
@@ -119,9 +119,7 @@ class Run:
         with trio.move_on_after(60 * options.minutes):
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self.learn)
-                newest = self.evaluator(self.learner)
-                for _ in range(options.games):
-                    nursery.start_soon(self.play, newest)
+                nursery.start_soon(together, self.evaluator(self.learner), [self.play] * options.games)
                 for check in range(CHECKS):
                     await trio.sleep_until(self.started + 60 * options.minutes * check / CHECKS)
                     await self.match(max(2, options.match // 10))

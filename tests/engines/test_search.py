@@ -1,10 +1,12 @@
 """The search, on Connect Four with a network that knows nothing."""
 
+import functools
+
 import connect4
 import numpy as np
 import pytest
 import trio
-from search import Node, gathered, search
+from search import Node, search, search_alone, together
 
 
 def position(columns):
@@ -109,28 +111,41 @@ async def test_a_games_samples_favour_the_player_who_moved_last(autojump_clock):
     np.testing.assert_allclose(policies.sum(1), 1, rtol=1e-6)
 
 
-async def test_gathered_tasks_share_requests_and_get_their_own_answers(autojump_clock):
+async def test_a_search_alone_grows_the_same_tree_as_one_task(autojump_clock):
+    await search(tasked := Node(position("2233")), Ignorant(), 500, leaves=4)
+    await search_alone(alone := Node(position("2233")), Ignorant(), 500, 4)
+    assert [(n.move, n.visits, n.total) for n in nodes(alone)] == [(n.move, n.visits, n.total) for n in nodes(tasked)]
+    assert_sound(alone)
+
+
+async def test_games_together_share_requests_and_get_their_own_answers(autojump_clock):
     sizes, answers = [], {}
 
     async def evaluate(numbers):
         sizes.append(len(numbers))
         await trio.sleep(1)
-        return [-number for number in numbers]
+        return (-number for number in numbers)
 
-    async def ask(first, scope):
-        with scope:
-            answers[first] = await together([first, first + 1])
+    async def game(length, ask):
+        answers[length] = [await ask([100 * length + turn] * length) for turn in range(length)]
 
-    together = gathered(evaluate, rows=8)
-    async with trio.open_nursery() as nursery:
-        for first in range(0, 20, 2):
-            nursery.start_soon(ask, first, trio.CancelScope())
-    assert sizes == [8, 8, 4]
-    assert answers == {first: [-first, -first - 1] for first in range(0, 20, 2)}
+    await together(evaluate, [functools.partial(game, length) for length in range(5)], group=3)
+    assert answers == {n: [[-100 * n - turn] * n for turn in range(n)] for n in range(5)}
+    assert sorted(sizes) == sorted([1 + 2, 2, *[3 + 4] * 3, 4])
+    assert trio.current_time() == 4  # the groups did not wait for each other
 
-    for _ in range(8):  # trio varies which task runs first, and so which one asks for the others
-        answers.clear()
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(ask, 0, trio.move_on_after(0.5))
-            nursery.start_soon(ask, 2, trio.CancelScope())
-        assert answers == {2: [-2, -3]}
+
+async def test_games_together_end_on_a_time_limit_or_an_error(autojump_clock):
+    async def endless(ask):
+        while True:
+            await connect4.self_play(ask, np.random.default_rng(0), visits=4, leaves=2)
+
+    async def broken(ask):
+        await ask([position("")])
+        raise LookupError
+
+    with trio.move_on_after(100) as limit:
+        await together(Ignorant(), [endless] * 3, group=2)
+    assert limit.cancelled_caught
+    with pytest.RaisesGroup(LookupError):
+        await together(Ignorant(), [endless, broken, endless], group=2)
