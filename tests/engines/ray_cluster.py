@@ -84,7 +84,7 @@ def two_nodes():
             node = {"num_cpus": 1, "object_store_memory": 100 << 20, "dashboard_agent_listen_port": 0}
             try:
                 cluster.add_node(**node, num_gpus=0, include_dashboard=True, dashboard_port=port)
-                cluster.add_node(**node, num_gpus=1)  # one that is not there
+                cluster.add_node(**node, num_gpus=1)  # whether or not the machine has one
                 ray.init(cluster.address, log_to_driver=False)
                 yield TwoNodes(folder, f"http://127.0.0.1:{port}")
             finally:

@@ -168,6 +168,24 @@ def test_an_assigned_gpu_that_opencl_cannot_see_is_an_error(cluster):
         ray.get(ray.remote(num_cpus=0, num_gpus=1)(assigned_devices).remote(), timeout=60)
 
 
+def test_a_replica_takes_the_gpu_that_ray_assigned(cluster):
+    import ray
+    from ray import serve
+    from ray_serve import assigned_devices
+
+    if not any(device.type == "gpu" for device in clpool.devices()):
+        pytest.skip("needs a GPU")
+    asked = [ray.remote(num_cpus=0, num_gpus=gpus)(assigned_devices).remote() for gpus in (0, 1)]
+    assert ray.get(asked, timeout=60) == ["cpu", [0]]
+
+    # A CPU has no tensor cores, so these kernels would keep a replica there from starting.
+    kernels = "nvidia" if "NVIDIA" in clpool.devices()[0].platform else "auto"
+    cluster.deploy(NEW, {"kernels": kernels}, num_replicas=1, ray_actor_options={"num_cpus": 1, "num_gpus": 1})
+    eventually(lambda: len(cluster.replicas()) == 1)
+    answer = serve.get_app_handle("clpool").forward.remote(PLANES).result(timeout_s=60)
+    assert_close(answer["outputs"], EXPECTED[NEW], "fp16")
+
+
 @pytest.mark.parametrize(
     ("mask", "expected"), [("CUDA_VISIBLE_DEVICES", [0]), ("HIP_VISIBLE_DEVICES", [1]), ("ZE_AFFINITY_MASK", [2])]
 )
