@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
+from itertools import product
 
 import numpy as np
 
@@ -34,31 +35,34 @@ class Trials:
         self._compiler = Compiler(network._graph, self._runtime.traits, self._precision, job.kernels)
         family = self._compiler.family
         limits = self._compiler.batch_limits(job.max_batch or self._runtime.default_max_batch(network._graph))
-        self.opened = Opened(self._runtime.tuning_key(network._graph, self._precision, family.name), limits)
+        queues = 1 if self._runtime.traits.is_cpu else self._runtime.default_queues
+        self.opened = Opened(self._runtime.tuning_key(network._graph, self._precision, family.name), limits, queues)
         self._inputs = network.sample_inputs(_POSITIONS)
         self._expected = finite_reference(network, self._inputs)
 
     def choices(self, limit: int, tuning: Mapping[str, str]) -> Mapping[str, tuple[str, ...]]:
         return self._compiler.plan([limit], tuning).choices
 
-    def compare(self, limit: int, old: Mapping[str, str], new: Mapping[str, str]) -> tuple[float, float]:
+    def compare(self, limit: int, old: Mapping[str, str], new: Mapping[str, str], queues: int) -> tuple[float, float]:
         with ExitStack() as stack:
-            rivals = [self._checked(stack, limit, limit, tuning) for tuning in (old, new)]
+            rivals = [self._checked(stack, limit, limit, tuning, queues) for tuning in (old, new)]
             inputs, times = self._batch(0, limit), (list[float](), list[float]())
             until = time.perf_counter() + _TIMING_SECONDS
             while len(times[0]) < 5 or time.perf_counter() < until:
-                for executor, seen in zip(rivals, times, strict=True):
+                for executors, seen in zip(rivals, times, strict=True):
                     started = time.perf_counter()
-                    executor.run_again(inputs)
-                    executor.wait()
-                    seen.append(time.perf_counter() - started)
+                    for executor in executors:
+                        executor.run_again(inputs)
+                    for executor in executors:
+                        executor.wait()
+                    seen.append((time.perf_counter() - started) / queues)
         return statistics.median(times[0]), statistics.median(times[1])
 
     def profile(self, rows: int) -> list[LaunchTime]:
         key = self.opened.key
         limit = next((limit for limit in self.opened.limits if rows <= limit), rows)
         with ExitStack() as stack:
-            executor = self._checked(stack, limit, rows, tunings.shipped(key) | tunings.stored(key), profiling=True)
+            (executor,) = self._checked(stack, limit, rows, tunings.shipped(key) | tunings.stored(key), profiling=True)
             inputs, runs = self._batch(0, rows), list[list[float]]()
             until = time.perf_counter() + _TIMING_SECONDS
             while len(runs) < 5 or time.perf_counter() < until:
@@ -91,22 +95,29 @@ class Trials:
         ]
 
     def _checked(
-        self, stack: ExitStack, limit: int, rows: int, tuning: Mapping[str, str], *, profiling: bool = False
-    ) -> Executor:
-        """An executor that has given right answers, and whose last batch was `_batch(0, rows)`."""
+        self,
+        stack: ExitStack,
+        limit: int,
+        rows: int,
+        tuning: Mapping[str, str],
+        queues: int = 1,
+        *,
+        profiling: bool = False,
+    ) -> list[Executor]:
+        """Executors of a plan that has given right answers. The last batch of each was `_batch(0, rows)`."""
         plan = self._compiler.plan([limit], tuning)
         loaded = stack.enter_context(closing(Loaded(self._runtime.context, self._runtime.programs, plan)))
-        executor = stack.enter_context(closing(loaded.executor(profiling=profiling)))
+        executors = [stack.enter_context(closing(loaded.executor(profiling=profiling))) for _ in range(queues)]
         count = -(-_POSITIONS // rows) * rows
         actual = {name: np.empty((count, *spec.shape), spec.dtype) for name, spec in self._network.outputs.items()}
-        for first in reversed(range(0, count, rows)):
+        for executor, first in product(executors, reversed(range(0, count, rows))):
             executor.start(self._batch(first, rows), [y[first : first + rows] for y in actual.values()])
             executor.wait()
         expected = {name: y.take(range(count), 0, mode="wrap") for name, y in self._expected.items()}
         error, output = worst_error(actual, expected, self._precision)
         if error > TOLERANCE[self._precision]:
             raise DeviceError(f"output {output!r} is {error:.2g} from the reference in {self._precision}")
-        return executor
+        return executors
 
 
 def main(channel: Channel) -> None:

@@ -31,13 +31,15 @@ def tune(
     deadline, key = time.monotonic() + seconds, bench.opened.key
     found = {} if fresh else tunings.stored(key)
     tunings.store(key, found)
-    defaults, outcomes = tunings.shipped(key), list[Outcome]()
+    defaults, limits, outcomes = tunings.shipped(key), bench.opened.limits, list[Outcome]()
 
     def search(limit: int) -> Iterator[None]:
         """Yields after each candidate."""
         report(f"Batch {limit}: building the present choices")
+        # Under load, the largest batches fill each other's gaps, so the quickest alone may not be the quickest then.
+        queues = bench.opened.queues if limit == limits[-1] else 1
         started = time.monotonic()
-        present = bench.compare(limit, defaults | found, defaults | found, 10 * patience).old
+        present = bench.compare(limit, defaults | found, defaults | found, 10 * patience, queues).old
         timeout = max(patience, 5 * (time.monotonic() - started))
         outcomes.append(outcome := Outcome(limit, present, present))
         seen: set[tuple[str, str]] = set()
@@ -54,8 +56,8 @@ def tune(
             report("{}: {}".format(*candidate))
             old, new = defaults | found, defaults | found | dict([candidate])
             try:
-                first = bench.compare(limit, old, new, timeout)
-                second = bench.compare(limit, old, new, timeout) if first.new < _GAIN * first.old else first
+                first = bench.compare(limit, old, new, timeout, queues)
+                second = bench.compare(limit, old, new, timeout, queues) if first.new < _GAIN * first.old else first
             except DeviceError as error:
                 outcome.failed.append("{}: {}: {}".format(*candidate, error))
                 continue
@@ -65,7 +67,6 @@ def tune(
                 outcome.after *= second.new / second.old
 
     # The schedules take turns, the largest and smallest first, so that a short budget goes to the weightiest choices.
-    limits = bench.opened.limits
     searches = [search(limit) for limit in dict.fromkeys([limits[-1], *limits])]
     while searches and (time.monotonic() < deadline or not outcomes):
         current = searches.pop(0)

@@ -26,6 +26,8 @@ class Job:
 class Opened:
     key: Key
     limits: list[int]
+    queues: int
+    """How many of the largest batches share the device when it is busy."""
 
 
 @dataclass(frozen=True)
@@ -83,9 +85,11 @@ class Workbench:
         """Plan.choices for that schedule."""
         return dict(self._ask(_START_SECONDS, "choices", limit, tuning))
 
-    def compare(self, limit: int, old: Mapping[str, str], new: Mapping[str, str], timeout: float) -> Comparison:
+    def compare(
+        self, limit: int, old: Mapping[str, str], new: Mapping[str, str], timeout: float, queues: int = 1
+    ) -> Comparison:
         """Raises DeviceError if the new tuning does not build, gives wrong results, crashes or hangs."""
-        return Comparison(*self._ask(timeout, "compare", limit, old, new))
+        return Comparison(*self._ask(timeout, "compare", limit, old, new, queues))
 
     def profile(self, rows: int) -> list[LaunchTime]:
         return list(self._ask(_START_SECONDS, "profile", rows))

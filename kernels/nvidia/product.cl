@@ -91,7 +91,7 @@ KEEP_CONSTANTS
 if (!COPIES_BY_THREAD) COMMIT_COPIES;
 #if !PREFETCHED
 #if WGMMA
-if (thread < 32) open_flags(flags, STAGES, thread);
+if (thread < 32) open_flags(flags, STAGES, 1, thread);
 #endif
 UNROLL for (int step = 0; step < STAGES - 1; step++) FETCH(step, step)
 if (thread < 8) ((local uint4 *)(scratch + HEADER_AT))[thread] = 0;
@@ -163,7 +163,7 @@ barrier(CLK_LOCAL_MEM_FENCE);  // the results may overwrite the source, and the 
 if (thread < 32) {
     close_flags(flags, STAGES, thread);
 #ifdef NEXT
-    open_flags(flags, NEXT_STAGES, thread);
+    open_flags(flags, NEXT_STAGES, 1, thread);
     if (thread < NEXT_STEPS) {
         const uint at = thread * NEXT_BYTES, arrived = flags + thread * 8;
         expect_bytes(arrived, NEXT_BYTES);

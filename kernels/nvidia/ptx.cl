@@ -23,6 +23,19 @@ INLINE uint4 narrow8(const float8 value) { return (uint4)(narrow4(value.lo), nar
 INLINE float4 widen4(const uint2 bits) { return (float4)(widen2(bits.x), widen2(bits.y)); }
 INLINE float8 widen8(const uint4 bits) { return (float8)(widen4(bits.lo), widen4(bits.hi)); }
 
+// Arithmetic on eight halves.
+#define ON_HALVES(name, instruction)                                                                \
+    INLINE uint name##2(const uint a, const uint b) {                                               \
+        uint c;                                                                                     \
+        __asm__(instruction ".f16x2 %0,%1,%2;" : "=r"(c) : "r"(a), "r"(b));                         \
+        return c;                                                                                   \
+    }                                                                                               \
+    INLINE uint4 name##8(const uint4 a, const uint4 b) {                                            \
+        return (uint4)(name##2(a.x, b.x), name##2(a.y, b.y), name##2(a.z, b.z), name##2(a.w, b.w)); \
+    }
+ON_HALVES(add, "add")
+ON_HALVES(subtract, "sub")
+
 typedef uint __attribute__((may_alias)) halves2;
 typedef uint2 halves4;
 typedef uint4 halves8;
@@ -89,14 +102,19 @@ INLINE uint fresh(uint value) {
 }
 
 // Hopper's bulk copies. Each counts its bytes on a flag (an mbarrier), whose phase turns when all have arrived.
-// One whole warp opens or closes a row of flags.
-INLINE void open_flags(const uint flags, const uint count, const uint lane) {
-    if (lane < count) __asm__ volatile("mbarrier.init.shared::cta.b64 [%0],1;" :: "r"(flags + lane * 8) : "memory");
+// A flag with no copy turns once so many `raisers` have raised it. One whole warp opens or closes a row of flags.
+INLINE void open_flags(const uint flags, const uint count, const uint raisers, const uint lane) {
+    if (lane < count)
+        __asm__ volatile("mbarrier.init.shared::cta.b64 [%0],%1;" :: "r"(flags + lane * 8), "r"(raisers) : "memory");
     __asm__ volatile("fence.proxy.async.shared::cta; bar.warp.sync -1;" ::: "memory");
 }
 
 INLINE void close_flags(const uint flags, const uint count, const uint lane) {
     if (lane < count) __asm__ volatile("mbarrier.inval.shared::cta.b64 [%0];" :: "r"(flags + lane * 8) : "memory");
+}
+
+INLINE void raise_flag(const uint flag) {
+    __asm__ volatile("mbarrier.arrive.shared::cta.b64 _,[%0];" :: "r"(flag) : "memory");
 }
 
 INLINE void expect_bytes(const uint flag, const uint bytes) {

@@ -24,7 +24,7 @@ def rigged(channel):
 
     compare = trials.Trials.compare
 
-    def rigged_compare(self, limit, old, new):
+    def rigged_compare(self, limit, old, new, queues):
         order = [(subject, name) for subject, names in self.choices(limit, {}).items() for name in names[1:]]
         changed = next(iter(new.items() - old.items()), None)
         fate = dict(zip(order, FATES, strict=False)).get(changed) if limit > 1 else None
@@ -35,7 +35,7 @@ def rigged(channel):
         if fate == "wrong":
             self._expected = {name: y + 1 for name, y in self._expected.items()}
         if fate:
-            compare(self, limit, old, new)
+            compare(self, limit, old, new, queues)
         return 1.0, 1.0 if changed is None else 0.5 if fate == "faster" else 0.99
 
     trials.Trials.compare = rigged_compare

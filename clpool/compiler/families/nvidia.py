@@ -3,9 +3,21 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+from clpool.compiler.families import pairs
 from clpool.compiler.families.base import Chain, packed, pad_to, subject
 from clpool.compiler.families.portable import Portable
-from clpool.compiler.families.tiles import HEADER, Layer, Tile, rings, span, spread_tiles, suitable, whole_tile
+from clpool.compiler.families.tiles import (
+    HEADER,
+    Layer,
+    Tile,
+    cycles,
+    in_runs,
+    rings,
+    span,
+    spread_tiles,
+    suitable,
+    whole_tile,
+)
 from clpool.compiler.plan import Work
 from clpool.compiler.stage import DoesNotFit, Site, Stage
 from clpool.compiler.steps import HALF, Buffer, FusedAttention, Product, Step, ceil_div, round_up
@@ -73,11 +85,21 @@ class Nvidia(Portable):
                 if whole is None or not rings(layer, whole, site.scratch, self.traits.wgmma):
                     raise DoesNotFit
                 return self._on_tensor_cores(step, layer, whole, site)
-            if tiles := spread_tiles(
-                layer, step.rows * site.rows, self.traits.compute_units, site.threads, site.scratch
-            ):
-                return self._on_tensor_cores(step, layer, site.choose(subject(step), tiles[:6]), site)
+            if cuts := self._cuts(step, layer, site):
+                cut = site.choose(subject(step), cuts)
+                if isinstance(cut, Tile):
+                    return self._on_tensor_cores(step, layer, cut, site)
+                return self._in_pairs(step, layer, cut, site)
         return super().heavy_stage(step, site)
+
+    def _cuts(self, step: Step, layer: Layer, site: Site) -> list[Tile | pairs.Pairing]:
+        """The ways to spread a layer over the device, best first."""
+        rows, units = step.rows * site.rows, self.traits.compute_units
+        tiles = spread_tiles(layer, rows, units, site.threads, site.scratch)
+        times: dict[Tile | pairs.Pairing, float] = {tile: cycles(layer, tile, rows, units) for tile in tiles}
+        if self.traits.wgmma and not site.threads:
+            times |= {way: way.cycles(layer, site.rows, units) for way in pairs.pairings(layer, site.scratch)}
+        return sorted(times, key=times.__getitem__)[:6]
 
     def link(self, stages: Sequence[Stage]) -> None:
         """On Hopper, each layer of a chain starts fetching the next one's weights, if its ring can stay clear."""
@@ -146,6 +168,33 @@ class Nvidia(Portable):
             stage.define(**wgmma_macros(tile.width))
         return stage
 
+    def _in_pairs(self, step: Step, layer: Layer, way: pairs.Pairing, site: Site) -> Stage:
+        assert isinstance(step.core, Product)
+        geometry = step.core.geometry
+        assert geometry is not None
+        work = Work(pairs.pairs_in_board(layer), way.pairs, ceil_div(step.columns, way.columns))
+        stage = Stage(step, site, "nvidia/paired.cl", way.threads, work, way.scratch(layer))
+        stage.saving = 3 * step.rows / (4 * work.units)
+        stage.keep_constants(str(pairs.CONSTANTS_AT), pairs.HEADER - pairs.CONSTANTS_AT)
+        stage.finisher(8)
+        stage.define(
+            SOURCE=f"({stage.pointer(geometry.source).name} + {geometry.offset})",
+            WEIGHTS=stage.pointer(pairs.paired_weights(step.core, layer, way.columns)).name,
+            PITCH=geometry.pitch,
+            DEPTH=layer.sixteens,
+            HEIGHT=layer.shape[0],
+            WIDTH=layer.shape[1],
+            LINES=way.lines(layer),
+            TILE_COLUMNS=way.columns,
+            COLUMN_TILES=work.times,
+            DEEP=way.deep,
+            STAGES=way.stages,
+            ZEROS=pairs.ZEROS,
+            HEADER=pairs.HEADER,
+            **wgmma_macros(way.columns),
+        )
+        return stage
+
     def _attention(self, step: Step, core: FusedAttention, site: Site) -> Stage:
         depth, width = round_up(core.depth, 16), round_up(step.columns, 16)
         heads = site.rows * step.groups
@@ -203,7 +252,6 @@ def _resides(step: Step, positions: int) -> bool:
 
 
 def _weights(step: Step, layer: Layer, run: int) -> Buffer:
-    """Within each 32, columns are ordered so that the eight sums which a lane holds are consecutive channels."""
     assert isinstance(step.core, Product)
     taps, columns = layer.window.taps, round_up(step.columns, 32)
     # Over a resident source, an inner product's runs divide its true depth, and perhaps not the packed one.
@@ -211,6 +259,6 @@ def _weights(step: Step, layer: Layer, run: int) -> Buffer:
 
     def pack(weights: Array) -> Array:
         slices = pad_to(weights[0].astype(HALF), depth, columns).reshape(taps, -1, 16, columns).swapaxes(0, 1)
-        return slices.reshape(-1, run, 2, 8, columns // 32, 4, 4, 2).transpose(0, 4, 6, 1, 2, 5, 7, 3)
+        return in_runs(slices, run)
 
     return packed(step.core, run, taps * depth * columns, HALF, pack)

@@ -104,21 +104,35 @@ def _corners(shape: Pair, window: Window, positions: int) -> Array:
     return np.asarray((position * shape[0] + y * window.stride[0]) * shape[1] + x * window.stride[1])
 
 
+def in_runs(slices: Array, run: int) -> Array:
+    """Weights, as slices of 16 channels by columns, in the order that the kernels read them.
+
+    Within each 32, columns are ordered so that the eight sums which a lane holds are consecutive channels.
+    """
+    return slices.reshape(-1, run, 2, 8, slices.shape[-1] // 32, 4, 4, 2).transpose(0, 4, 6, 1, 2, 5, 7, 3)
+
+
+def waves(groups: int, units: int) -> float:
+    """How many work-groups' time a launch takes. After a few waves, other queues fill most of the last."""
+    return ceil_div(groups, units) if groups < 2 * units else groups / units + 0.25
+
+
+def cycles(layer: Layer, tile: Tile, rows: int, units: int) -> float:
+    """Roughly, for so many rows of results spread over so many multiprocessors."""
+    groups = ceil_div(rows, tile.rows) * ceil_div(layer.columns, tile.columns)
+    multiplying = tile.rows * max(tile.width, tile.width / 2 + 56) * tile.sides / 128
+    fetching = tile.columns + tile.rows * 1.2 / layer.window.taps
+    looping = layer.window.taps * layer.sixteens * max(multiplying + fetching / 8, fetching, 48)
+    return waves(groups, units) * (looping + 2000 + tile.rows * tile.columns / 12)
+
+
 @lru_cache(1024)
 def spread_tiles(layer: Layer, rows: int, units: int, threads: int | None, room: int) -> list[Tile]:
-    """The tiles that fit, best first, for so many rows of results spread over so many multiprocessors."""
-
-    def cycles(tile: Tile) -> float:
-        groups = ceil_div(rows, tile.rows) * ceil_div(layer.columns, tile.columns)
-        waves = ceil_div(groups, units) if groups < 2 * units else groups / units + 0.25
-        multiplying = tile.rows * max(tile.width, tile.width / 2 + 56) * tile.sides / 128
-        fetching = tile.columns + tile.rows * 1.2 / layer.window.taps
-        looping = layer.window.taps * layer.sixteens * max(multiplying + fetching / 8, fetching, 48)
-        return waves * (looping + 2000 + tile.rows * tile.columns / 12)
-
+    """The tiles that fit, best first."""
     # In a relay all stages share one count of threads, and of registers.
     tiles = [tile for tile in _TILES if threads is None or (tile.threads == threads and tile.held * tile.width <= 256)]
-    return sorted((tile for tile in tiles if rings(layer, tile, room, False)), key=cycles)
+    fitting = (tile for tile in tiles if rings(layer, tile, room, False))
+    return sorted(fitting, key=lambda tile: cycles(layer, tile, rows, units))
 
 
 def whole_tile(rows: int, columns: int, threads: int) -> Tile | None:

@@ -1,0 +1,78 @@
+"""Hopper's 3x3 layers in pairs: when they are chosen, and what they compute."""
+
+import pytest
+
+import clpool
+from clpool.compiler.compile import Compiler
+from clpool.compiler.families.pairs import Pairing, pairings
+from clpool.compiler.families.tiles import Layer
+from clpool.compiler.plan import Traits
+from clpool.network import layers
+from clpool.network.windows import Window
+from tests.kernels.cases import Sheet
+from tests.runtimes import Target, assert_close, run_on, runtime_for
+
+ROOM = 226 << 10
+PADDED = Window((3, 3), before=(1, 1), after=(1, 1))
+
+
+def saving(limit, wgmma):
+    traits = Traits(False, 132, ROOM, 1024, 1, mma=True, wgmma=wgmma)
+    (schedule,) = Compiler(clpool.load("builtin:go-1x256")._graph, traits, "fp16").plan([limit], {}).schedules
+    return max(launch.flops / launch.executed_flops for launch in schedule.launches if launch.flops)
+
+
+def test_pairs_are_for_large_batches_on_hopper():
+    assert saving(256, True) == pytest.approx(1.5 * 19 / 20)
+    assert saving(1, True) == saving(256, False) == 1
+
+
+def test_other_windows_and_very_long_lines_are_not_paired():
+    assert pairings(Layer((9, 9), PADDED, 256, 256, False), ROOM)
+    assert not pairings(Layer((9, 200), PADDED, 256, 256, False), ROOM)
+    for window in (
+        Window((3, 3)),
+        Window((3, 3), before=(1, 1), after=(1, 0)),
+        Window((3, 3), stride=(2, 2), before=(1, 1), after=(1, 1)),
+        Window((3, 3), dilation=(2, 2), before=(1, 1), after=(3, 3)),
+    ):
+        assert not pairings(Layer((9, 9), window, 256, 256, False), ROOM)
+
+
+@pytest.mark.parametrize("width", range(1, 41))
+def test_a_buffer_holds_every_line_that_a_tile_reads(width):
+    layer, across = Layer((7, width), PADDED, 192, 192, False), (width + 1) // 2
+    for way in pairings(layer, 2 * ROOM):
+        starts = range(0, across * way.pairs, way.pairs)
+        assert way.lines(layer) == max((at + way.pairs - 1) // across - at // across + 3 for at in starts)
+
+
+@pytest.mark.parametrize(
+    ("board", "depth", "columns"),
+    [
+        ((19, 19), 256, 256),
+        ((8, 8), 192, 192),
+        ((6, 7), 160, 320),
+        ((21, 20), 140, 130),
+        ((1, 9), 32, 136),
+        ((9, 1), 64, 160),
+        ((3, 41), 96, 200),
+    ],
+    ids=str,
+)
+def test_every_pairing_on_tensor_cores(monkeypatch, board, depth, columns):
+    target = Target("gpu", "nvidia")
+    if not (traits := runtime_for(target).traits).wgmma:
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr(Pairing, "cycles", lambda *_: 0)
+    s = Sheet()
+    planes = s.input(3, *board)
+    x, skip = layers.apply("relu", s.conv(planes, depth, (1, 1))), s.conv(planes, columns, (1, 1))
+    s["y"] = s.conv(layers.apply("relu", layers.add(s.conv(x, columns), skip)), 16, (1, 1))
+    net, inputs = s.network(), s.draw(1 + 2000 // (board[0] * board[1]))
+    expected = net.reference(inputs)
+    choices = Compiler(net._graph, traits, "fp16").plan([256], {}).choices
+    tunings = [{subject: name} for subject, names in choices.items() for name in names if "pairs" in name]
+    assert tunings
+    for tuning in tunings:
+        assert_close(run_on(target, net, inputs, "fp16", limit=256, tuning=tuning), expected, "fp16")
