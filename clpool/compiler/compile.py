@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import TypeVar
 
@@ -14,7 +14,7 @@ from clpool.compiler.lower import lower
 from clpool.compiler.memory import Slots
 from clpool.compiler.plan import WEIGHT_ALIGNMENT, Launch, Plan, Schedule, Traits
 from clpool.compiler.schedule import Bundle, schedule
-from clpool.compiler.source import kernel_source
+from clpool.compiler.source import bases, kernel_source
 from clpool.compiler.stage import Chooser
 from clpool.compiler.steps import Buffer, round_up
 from clpool.network.accuracy import Precision
@@ -42,17 +42,19 @@ class Compiler:
         lowered, choices = self._lowered, dict[str, tuple[str, ...]]()
         slots = Slots([*lowered.inputs, *lowered.outputs], limits[-1])
         schedules: list[Schedule] = []
-        for limit in limits:
-            bundles = schedule(lowered.steps, self.family, limit, _chooser(limit, tuning, choices))
-            assigned = slots.assign([_needs(bundle, limit) for bundle in bundles])
-            launches = tuple(self._launch(bundle, assigned) for bundle in bundles)
-            if schedules and schedules[-1].launches == launches:
-                schedules[-1] = replace(schedules[-1], limit=limit)
-            else:
-                schedules.append(Schedule(limit, launches))
-        fresh = list(self._offsets.items())[len(self._weights) :]
+        jobs: list[tuple[int, Future[Array]]] = []
         with ThreadPoolExecutor(thread_name_prefix="clpool-pack") as packers:
-            jobs = [(at, packers.submit(buffer.contents)) for buffer, at in fresh if buffer.contents]
+            for limit in limits:
+                bundles = schedule(lowered.steps, self.family, limit, _chooser(limit, tuning, choices))
+                assigned = slots.assign([_needs(bundle, limit) for bundle in bundles])
+                launches = tuple(self._launch(bundle, assigned) for bundle in bundles)
+                if schedules and schedules[-1].launches == launches:
+                    schedules[-1] = replace(schedules[-1], limit=limit)
+                else:
+                    schedules.append(Schedule(limit, launches))
+                # One schedule's weights are packed while the next is made.
+                fresh = list(self._offsets.items())[len(self._weights) + len(jobs) :]
+                jobs += [(at, packers.submit(buffer.contents)) for buffer, at in fresh if buffer.contents]
         self._weights += tuple((at, job.result()) for at, job in jobs)
         # The subjects that hold the most work come first.
         flops = flops_by_subject(lowered.steps)
@@ -66,16 +68,15 @@ class Compiler:
             if buffer not in self._offsets:
                 self._offsets[buffer] = self._weight_bytes
                 self._weight_bytes += round_up(buffer.bytes, WEIGHT_ALIGNMENT)
-        base = min((self._offsets[buffer] for buffer in constants), default=0)
         outer, first = bundle.outer(), bundle.stages[0]
         labels = Counter(stage.step.label for stage in bundle.stages)
         return Launch(
             label=", ".join(f"{count} x {label}" if count > 1 else label for label, count in labels.items()),
-            source=kernel_source(bundle, self.family.headers, self._offsets, base),
+            source=kernel_source(bundle, self.family.headers, self._offsets),
             threads=first.threads,
             work=bundle.work,
             relay=bundle.relay,
-            base=base // WEIGHT_ALIGNMENT,
+            bases=tuple(at // WEIGHT_ALIGNMENT for at in bases(bundle, self._offsets)),
             buffers=tuple(slots[buffer] for buffer in outer),
             typed_inputs=tuple(slots[buffer] for buffer in outer if buffer.typed_at_run_time),
             flops=sum(stage.step.flops for stage in bundle.stages),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from clpool.network.graph import Array
 
 WEIGHT_ALIGNMENT = 128
-"""Bytes. Every constant starts on a multiple of this, and a launch's `base` counts in it."""
+"""Bytes. Every constant starts on a multiple of this, and a launch's `bases` count in it."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Launch:
-    """The kernel `run` in `source`, called as run(rows, weights, base, buffers..., item sizes...)."""
+    """The kernel `run` in `source`, called as run(rows, weights, bases..., buffers..., item sizes...)."""
 
     label: str
     source: str
@@ -49,7 +49,7 @@ class Launch:
     work: tuple[Work, ...]
     relay: bool
     """Whether it takes, after the buffers, 256 bytes of counters that start as zeros and that it leaves so."""
-    base: int
+    bases: tuple[int, ...]
     buffers: tuple[int, ...]
     typed_inputs: tuple[int, ...]
     """The inputs whose item size, this batch, follows the buffers."""

@@ -9,6 +9,7 @@ from clpool.compiler.stage import Stage, kernel_text, pointer_type
 from clpool.compiler.steps import Buffer
 
 _MAX_PERIOD = 32
+_MAX_BASES = 16
 
 
 @dataclass(frozen=True)
@@ -18,12 +19,24 @@ class _Call:
     offsets: tuple[int, ...]
 
 
-def kernel_source(bundle: Bundle, headers: Sequence[str], offsets: Mapping[Buffer, int], base: int) -> str:
-    """Constants are addressed from `base`, so that layers of one shape share a kernel."""
+def bases(bundle: Bundle, offsets: Mapping[Buffer, int]) -> list[int]:
+    """A kernel finds its constants from these arguments, so that layers of one shape share it."""
+    starts = [offsets[buffer] for stage in bundle.stages for buffer in _constants(stage)]
+    return starts if _has_base_for_each(bundle) else [min(starts, default=0)]
+
+
+def _has_base_for_each(bundle: Bundle) -> bool:
+    """A lone layer does, since weights that are packed anew for a later schedule lie far from their bias."""
+    return len(bundle.stages) == 1 and len(_constants(bundle.stages[0])) <= _MAX_BASES
+
+
+def kernel_source(bundle: Bundle, headers: Sequence[str], offsets: Mapping[Buffer, int]) -> str:
     stages, outer = bundle.stages, bundle.outer()
     threads = stages[0].threads
     written = {bundle.workspace, *(buffer for stage in stages for buffer in stage.step.writes())}
-    parameters = ["const int batch", "global const char *restrict weights", "const uint base"]
+    starts = bases(bundle, offsets)
+    parameters = ["const int batch", "global const char *restrict weights"]
+    parameters += [f"const uint base{i}" for i in range(len(starts))]
     # A compiler may move accesses through a restrict pointer past a barrier, so what stages hand on has none.
     handed = written & {bundle.workspace, *(buffer for stage in stages for buffer in stage.step.reads())}
     for i, buffer in enumerate(outer):
@@ -38,11 +51,11 @@ def kernel_source(bundle: Bundle, headers: Sequence[str], offsets: Mapping[Buffe
     body = [
         f"local uint4 memory[{max(1, -(-local // 16))}] __attribute__((aligned(128)));",
         f"local char *const scratch = (local char *)memory + {kept};",
-        f"weights += (size_t)base * {WEIGHT_ALIGNMENT};",
     ]
     functions: dict[str, int] = {}
     numbers = [functions.setdefault(stage.function("@"), len(functions)) for stage in stages]
-    places = {buffer: offsets[buffer] - base for stage in stages for buffer in _constants(stage)}
+    each = _has_base_for_each(bundle)
+    places = {buffer: 0 if each else offsets[buffer] - starts[0] for stage in stages for buffer in _constants(stage)}
     body += (_relay if bundle.relay else _in_turn)(bundle, numbers, places)
 
     used = dict.fromkeys(
@@ -122,7 +135,8 @@ def _call(stage: Stage, number: int, addresses: Sequence[tuple[str, str]]) -> st
 def _address(bundle: Bundle, outer: list[Buffer], buffer: Buffer) -> tuple[str, str]:
     """Where the work-group's part of a buffer starts, and the item size if it is known only at run time."""
     if buffer.role == "constant":
-        return "weights + {}", ""
+        number = _constants(bundle.stages[0]).index(buffer) if _has_base_for_each(bundle) else 0
+        return f"weights + (size_t)base{number} * {WEIGHT_ALIGNMENT} + {{}}", ""
     if buffer in bundle.inner:
         own = f"(global char *)a{len(outer) - 1}" + f" + get_group_id(0) * {bundle.inner_bytes}" * (not bundle.relay)
         return f"{own if bundle.workspace else '(local char *)memory'} + {bundle.inner[buffer]}", ""

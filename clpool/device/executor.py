@@ -1,11 +1,13 @@
 """Runs a plan: the weights that a device's queues share, and each queue's own kernels and buffers."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any, cast
 
 import numpy as np
 import pyopencl as cl
+from pyopencl import invoker
 
 from clpool.compiler.plan import Launch, Plan
 from clpool.device.programs import Programs
@@ -14,6 +16,11 @@ from clpool.network.graph import Array
 
 _MAX_BUFFER = (1 << 31) - 1  # kernels index with 32-bit integers
 _NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.INVALID_BUFFER_SIZE)
+
+# For each kernel object, pyopencl compiles a Python caller and keeps its text for good, searching all the earlier ones
+# for a free name. So every swap would be slower than the last. The function is private, and a release may drop it.
+with suppress(AttributeError):
+    invoker._generate_enqueue_and_set_args_module = cache(invoker._generate_enqueue_and_set_args_module)
 
 
 class OutOfMemory(DeviceError):
@@ -75,7 +82,7 @@ class _Bound:
         self.global_size = (0,)
         self._arguments: list[cl.Buffer | np.uint32] = [
             loaded.weights,
-            np.uint32(launch.base),
+            *map(np.uint32, launch.bases),
             *(buffers[i] for i in launch.buffers),
         ]
         if launch.relay:
@@ -87,7 +94,7 @@ class _Bound:
     def fit(self, rows: int, item_sizes: Sequence[int]) -> None:
         launch = self.launch
         self.kernel.set_arg(0, np.int32(rows))
-        for place, number in enumerate(launch.typed_inputs, 3 + len(launch.buffers) + launch.relay):
+        for place, number in enumerate(launch.typed_inputs, 1 + len(self._arguments)):
             self.kernel.set_arg(place, np.int32(item_sizes[number]))
         self.global_size = (launch.groups(rows) * launch.threads,)
 

@@ -67,6 +67,14 @@ def test_bias_skip_and_activation_cost_no_launch():
     assert len({launch.source for launch in deep}) == len({launch.source for launch in shallow})
 
 
+def test_layers_share_kernels_though_a_later_schedule_packs_their_weights_anew():
+    def kernels(blocks):
+        plan = Compiler(clpool.load(f"builtin:go-{blocks}x256")._graph, HOPPER, "fp16").plan([1, 256], {})
+        return {launch.source for launch in plan.schedules[-1].launches}
+
+    assert kernels(3) == kernels(1)
+
+
 def test_buffers_are_reused_whatever_the_depth():
     deep, shallow = (plan_of(clpool.load(f"builtin:go-{n}x32"), PLAIN_GPU, 64) for n in (9, 2))
     assert deep.buffer_bytes == shallow.buffer_bytes

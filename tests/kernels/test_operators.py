@@ -1,5 +1,6 @@
 """Every operator against NumPy, in every family and precision that a device here can run."""
 
+import linecache
 import os
 import shutil
 import subprocess
@@ -80,6 +81,16 @@ def test_a_nan_is_not_hidden_by_an_activation_or_a_maximum(target):
     s["max"] = layers.reduce("max", roots, [0])
     results = run_on(target, s.network(), np.arange(16.0) - 1)
     assert [np.isnan(y).sum() for y in results.values()] == [1, 1, 1]
+
+
+def test_loading_again_leaves_no_generated_python_behind():
+    s = Sheet()
+    s["y"] = layers.apply("relu", s.input(4))
+    counts = []
+    for _ in range(3):
+        check(s, Target("pocl"), "fp32")
+        counts.append(len(linecache.cache))
+    assert counts[0] == counts[2]
 
 
 @pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs oclgrind")
