@@ -1,25 +1,26 @@
 """Hopper's 3x3 layers in pairs: when they are chosen, and what they compute."""
 
+from dataclasses import replace
+
 import pytest
 
 import clpool
 from clpool.compiler.compile import Compiler
 from clpool.compiler.families.pairs import Pairing, pairings
 from clpool.compiler.families.tiles import Layer
-from clpool.compiler.plan import Traits
 from clpool.network import layers
 from clpool.network.windows import Window
+from tests.compiler.test_plans import HOPPER, launches
 from tests.kernels.cases import Sheet
 from tests.runtimes import Target, assert_close, run_on, runtime_for
 
-ROOM = 226 << 10
+ROOM = HOPPER.local_bytes
 PADDED = Window((3, 3), before=(1, 1), after=(1, 1))
 
 
 def saving(limit, wgmma):
-    traits = Traits(False, 132, ROOM, 1024, 1, mma=True, wgmma=wgmma)
-    (schedule,) = Compiler(clpool.load("builtin:go-1x256")._graph, traits, "fp16").plan([limit], {}).schedules
-    return max(launch.flops / launch.executed_flops for launch in schedule.launches if launch.flops)
+    found = launches(clpool.load("builtin:go-1x256"), replace(HOPPER, wgmma=wgmma), limit)
+    return max(launch.flops / launch.executed_flops for launch in found if launch.flops)
 
 
 def test_pairs_are_for_large_batches_on_hopper():
@@ -42,7 +43,9 @@ def test_other_windows_and_very_long_lines_are_not_paired():
 @pytest.mark.parametrize("width", range(1, 41))
 def test_a_buffer_holds_every_line_that_a_tile_reads(width):
     layer, across = Layer((7, width), PADDED, 192, 192, False), (width + 1) // 2
-    for way in pairings(layer, 2 * ROOM):
+    ways = pairings(layer, 2 * ROOM)
+    assert ways
+    for way in ways:
         starts = range(0, across * way.pairs, way.pairs)
         assert way.lines(layer) == max((at + way.pairs - 1) // across - at // across + 3 for at in starts)
 
