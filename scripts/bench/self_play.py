@@ -63,9 +63,11 @@ class Meter:
         return self._positions / (self._latest - self._first)
 
     def error(self, net: clpool.Network, precision: Precision) -> float:
-        """Over the last position of each answer: one value near zero would say little about a relative error."""
-        expected = net.reference(np.stack([boards[-1] for boards, _ in self._answers]))
-        actual = {name: np.stack([outputs[name][-1] for _, outputs in self._answers]) for name in expected}
+        """Over positions from all through the answers: one value near zero would say little of a relative error."""
+        boards = np.concatenate([boards for boards, _ in self._answers])
+        rows = np.random.default_rng(0).permutation(len(boards))[:CHECKED]
+        expected = net.reference(boards[rows])
+        actual = {name: np.concatenate([outputs[name] for _, outputs in self._answers])[rows] for name in expected}
         return worst_error(actual, expected, precision)[0]
 
 
