@@ -9,7 +9,7 @@ import signal
 import time
 import urllib.error
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -19,6 +19,7 @@ import pytest
 
 import clpool
 from tests.engines.ray_cluster import eventually, two_nodes
+from tests.pool.helpers import stopped
 from tests.runtimes import assert_close
 from tests.serve.servers import ServerThread
 
@@ -39,12 +40,13 @@ def cluster():
         yield cluster
 
 
-def deployed(cluster, weights):
+def deployed(cluster, weights, replicas=2):
     from ray import serve
 
-    cluster.deploy(weights, {"max_outstanding": ROOM})
-    replicas = eventually(lambda: len(found := cluster.replicas()) == 2 and found)
-    return serve.get_app_handle("clpool"), replicas
+    # With the default timeout, a pool would replace a device that a test has stopped.
+    cluster.deploy(weights, {"max_outstanding": ROOM, "batch_timeout": 600}, num_replicas=replicas)
+    running = eventually(lambda: len(found := cluster.replicas()) == replicas and found)
+    return serve.get_app_handle("clpool"), running
 
 
 def check(answer, rows):
@@ -134,24 +136,17 @@ def test_requests_large_and_wrong_by_handle_and_by_http(cluster):
 def test_a_full_pool_is_rays_backpressure(cluster):
     from ray.serve.exceptions import BackPressureError
 
-    handle, replicas = deployed(cluster, NEW)
-    devices = [pid for replica in replicas for pid in children(replica["pid"])]
-    for pid in devices:
-        os.kill(pid, signal.SIGSTOP)
-    try:
-        # Each replica has room for one of these, and cannot answer it yet.
-        responses = [handle.forward.remote(PLANES[:ROOM]) for _ in range(40)]
-        eventually(lambda: post(cluster, json.dumps({"planes": PLANES[0].tolist()}).encode())[0] == 503)
-    finally:
-        for pid in devices:
-            os.kill(pid, signal.SIGCONT)
-    refused = 0
-    for response in responses:
-        try:
-            check(response.result(timeout_s=60), slice(ROOM))
-        except BackPressureError:
-            refused += 1
-    assert 0 < refused < len(responses)
+    handle, (replica,) = deployed(cluster, NEW, replicas=1)
+    one_position = json.dumps({"planes": PLANES[0].tolist()}).encode()
+    with ThreadPoolExecutor(2) as threads:
+        with stopped(children(replica["pid"])):
+            # There is room for either of these. Only the other's refusal shows that it has arrived and fills the pool.
+            calls = [threads.submit(handle.forward.remote(PLANES[:ROOM]).result, timeout_s=120) for _ in range(2)]
+            (refused,), (admitted,) = wait(calls, return_when=FIRST_COMPLETED)
+            assert isinstance(refused.exception(), BackPressureError)
+            assert post(cluster, one_position)[0] == 503
+        check(admitted.result(), slice(ROOM))
+    assert post(cluster, one_position)[0] == 200
 
 
 def children(pid):

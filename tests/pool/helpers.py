@@ -52,17 +52,20 @@ def alive(pid):
     return process_state(pid) not in (None, "Z")
 
 
-@contextlib.contextmanager
 def frozen(pool):
     """No batch ends inside this block."""
-    stopped = pids(pool)
-    for pid in stopped:
+    return stopped(pids(pool))
+
+
+@contextlib.contextmanager
+def stopped(processes):
+    for pid in processes:
         os.kill(pid, signal.SIGSTOP)
         wait_until(lambda pid=pid: process_state(pid) == "T")
     try:
         yield
     finally:
-        for pid in stopped:
+        for pid in processes:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGCONT)
 
