@@ -42,6 +42,25 @@ def rigged(channel):
     trials.main(channel)
 
 
+def with_a_bad_third_queue(channel):
+    """A child in which each plan's third executor computes on other inputs."""
+    from clpool.device import trials
+
+    class Loaded(trials.Loaded):
+        made = 0
+
+        def executor(self, **options):
+            executor = super().executor(**options)
+            self.made += 1
+            if self.made == 3:
+                start = executor.start
+                executor.start = lambda inputs, outputs: start([x + 1 for x in inputs], outputs)
+            return executor
+
+    trials.Loaded = Loaded
+    trials.main(channel)
+
+
 @functools.cache
 def device():
     return next((d for d in clpool.devices() if d.working and d.type == "cpu"), None)
@@ -78,6 +97,14 @@ def test_a_tuner_outlives_bad_candidates_and_a_pool_uses_what_it_kept(net, tmp_p
         tune(bench, 1e-9, True, lambda _: None)
     assert tunings.stored(key) == {}
     assert programs_of_a_pool() != tuned
+
+
+def test_batches_that_are_timed_together_are_checked_on_every_queue(net):
+    with Workbench(net, Job(device(), "fp32", "auto", 4), f"{__name__}:with_a_bad_third_queue") as bench:
+        times = bench.compare(4, {}, {}, 120, queues=2)
+        assert min(times.old, times.new) > 0
+        with pytest.raises(clpool.DeviceError, match="from the reference"):
+            bench.compare(4, {}, {}, 120, queues=3)
 
 
 def test_a_tuning_belongs_to_one_driver_and_kernel_source_and_survives_new_weights(net):
