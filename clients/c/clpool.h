@@ -293,7 +293,8 @@ static inline int clpool_connect(clpool_client *client, const char *address, con
     clpool_put_(&client->out_, "CLPL", 4);
     clpool_put_word_(&client->out_, CLPOOL_PROTOCOL_VERSION);
     clpool_put_(&client->out_, token, strlen(token));
-    if ((status = clpool_flush_(client)) || (status = clpool_frame_(client, &header, &reader))) return status;
+    clpool_flush_(client); /* it fails if a full server has hung up, and then its refusal is there to read */
+    if ((status = clpool_frame_(client, &header, &reader))) return status;
 
     client->greeting_ = client->in_; /* the names point into it */
     memset(&client->in_, 0, sizeof client->in_);

@@ -73,7 +73,12 @@ async def dial(route: Route, seconds: float) -> Link:
         with trio.fail_after(seconds):
             stream = await addresses.open_stream(route.address, route.tls)
             channel = Channel(stream, _SERVER_LIMITS)
-            await stream.send_all(protocol.encode_hello(route.token))
+            try:
+                await stream.send_all(protocol.encode_hello(route.token))
+            except trio.BrokenResourceError:
+                # A full server may have sent its refusal and hung up. Under TLS, this error holds the cause.
+                if route.tls:
+                    raise
             kind, _, payload = await channel.receive()
         if kind == Kind.ERROR:
             refusal = protocol.decode_error(payload)

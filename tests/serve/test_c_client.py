@@ -10,7 +10,7 @@ import pytest
 import clpool
 from tests.cli.command import NET
 from tests.pool.helpers import frozen, scaler
-from tests.serve.servers import ServerThread
+from tests.serve.servers import RawClient, ServerThread
 
 FOLDER = Path(__file__).resolve().parents[2] / "clients" / "c"
 FLAGS = ["-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Werror", "-fsanitize=address,undefined", f"-I{FOLDER}"]
@@ -61,3 +61,10 @@ def test_errors_cancellation_and_a_lost_server(tmp_path):
             server.__exit__()
             step("gone")
     assert process.returncode == 0
+
+
+def test_a_late_hello_still_learns_why_it_was_refused(tmp_path):
+    program = build("cc", Path(__file__).with_name("c_client_late.c"), tmp_path)
+    with ServerThread(scaler(), max_connections=1) as server, RawClient(server.address):
+        done = subprocess.run([program, server.address], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "the server says: the server has its most connections, 1\n")

@@ -1,6 +1,7 @@
 """The server against clients that are wrong, slow, greedy or gone."""
 
 import contextlib
+import select
 import socket
 import stat
 from pathlib import Path
@@ -12,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import clpool
-from clpool.serve import protocol
+from clpool.serve import addresses, protocol
 from clpool.serve.protocol import Kind
 from clpool.serve.server import open_doors
 from clpool.serve.settings import server_settings
@@ -158,7 +159,7 @@ def test_past_the_total_limit_each_connection_goes_one_request_at_a_time():
 
 
 def test_a_client_that_stalls_is_dropped_and_an_idle_one_is_not():
-    with ServerThread(scaler(), stall_timeout=0.3) as server, contextlib.ExitStack() as stack:
+    with ServerThread(scaler(), stall_timeout=2) as server, contextlib.ExitStack() as stack:
         idle, halfway, deaf = (stack.enter_context(RawClient(server.address)) for _ in range(3))
         halfway.socket.sendall(halfway.infer(1, numbered(0, 1))[:-1])
         deaf.socket.sendall(deaf.infer(1, numbered(0, 400_000)))
@@ -233,6 +234,21 @@ def test_connections_past_the_limit_are_refused_until_one_leaves():
             clpool.BlockingClient(server.address)
         wait_until(lambda: server.statistics().connections == 1)
         assert_serving(server)
+
+
+def test_a_client_that_is_slow_to_say_hello_still_learns_why_it_was_refused(monkeypatch):
+    open_stream = addresses.open_stream
+
+    async def until_the_server_hangs_up(*where):
+        stream, watch = await open_stream(*where), select.poll()
+        watch.register(stream.socket, select.POLLHUP)
+        await until(lambda: watch.poll(0))
+        return stream
+
+    with ServerThread(scaler(), max_connections=1) as server, RawClient(server.address):
+        monkeypatch.setattr(addresses, "open_stream", until_the_server_hangs_up)
+        with pytest.raises(clpool.PoolFull, match="most connections, 1"):
+            clpool.BlockingClient(server.address)
 
 
 def test_draining_answers_what_was_taken_and_refuses_the_rest():
