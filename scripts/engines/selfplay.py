@@ -57,6 +57,7 @@ class Run:
         self.games = self.positions = 0
         self.finished: list[connect4.Samples] = []
         self.matches: list[dict[str, Any]] = []
+        self.swapped = trio.Event()
 
     def evaluator(self, network: str, **options: Any) -> Evaluate:
         async def evaluate(positions: Sequence[connect4.Position]) -> list[Evaluation]:
@@ -82,10 +83,11 @@ class Run:
             while 4 * len(self.finished) < self.options.games:
                 await trio.sleep(0.05)
             games, self.finished = self.finished, []
-            progress = self.elapsed() / (60 * self.options.minutes)
+            progress = min(1.0, self.elapsed() / (60 * self.options.minutes))
             loss = await trio.to_thread.run_sync(ask_trainer, games, progress, abandon_on_cancel=True)
             with trio.CancelScope(shield=True):
                 version = await self.pool.swap(self.options.out / "trained.onnx", self.learner)
+            self.swapped.set()
             rate = (self.positions - before) / (self.elapsed() - since)
             self.say(f"version {version}: {self.games:,} games, {rate:,.0f} positions a second, loss {loss:.3f}")
 
@@ -116,13 +118,18 @@ class Run:
 
     async def run(self) -> None:
         options, self.started = self.options, trio.current_time()
-        with trio.move_on_after(60 * options.minutes):
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self.learn)
-                nursery.start_soon(together, self.evaluator(self.learner), [self.play] * options.games)
-                for check in range(CHECKS):
+        short = max(2, options.match // 10)
+        await self.match(short)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self.learn)
+            nursery.start_soon(together, self.evaluator(self.learner), [self.play] * options.games)
+            with trio.move_on_at(self.started + 60 * options.minutes):
+                for check in range(1, CHECKS):
                     await trio.sleep_until(self.started + 60 * options.minutes * check / CHECKS)
-                    await self.match(max(2, options.match // 10))
+                    await self.match(short)
+                await trio.sleep_forever()
+            await self.swapped.wait()  # so that even the shortest run has a trained network to show
+            nursery.cancel_scope.cancel()
         await self.match(options.match)
 
     def elapsed(self) -> float:
@@ -172,7 +179,7 @@ def main() -> None:
     parser.add_argument("--connect", metavar="ADDRESS", help="a `clpool serve --allow-swap`, in place of a local pool")
     parser.add_argument("--devices", default="auto", help="the local pool's devices")
     parser.add_argument("--out", type=Path, default="connect4-run", help="a new folder for the networks and the plot")
-    parser.add_argument("--minutes", type=float, default=6, help="how long to train")
+    parser.add_argument("--minutes", type=float, default=6, help="how long to train; one round is always done")
     parser.add_argument("--games", type=int, default=256, help="games at once")
     parser.add_argument("--visits", type=int, default=32, help="the search for each move")
     parser.add_argument("--leaves", type=int, default=4, help="positions in a request")

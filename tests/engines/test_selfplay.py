@@ -34,7 +34,7 @@ def check_run(done, folder):
 
 
 def test_it_trains_on_a_local_pool_and_keeps_an_earlier_run(tmp_path):
-    check_run(selfplay("--out", tmp_path), tmp_path)
+    check_run(selfplay("--out", tmp_path, "--minutes=0.001"), tmp_path)  # less than its first round takes
     again = selfplay("--out", tmp_path)
     assert (again.returncode, "holds an earlier run" in again.stderr) == (2, True)
 
