@@ -19,7 +19,7 @@ import pytest
 
 import clpool
 from tests.engines.ray_cluster import eventually, two_nodes
-from tests.pool.helpers import stopped
+from tests.pool.helpers import alive, stopped
 from tests.runtimes import assert_close
 from tests.serve.servers import ServerThread
 
@@ -45,8 +45,13 @@ def deployed(cluster, weights, replicas=2):
 
     # With the default timeout, a pool would replace a device that a test has stopped.
     cluster.deploy(weights, {"max_outstanding": ROOM, "batch_timeout": 600}, num_replicas=replicas)
-    running = eventually(lambda: len(found := cluster.replicas()) == replicas and found)
-    return serve.get_app_handle("clpool"), running
+
+    def running():
+        found = cluster.replicas()  # which has a killed replica until its next health check
+        return len(found) == replicas and all(alive(replica["pid"]) for replica in found) and found
+
+    found = eventually(running)
+    return serve.get_app_handle("clpool"), found
 
 
 def check(answer, rows):
@@ -150,7 +155,11 @@ def test_a_full_pool_is_rays_backpressure(cluster):
 
 
 def children(pid):
-    return [int(child) for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()]
+    found = []
+    for path in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # a thread that has just ended
+            found += map(int, path.read_text().split())
+    return found
 
 
 def test_an_assigned_gpu_that_opencl_cannot_see_is_an_error(cluster):

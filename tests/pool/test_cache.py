@@ -3,7 +3,7 @@ import pytest
 import trio
 
 import clpool
-from tests.pool.helpers import assert_scaled, frozen, numbered, scaled, scaler
+from tests.pool.helpers import assert_scaled, frozen, numbered, scaled, scaler, until
 
 MEGABYTE = 1 << 20
 
@@ -76,8 +76,10 @@ async def test_identical_requests_in_flight_are_merged_yet_end_on_their_own(open
 async def test_a_failure_is_neither_stored_nor_shared(open_pool):
     async with open_pool(scaler(1e30), cache_bytes=MEGABYTE) as pool:
         mixed = np.stack([numbered(1), numbered(1e30)])
-        for _ in range(2):
-            bad, good = pool.submit_nowait(mixed), pool.submit_nowait(mixed[0])
+        for turn in (1, 2):
+            with frozen(pool):
+                bad, good = pool.submit_nowait(mixed), pool.submit_nowait(mixed[0])
+                await until(lambda turn=turn: pool.statistics().cache.merged == turn)
             with pytest.raises(clpool.RequestError, match="NaN or infinite"):
                 await bad.result()
             assert_scaled(await good.result(), mixed[0], 1e30)

@@ -192,24 +192,22 @@ async def test_nans_in_fp32_replace_the_process_and_the_rows_run_again(device):
         assert worker(pool).restarts == 1
 
 
-async def test_audits_find_finite_nonsense_and_drop_to_fp32_then_quarantine(tmp_path):
+async def test_audits_find_finite_nonsense_and_drop_to_fp32_then_quarantine(tmp_path, caplog):
     device = Faults(tmp_path, fp16=True)
     async with open_faulty(scaler(), device, audit_interval=0.001) as pool:
         for _ in range(20):
             await assert_serves(pool)
         assert (worker(pool).networks["default"].precision, worker(pool).restarts) == ("fp16", 0)
         device.arm("batch", "wrong", FOREVER)
-        precisions = []
 
         async def use():
             with trio.fail_after(60):
                 while True:
                     await pool.forward(numbered(1))
-                    precisions.extend(network.precision for network in worker(pool).networks.values())
 
-        with pytest.raises(clpool.DeviceError, match="wrong result"):
+        with pytest.raises(clpool.DeviceError, match=r"wrong result.*where fp32 allows"):
             await use()
-        assert list(dict.fromkeys(precisions))[-1] == "fp32"
+        assert "dropping_to_fp32" in caplog.text
         assert (worker(pool).state, worker(pool).restarts) == ("quarantined", 1)
 
 

@@ -1,5 +1,6 @@
 """What a pool does to the program and the machine round it. Each program runs in a process of its own."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -153,7 +154,9 @@ async def test_an_idle_pool_runs_no_code():
             self.count += 1
 
     async with clpool.open_pool(scaler(), devices="numpy", batch_timeout=0.2) as pool:
-        await pool.forward(numbered(0), timeout=0.2)
+        with contextlib.suppress(clpool.DeadlineExceeded):  # it is here to start the timers
+            await pool.forward(numbered(0), timeout=0.2)
+        await pool.forward(numbered(0))
         await trio.sleep(0.4)
         (worker,) = pids(pool)
         before = wake_ups(worker)

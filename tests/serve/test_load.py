@@ -44,6 +44,7 @@ async def test_a_request_that_would_expire_in_the_pool_never_enters_it():
                 tickets = [
                     pool.submit_nowait(numbered(0), timeout=1.2 if number == 9 else None) for number in range(20)
                 ]
+                await until(lambda: (now := server.statistics()).backlog + now.outstanding == 20)
                 await trio.sleep(1.1)
             with pytest.raises(clpool.DeadlineExceeded):
                 await tickets[9].result()
