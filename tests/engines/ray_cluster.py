@@ -77,6 +77,7 @@ def two_nodes():
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes 127.0.0.1 the nodes' address, on Linux too
+            "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # on a busy machine, Ray would kill a proxy as it starts
             "PYTHONPATH": os.pathsep.join([str(ENGINES), *filter(None, [os.environ.get("PYTHONPATH")])]),
         }
         with mock.patch.dict(os.environ, environment):
