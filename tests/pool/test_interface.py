@@ -123,13 +123,15 @@ async def test_inputs_may_be_reused_and_results_kept(open_pool):
     assert (last["y"] == -2).all()
 
 
-async def test_room_is_exact_and_given_first_come_first(open_pool):
+async def test_room_is_exact_and_given_first_come_first(open_pool, request):
+    remote = request.node.callspec.params["open_pool"] == "client"
     async with open_pool(scaler(), max_outstanding=8) as pool, trio.open_nursery() as nursery:
         admitted = []
 
         async def ask(name, rows):
             ticket = await pool.submit(numbered(0, rows))
-            admitted.append((name, ticket.done() or pool.outstanding == rows))  # a server may have answered by now
+            # A server may have answered before this task runs again, and then the count has moved on.
+            admitted.append((name, rows if remote and ticket.done() else pool.outstanding))
             assert_scaled(await ticket.result(), numbered(0, rows))
 
         with frozen(pool):
@@ -143,7 +145,7 @@ async def test_room_is_exact_and_given_first_come_first(open_pool):
             await trio.testing.wait_all_tasks_blocked()
             assert (admitted, pool.outstanding) == ([], 6)
         await pool.join()
-        assert admitted == [("large", True), ("small", True)]
+        assert admitted == [("large", 8), ("small", 1)]
         assert pool.can_issue(8)
 
 
