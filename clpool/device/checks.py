@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from clpool.device import system
 from clpool.device.messages import Mismatch
 from clpool.errors import NetworkError
+from clpool.ipc import system
 from clpool.network.accuracy import TOLERANCE, Precision, error, worst_error
 from clpool.network.arrays import all_finite
 from clpool.network.graph import FLOAT, Array

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from clpool.device.child import Child
+from clpool.device.drivers import start_driver_process
 from clpool.errors import DeviceError
+from clpool.ipc.child import Child
 
 DeviceType = Literal["gpu", "accelerator", "cpu", "numpy"]
 Selector = int | str
@@ -106,7 +107,7 @@ def survey(*, trust_cache: bool = False, ahead: Child | None = None) -> Survey:
         found: list[DeviceInfo] = []
         complaints: list[str] = []
         step = None
-        with ahead or Child(SURVEYOR) as child:
+        with ahead or start_driver_process(SURVEYOR) as child:
             ahead = None
             try:
                 child.send((fatal, trust_cache))

@@ -1,7 +1,16 @@
-"""The environment variables that a device process needs set before it imports pyopencl."""
+"""Starts child processes with the environment variables that OpenCL drivers need."""
 
 import os
 from importlib import metadata
+
+from clpool.ipc.child import Child
+
+
+def start_driver_process(function: str) -> Child:
+    """A child process that runs `function` and may import pyopencl."""
+    # To sort platforms, the loader starts every driver: one that crashes there would hide all the others.
+    sorting = {"OCL_ICD_PLATFORM_SORT": os.environ.get("OCL_ICD_PLATFORM_SORT", "none")}
+    return Child(function, sorting | driver_environment())
 
 
 def driver_environment() -> dict[str, str]:

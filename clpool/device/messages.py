@@ -1,7 +1,8 @@
 """What a pool and its device processes say to each other.
 
-On the control channel each command has one reply, in order, and a Mismatch may come at any time. A process that meets
-any other trouble prints it and exits. Each queue has a socket of its own, for fixed-size notices answered in order.
+On the control channel each command has one reply, in order, and a Mismatch or an Upgraded may come at any time. A
+process that meets any other trouble prints it and exits. Each queue has a socket of its own, for fixed-size notices
+answered in order.
 """
 
 import struct
@@ -66,6 +67,17 @@ class Ready:
     """Seconds for a batch of so many rows, at a few sizes."""
     compromises: list[str]
     """Where the device gave less than was asked or hoped for, and why."""
+    building: bool = False
+    """Whether faster kernels are still being built. If so, one Upgraded follows, unless the key is unloaded first."""
+
+
+@dataclass(frozen=True)
+class Upgraded:
+    """The background build has ended. If it failed, `ready` says why among its compromises."""
+
+    key: int
+    ready: Ready
+    """With the same `max_batch` as before, and the timings of the kernels now in use."""
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from collections.abc import Callable
 import numpy as np
 
 from clpool.device.checks import Auditor
-from clpool.device.child import Channel, unpack
 from clpool.device.messages import Connect, Load, Ready, Refused, Start, Unload
 from clpool.device.queues import Meter, Queue
 from clpool.device.resident import Resident, install
 from clpool.errors import DeviceError, Error, NetworkError
+from clpool.ipc.child import Channel, unpack
 
 # A load or an audit is Python code that would otherwise keep a queue from the GIL for 5 ms at a time.
 _SWITCH_SECONDS = 200e-6

@@ -13,10 +13,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import pyopencl as cl
 
-from clpool.device.child import Channel
 from clpool.device.discovery import Address, DeviceInfo, DeviceType, Step
 from clpool.device.disk import cache_folder
 from clpool.errors import DeviceError
+from clpool.ipc.child import Channel
 
 _DEVICE_UUID_KHR = 0x106A
 _DEVICE_PCI_BUS_INFO_KHR = 0x410F

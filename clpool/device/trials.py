@@ -12,12 +12,12 @@ from clpool.compiler.compile import Compiler
 from clpool.compiler.plan import Launch
 from clpool.device import survey, tunings
 from clpool.device.checks import finite_reference
-from clpool.device.child import Channel, unpack
 from clpool.device.executor import Executor, Loaded
 from clpool.device.limits import measure_limits
 from clpool.device.runtime import Runtime
 from clpool.device.workbench import Job, LaunchTime, Opened
 from clpool.errors import DeviceError, Error
+from clpool.ipc.child import Channel, unpack
 from clpool.network.accuracy import TOLERANCE, Precision, worst_error
 from clpool.network.graph import Array
 from clpool.network.network import Network

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from clpool.device.child import Child, pack
 from clpool.device.discovery import DeviceInfo
+from clpool.device.drivers import start_driver_process
 from clpool.device.tunings import Key
 from clpool.errors import DeviceError, Error
+from clpool.ipc.child import Child, pack
 from clpool.network.accuracy import Precision
 from clpool.network.network import Network
 
@@ -98,7 +99,7 @@ class Workbench:
         return Limits(*self._ask(_START_SECONDS, "limits"))
 
     def _start(self) -> Any:
-        self._child = Child(self._entry)
+        self._child = start_driver_process(self._entry)
         self._child.send(self._job, [self._network.fileno()])
         return self._answer(_START_SECONDS)
 

@@ -15,6 +15,8 @@ from clpool.network.symmetry import Symmetries, Tensors, declare
 Sampler = Callable[[np.random.Generator, int], Mapping[str, Array]]
 """Makes so many positions that look like a format's real inputs. Picklable: it goes to device processes."""
 
+Metadata = Mapping[str, str | int | float | bool]
+
 _COUNTER = "num_batches_tracked"
 _REFERENCE_ELEMENTS = 1 << 21  # the reference takes a large batch in pieces, so that no tensor grows past this
 
@@ -25,16 +27,24 @@ class Network:
     `inputs` and `outputs` map each tensor's name to the shape of one position and its type.
     """
 
-    def __init__(self, graph: Graph, description: str, sampler: Sampler | None = None) -> None:
+    def __init__(
+        self, graph: Graph, description: str, sampler: Sampler | None = None, metadata: Metadata | None = None
+    ) -> None:
         self._graph = graph
         self.description = description
         self.inputs = {name: TensorSpec(x.shape, x.dtype) for name, x in graph.inputs.items()}
         self.outputs = {name: TensorSpec(x.shape, x.dtype) for name, x in graph.outputs.items()}
         self._symmetries: Symmetries | None = None
         self._sampler = sampler
+        self._metadata = dict(metadata or {})
 
     def __repr__(self) -> str:
         return f"<clpool.Network {self.description}>"
+
+    @property
+    def metadata(self) -> Metadata:
+        """What the network's file declares about it. It is read-only."""
+        return MappingProxyType(self._metadata)
 
     @property
     def weights(self) -> Mapping[str, Array]:

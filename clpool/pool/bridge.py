@@ -9,8 +9,8 @@ from typing import Any, TypeVar, cast
 
 import trio
 
-from clpool.device import system
 from clpool.errors import PoolClosed
+from clpool.ipc import system
 from clpool.pool.core import FORKED
 from clpool.pool.dispatcher import UNANSWERED
 from clpool.pool.log import log

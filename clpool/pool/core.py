@@ -5,8 +5,8 @@ import time
 import numpy as np
 import trio
 
-from clpool.device import system
 from clpool.errors import PoolClosed, PoolFull
+from clpool.ipc import system
 from clpool.network.arrays import Inputs
 from clpool.pool.cache import Cache, position_keys
 from clpool.pool.dispatcher import Dispatcher

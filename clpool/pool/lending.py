@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from clpool.device import system
+from clpool.ipc import system
 from clpool.network.graph import Array
 
 _MAX_LOANS = 32

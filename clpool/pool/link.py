@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Protocol
 
 import trio
 
-from clpool.device.child import Child
-from clpool.device.messages import DONE, RUN, Connect, Mismatch
+from clpool.device.messages import DONE, RUN, Connect, Mismatch, Upgraded
+from clpool.ipc.child import Child
 from clpool.pool.residence import Residence
 from clpool.pool.scheduler import Batch
 
@@ -85,7 +85,7 @@ class Link:
                 return self.fail(None)
             if isinstance(message, Mismatch):
                 self._owner.mismatched(message)
-            else:
+            elif not isinstance(message, Upgraded):
                 self._reply.send_nowait(message)
 
     async def connect(self, workers: list[Worker], start_timeout: float, batch_timeout: float) -> None:

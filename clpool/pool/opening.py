@@ -10,11 +10,12 @@ from typing import Unpack
 import trio
 
 from clpool.device.backend import open_backend
-from clpool.device.child import Child
 from clpool.device.discovery import NUMPY, SURVEYOR, DeviceInfo, select, survey
+from clpool.device.drivers import start_driver_process
 from clpool.device.messages import Opener
 from clpool.errors import RequestError
 from clpool.formats import load
+from clpool.ipc.child import Child
 from clpool.pool.background import open_background
 from clpool.pool.core import Core
 from clpool.pool.log import log
@@ -58,8 +59,8 @@ async def open_core(networks: Networks, settings: Settings, targets: Targets | N
             targets = [(NUMPY, open_backend)]
         elif targets is None:
             # Both children spend their first tenths of a second on imports, while this process reads the files.
-            surveyor = cleanup.enter_context(Child(SURVEYOR))
-            ahead = cleanup.enter_context(Child("clpool.device.process:main_with_opencl"))
+            surveyor = cleanup.enter_context(start_driver_process(SURVEYOR))
+            ahead = cleanup.enter_context(start_driver_process("clpool.device.process:main_with_opencl"))
             log().debug("pool_opening", devices=settings.devices)
             for name, source in sources.items():
                 if isinstance(source, str | os.PathLike):

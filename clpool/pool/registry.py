@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import trio
 from numpy.typing import ArrayLike
 
-from clpool.device.child import pack
 from clpool.errors import DeviceError, NetworkError, PoolClosed, RequestError
 from clpool.formats import load_successor
+from clpool.ipc.child import pack
 from clpool.network.network import Network
 from clpool.pool.dispatcher import Dispatcher
 from clpool.pool.log import log

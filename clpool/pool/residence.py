@@ -7,9 +7,9 @@ import functools
 
 import numpy as np
 
-from clpool.device import system
 from clpool.device.messages import Ready
 from clpool.device.slots import LENDING_BYTES, Slots
+from clpool.ipc import system
 from clpool.network.graph import Array
 from clpool.pool.lending import lend
 from clpool.pool.model import Model, Result

@@ -8,13 +8,14 @@ from typing import Literal, Protocol
 
 import trio
 
-from clpool.device import system
 from clpool.device.backend import open_backend
-from clpool.device.child import Child
 from clpool.device.discovery import DeviceInfo
+from clpool.device.drivers import start_driver_process
 from clpool.device.messages import BATCHES_PER_QUEUE, Load, Mismatch, Opener, Refused, Start, Unload
 from clpool.device.slots import Slots
 from clpool.errors import DeviceError, NetworkError
+from clpool.ipc import system
+from clpool.ipc.child import Child
 from clpool.pool.costs import Costs
 from clpool.pool.link import Flight, Link, Worker
 from clpool.pool.log import log
@@ -110,7 +111,7 @@ class Supervisor(Station):
     async def _use_a_process(self) -> str:
         """Serve until the process fails, and say how it did."""
         try:
-            child = self._child = self._child or Child("clpool.device.process:main")
+            child = self._child = self._child or start_driver_process("clpool.device.process:main")
         except OSError as error:
             self.failures += 1
             return f"its process cannot be started: {error}"
@@ -127,7 +128,7 @@ class Supervisor(Station):
         with trio.move_on_after(_EXIT_SECONDS):
             while not child.ended:
                 await trio.sleep(0.005)
-        fault = link.fault or child.obituary()
+        fault = link.fault or child.exit_reason()
         self._child = None
         child.close(wait=False)
         if (model := self._loading) is not None and not model.version:

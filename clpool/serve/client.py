@@ -13,8 +13,8 @@ import msgspec
 import numpy as np
 import trio
 
-from clpool.device import system
 from clpool.errors import PoolClosed, RequestError
+from clpool.ipc import system
 from clpool.network.arrays import Inputs
 from clpool.network.graph import TensorSpec
 from clpool.pool.background import Callback, Callbacks, open_background

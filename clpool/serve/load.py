@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import trio
 
-from clpool.device.child import Channel, Child
 from clpool.errors import DeadlineExceeded, Error, PoolFull
+from clpool.ipc.child import Channel, Child
 from clpool.network.accuracy import error as difference
 from clpool.network.graph import Array
 from clpool.pool.pool import Pool

@@ -23,7 +23,7 @@ import trio
 from measure import Arrays, Workload, sustained
 
 import clpool
-from clpool.device.system import usable_cores
+from clpool.ipc.system import usable_cores
 from clpool.network.accuracy import TOLERANCE
 
 Peer = Callable[[Arrays], Arrays]

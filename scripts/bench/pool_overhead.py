@@ -15,7 +15,8 @@ import trio
 
 import clpool
 from clpool.device.backend import open_backend
-from clpool.device.child import Channel, Child
+from clpool.device.drivers import start_driver_process
+from clpool.ipc.child import Channel
 
 POSITION = np.ones(8, np.float32)
 ROUNDS = 5
@@ -76,7 +77,7 @@ async def overhead(devices: str) -> dict[str, object]:
         each = {tasks: await time_per_request(pool, tasks, 50_000) for tasks in (256, 1000, 10_000)}
         worker = pool.statistics().workers[0]
     (device,) = [device for device in clpool.devices() if device.index == worker.device_index]
-    with Child(f"{Path(__file__).stem}:own_round_trip") as child:
+    with start_driver_process(f"{Path(__file__).stem}:own_round_trip") as child:
         child.send((device, worker.networks["default"].precision))
         own = child.receive(120)
     return {

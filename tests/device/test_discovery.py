@@ -1,8 +1,8 @@
 import pytest
 
 import clpool
-from clpool.device.child import Child
 from clpool.device.discovery import Address, DeviceInfo, Survey, arrange, select, survey
+from clpool.device.drivers import start_driver_process
 
 POCL = "Portable Computing Language"
 
@@ -95,7 +95,7 @@ def test_no_list_of_devices_outlives_the_environment_that_it_was_made_in(monkeyp
 def test_a_driver_that_crashes_is_named_and_hides_no_other(stage, monkeypatch):
     monkeypatch.setenv("POCL_DEVICES", "pthread pthread")
     monkeypatch.setenv("BREAK_AT", stage)
-    found = survey(trust_cache=True, ahead=Child("tests.device.surveys:main"))
+    found = survey(trust_cache=True, ahead=start_driver_process("tests.device.surveys:main"))
     assert "driver bug" in found.why_none()
     if stage != "_platforms":
         sound = survey(trust_cache=True).devices

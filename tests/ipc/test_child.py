@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import clpool
-from clpool.device.child import Child, pack, unpack
+from clpool.ipc.child import Child, pack, unpack
 
 
 def serve(channel):
@@ -48,7 +48,7 @@ def test_a_child_sees_the_gpus_that_its_parent_was_assigned(given, added, monkey
         monkeypatch.delenv(name, raising=False)
     for name, value in given.items():
         monkeypatch.setenv(name, value)
-    with Child(f"{__name__}:serve") as child:
+    with start_driver_process(f"{__name__}:serve") as child:
         child.send("environment")
         assert {name: value for name, value in child.receive(60).items() if name in names} == given | added
 

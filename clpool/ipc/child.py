@@ -23,9 +23,8 @@ import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO, Self
 
-from clpool.device import system
-from clpool.device.drivers import driver_environment
 from clpool.errors import DeviceError
+from clpool.ipc import system
 
 _LENGTH = struct.Struct("<Q")
 _MAX_FILES = 64
@@ -70,14 +69,11 @@ class Channel:
 
 
 class Child:
-    """The parent's handle. `environment` goes on top of the present one and of what the drivers need."""
+    """The parent's handle. `environment` goes on top of the present one."""
 
     def __init__(self, function: str, environment: Mapping[str, str] | None = None) -> None:
         variables = {
-            # To sort platforms, the loader starts every driver: one that crashes there would hide all the others.
-            "OCL_ICD_PLATFORM_SORT": "none",
             **os.environ,
-            **driver_environment(),
             # NumPy's BLAS threads spin: they take a CPU device's cores, and beside it are many times slower than one.
             "OPENBLAS_NUM_THREADS": "1",
             "PYTHONPATH": os.pathsep.join(os.path.abspath(folder) for folder in sys.path),
@@ -115,7 +111,7 @@ class Child:
         except TimeoutError:
             raise DeviceError(f"the process read nothing for {timeout:g} s") from None
         except ConnectionError:
-            raise DeviceError(self.obituary()) from None
+            raise DeviceError(self.exit_reason()) from None
 
     def receive(self, timeout: float) -> Any:
         """The child's next message. After a DeviceError, the child is of no more use."""
@@ -125,13 +121,13 @@ class Child:
         except TimeoutError:
             raise DeviceError(f"the process gave no answer within {timeout:g} s") from None
         except (EOFError, ConnectionError):
-            raise DeviceError(self.obituary()) from None
+            raise DeviceError(self.exit_reason()) from None
 
     @property
     def ended(self) -> bool:
         return self._process.poll() is not None
 
-    def obituary(self) -> str:
+    def exit_reason(self) -> str:
         """How a child that has hung up ended, with the last that it printed."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(0.1)

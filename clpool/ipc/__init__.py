@@ -1,0 +1,1 @@
+"""Child processes, shared memory and wake-ups: the only code that knows the operating system."""
