@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import clpool
+from clpool.device.drivers import start_driver_process
 from clpool.ipc.child import Child, pack, unpack
 
 
