@@ -10,7 +10,7 @@ import typer
 from clpool.cli import options
 from clpool.cli.output import OnDevice, plain, progress, show, show_json, table
 from clpool.device.checks import finite_reference
-from clpool.device.discovery import DeviceInfo, select, survey
+from clpool.device.discovery import DeviceInfo, enumerate_devices, select
 from clpool.errors import DeviceError, Error
 from clpool.formats import load
 from clpool.network.accuracy import TOLERANCE, Precision, worst_error
@@ -49,7 +49,7 @@ def check(
     network = load(net, board=board)
     named = read_settings(options.pool_options(devices, config=config)).devices
     with progress("Looking for devices") as step:
-        found = survey(trust_cache=True)
+        found = enumerate_devices(trust_cache=True)
         if named == "auto":  # the default; `--device auto` comes as a list, and takes what a pool would
             chosen = [device for device in found.devices if device.working]
         else:

@@ -4,14 +4,14 @@ import dataclasses
 
 from clpool.cli.options import Json
 from clpool.cli.output import complain, fields, plain, progress, show, show_json
-from clpool.device.discovery import DeviceInfo, survey
+from clpool.device.discovery import DeviceInfo, enumerate_devices
 from clpool.errors import DeviceError
 
 
 def devices(as_json: Json = False) -> None:
     """List the OpenCL devices, each tried on a test kernel."""
     with progress("Trying each device"):
-        found = survey()
+        found = enumerate_devices()
     if as_json:
         show_json([_public(device) for device in found.devices])
     else:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 
 from clpool.cli.output import OnDevice, duration, progress, show, show_json, table
-from clpool.device.discovery import select, survey
+from clpool.device.discovery import enumerate_devices, select
 from clpool.device.workbench import Job, LaunchTime, Limits, Workbench
 from clpool.errors import DeviceError
 from clpool.network.network import Network
@@ -25,7 +25,7 @@ class Profile(OnDevice):
 
 def jobs(options: Options) -> list[Job]:
     """One for each device that a pool with these options would use."""
-    settings, found = read_settings(options), survey(trust_cache=True)
+    settings, found = read_settings(options), enumerate_devices(trust_cache=True)
     chosen = select(found, settings.devices if isinstance(settings.devices, list) else [settings.devices])
     if not chosen:
         raise DeviceError(found.why_none())

@@ -46,8 +46,8 @@ def open_backend(device: DeviceInfo) -> tuple[Backend, type[Exception]]:
     """The runtime that drives `device`, and the error by which it says that memory ran out."""
     if device._address is None:
         return NumpyRuntime(), MemoryError
+    from clpool.device.enumeration import find
     from clpool.device.runtime import OutOfMemory, Runtime  # pyopencl is imported only where it is used
-    from clpool.device.survey import find
 
     return Runtime(find(device._address)), OutOfMemory
 

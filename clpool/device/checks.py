@@ -38,7 +38,7 @@ def finite_reference(network: Network, samples: Mapping[str, Array]) -> dict[str
     return expected
 
 
-class Evidence:
+class ReferenceSamples:
     """Sample inputs of a network with their reference outputs, and the latest audited positions."""
 
     def __init__(self, network: Network) -> None:
@@ -111,7 +111,7 @@ class Auditor:
     """Takes a served position now and then, and checks it on a thread of its own."""
 
     def __init__(self, interval: float, report: Callable[[Mismatch], None]) -> None:
-        self.evidence: dict[int, Evidence] = {}
+        self.samples: dict[int, ReferenceSamples] = {}
         self.due = time.perf_counter() + interval
         """Queue threads offer a position once this time has passed."""
         self._interval = interval
@@ -128,7 +128,7 @@ class Auditor:
 
     def _check(self, key: int, precision: Precision, inputs: dict[str, Array], outputs: dict[str, Array]) -> None:
         started = time.perf_counter()
-        if (evidence := self.evidence.get(key)) and (problem := evidence.audit(inputs, outputs, precision)):
+        if (samples := self.samples.get(key)) and (problem := samples.audit(inputs, outputs, precision)):
             self._report(Mismatch(key, problem))
         now = time.perf_counter()
         self.due = now + max(self._interval, (now - started) / _AUDIT_SHARE)

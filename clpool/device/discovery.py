@@ -11,7 +11,7 @@ from clpool.ipc.child import Child
 DeviceType = Literal["gpu", "accelerator", "cpu", "numpy"]
 Selector = int | str
 
-SURVEYOR = "clpool.device.survey:main"
+ENUMERATOR = "clpool.device.enumeration:main"
 
 STEP_SECONDS = 60.0
 """How long a driver may take to list its devices, or to build and run one small kernel."""
@@ -35,7 +35,7 @@ class Address(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What a survey is about to do: prove the device at `place`, or with None, list the platform's devices."""
+    """What an enumeration is about to do: prove the device at `place`, or with None, list the platform's devices."""
 
     platform: str
     twin: int
@@ -77,13 +77,13 @@ class DeviceInfo:
 NUMPY = DeviceInfo(index=-1, name="NumPy", type="numpy")
 
 
-class Survey(NamedTuple):
+class Enumeration(NamedTuple):
     devices: list[DeviceInfo]
     complaints: list[str]
     """What went wrong with runtimes that gave no device."""
 
     def why_none(self) -> str:
-        """What was looked for, why it failed and what to install, for a survey with no working device."""
+        """What was looked for, why it failed and what to install, for an enumeration with no working device."""
         reasons = [*self.complaints, *(f"device {device}: {device.unused}" for device in self.devices)]
         looked = "no runtime is registered in /etc/OpenCL/vendors, $OCL_ICD_VENDORS or $OCL_ICD_FILENAMES, or loads"
         return (
@@ -94,20 +94,20 @@ class Survey(NamedTuple):
 
 def devices() -> list[DeviceInfo]:
     """Every OpenCL device, GPUs first, each tried on a test kernel. Takes a second or more."""
-    return survey().devices
+    return enumerate_devices().devices
 
 
-def survey(*, trust_cache: bool = False, ahead: Child | None = None) -> Survey:
+def enumerate_devices(*, trust_cache: bool = False, ahead: Child | None = None) -> Enumeration:
     """With `trust_cache`, a device that has passed under the same driver before is not tried again.
 
-    `ahead` is a child already started on SURVEYOR, to be used first.
+    `ahead` is a child already started on ENUMERATOR, to be used first.
     """
     fatal: dict[Step, str] = {}
     while True:
         found: list[DeviceInfo] = []
         complaints: list[str] = []
         step = None
-        with ahead or start_driver_process(SURVEYOR) as child:
+        with ahead or start_driver_process(ENUMERATOR) as child:
             ahead = None
             try:
                 child.send((fatal, trust_cache))
@@ -123,7 +123,7 @@ def survey(*, trust_cache: bool = False, ahead: Child | None = None) -> Survey:
                     fatal[step] = str(error)
                     continue
                 complaints.append(f"loading the OpenCL runtimes failed: {error}")
-        return Survey(arrange(found), complaints)
+        return Enumeration(arrange(found), complaints)
 
 
 def arrange(found: Sequence[DeviceInfo]) -> list[DeviceInfo]:
@@ -151,13 +151,13 @@ def _same_hardware(a: DeviceInfo, b: DeviceInfo) -> bool:
     return (a.uuid is not None and a.uuid == b.uuid) or (a.pci_address is not None and a.pci_address == b.pci_address)
 
 
-def select(found: Survey, selectors: Sequence[Selector]) -> list[DeviceInfo]:
+def select(found: Enumeration, selectors: Sequence[Selector]) -> list[DeviceInfo]:
     """The devices that the selectors name. Only "auto" may come out empty; any other that does is a DeviceError."""
     chosen = [device for selector in selectors for device in _select_one(found, selector)]
     return list(dict.fromkeys(chosen))
 
 
-def _select_one(found: Survey, selector: Selector) -> list[DeviceInfo]:
+def _select_one(found: Enumeration, selector: Selector) -> list[DeviceInfo]:
     word = str(selector).strip().casefold()
     if word == "auto":
         return [device for device in found.devices if device.unused is None]

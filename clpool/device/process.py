@@ -11,9 +11,9 @@ from collections.abc import Callable
 import numpy as np
 
 from clpool.device.checks import Auditor
+from clpool.device.instance import ModelInstance, install
 from clpool.device.messages import Connect, Load, Ready, Refused, Start, Unload
 from clpool.device.queues import Meter, Queue
-from clpool.device.resident import Resident, install
 from clpool.errors import DeviceError, Error, NetworkError
 from clpool.ipc.child import Channel, unpack
 
@@ -28,7 +28,7 @@ def main(channel: Channel) -> None:
 
 def main_with_opencl(channel: Channel) -> None:
     """For a process started ahead of the choice of its device: it loads the drivers while it has nothing to do."""
-    with contextlib.suppress(Exception):  # the survey meets the same trouble, and reports it
+    with contextlib.suppress(Exception):  # the enumeration meets the same trouble, and reports it
         import pyopencl
 
         import clpool.device.runtime  # noqa: F401
@@ -63,7 +63,7 @@ class _Process:
         self._backend, self._out_of_memory = start.opener(start.device)
         self._queues = self._backend.default_queues if start.queues == "auto" else start.queues
         self._sleeps = start.device.type in ("gpu", "accelerator")
-        self._residents: dict[int, Resident] = {}
+        self._instances: dict[int, ModelInstance] = {}
         self._auditor = Auditor(start.audit_interval, channel.send)
         _start_thread(self._auditor.run)
         channel.send(self._queues)
@@ -78,17 +78,17 @@ class _Process:
                     for index, file in enumerate(files):
                         os.set_inheritable(file, False)
                         connection = socket.socket(fileno=file)
-                        _start_thread(Queue(index, connection, self._residents, meter, self._auditor, self._sleeps).run)
+                        _start_thread(Queue(index, connection, self._instances, meter, self._auditor, self._sleeps).run)
                 case Load():
                     reply = self._load(command, *files)
                 case Unload(key):
-                    del self._auditor.evidence[key]
-                    self._residents.pop(key).close()
+                    del self._auditor.samples[key]
+                    self._instances.pop(key).close()
             self._channel.send(reply)
 
     def _load(self, command: Load, packed: int, slots: int) -> Ready | Refused:
         try:
-            self._residents[command.key], self._auditor.evidence[command.key], ready = install(
+            self._instances[command.key], self._auditor.samples[command.key], ready = install(
                 self._backend, self._out_of_memory, unpack(packed), command, slots, self._queues
             )
         except (DeviceError, NetworkError) as error:

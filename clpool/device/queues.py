@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 
 from clpool.device.backend import Executor
 from clpool.device.checks import Auditor
+from clpool.device.instance import ModelInstance
 from clpool.device.messages import DONE, RUN
-from clpool.device.resident import Resident
 from clpool.network.arrays import all_finite
 from clpool.network.graph import Array
 
@@ -43,7 +43,7 @@ class Queue:
         self,
         index: int,
         connection: socket.socket,
-        residents: Mapping[int, Resident],
+        residents: Mapping[int, ModelInstance],
         meter: Meter,
         auditor: Auditor,
         sleeps: bool,
@@ -73,7 +73,7 @@ class Queue:
                     os.sched_yield()  # the pool's thread may be waiting for this very core
         return self._connection.recv(RUN.size)
 
-    def _run_batch(self, resident: Resident, input_slot: int, output_slot: int, rows: int) -> None:
+    def _run_batch(self, resident: ModelInstance, input_slot: int, output_slot: int, rows: int) -> None:
         slots, executor = resident.slots, resident.executors[self._index]
         header = slots.headers[input_slot]
         inputs = [typed[code][:rows] for typed, code in zip(slots.inputs[input_slot], header, strict=False)]
@@ -98,7 +98,9 @@ class Queue:
         self._connection.send(DONE.pack(seconds, finite))
         resident.usual_seconds[rows] = min(ended - started, 1.05 * resident.usual_seconds.get(rows, ended - started))
 
-    def _offer(self, resident: Resident, inputs: Sequence[Array], outputs: Sequence[Array | None], row: int) -> None:
+    def _offer(
+        self, resident: ModelInstance, inputs: Sequence[Array], outputs: Sequence[Array | None], row: int
+    ) -> None:
         network, at = resident.network, slice(row, row + 1)
         self._auditor.offer(
             resident.key,

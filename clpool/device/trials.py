@@ -10,7 +10,7 @@ import numpy as np
 
 from clpool.compiler.compile import Compiler
 from clpool.compiler.plan import Launch
-from clpool.device import survey, tunings
+from clpool.device import enumeration, tunings
 from clpool.device.checks import finite_reference
 from clpool.device.executor import Executor, Loaded
 from clpool.device.limits import measure_limits
@@ -29,7 +29,7 @@ _TIMING_SECONDS = 0.15
 class Trials:
     def __init__(self, job: Job, network: Network) -> None:
         assert job.device._address is not None
-        self._runtime, self._network = Runtime(survey.find(job.device._address)), network
+        self._runtime, self._network = Runtime(enumeration.find(job.device._address)), network
         usual: Precision = "fp16" if self._runtime.prefers_fp16 else "fp32"
         self._precision = usual if job.precision == "auto" else job.precision
         self._compiler = Compiler(network._graph, self._runtime.traits, self._precision, job.kernels)

@@ -34,6 +34,17 @@ def check_inputs(specs: Mapping[str, TensorSpec], inputs: Inputs) -> tuple[list[
     return ([a[None] for a in arrays], 1, True) if counts[0] is None else (arrays, counts[0], False)
 
 
+def has_nan(array: Array) -> bool:
+    """As `np.isnan(array).any()`, in one pass and with no temporary array for what is usual."""
+    if array.dtype.kind != "f":
+        return False
+    if array.dtype == FLOAT and array.flags.c_contiguous:
+        return math.isnan(np.vdot(array, array))  # squares are never negative, so infinities cannot cancel
+    if array.dtype == TRAVEL_TYPES[1]:
+        return bool((array.view(np.uint16) & 0x7FFF).max(initial=0) > 0x7C00)  # NumPy tests halves one at a time
+    return bool(np.isnan(array).any())
+
+
 def all_finite(array: Array) -> bool:
     """As `np.isfinite(array).all()`, in one pass and with no temporary array for what is usual."""
     if array.dtype.kind != "f":
@@ -60,11 +71,14 @@ def _check_array(name: str, spec: TensorSpec, given: ArrayLike) -> Array:
     if array.dtype == BOOL:
         return array.view(np.uint8)
     if array.dtype not in TRAVEL_TYPES:
-        with np.errstate(over="ignore"):
-            array = array.astype(FLOAT)
-    if not all_finite(array):
-        at = np.argwhere(~np.isfinite(array))[0].tolist()
-        raise RequestError(f"input {name!r}: expected finite values, got {array[tuple(at)]} at {at}")
+        try:
+            with np.errstate(over="raise"):
+                array = array.astype(FLOAT)
+        except FloatingPointError:
+            raise RequestError(f"input {name!r}: a finite value is too large for float32") from None
+    if has_nan(array):
+        at = np.argwhere(np.isnan(array))[0].tolist()
+        raise RequestError(f"input {name!r}: expected finite values, got nan at {at} (a mask may use -inf)")
     return array
 
 

@@ -10,7 +10,7 @@ from typing import Unpack
 import trio
 
 from clpool.device.backend import open_backend
-from clpool.device.discovery import NUMPY, SURVEYOR, DeviceInfo, select, survey
+from clpool.device.discovery import ENUMERATOR, NUMPY, DeviceInfo, enumerate_devices, select
 from clpool.device.drivers import start_driver_process
 from clpool.device.messages import Opener
 from clpool.errors import RequestError
@@ -59,13 +59,13 @@ async def open_core(networks: Networks, settings: Settings, targets: Targets | N
             targets = [(NUMPY, open_backend)]
         elif targets is None:
             # Both children spend their first tenths of a second on imports, while this process reads the files.
-            surveyor = cleanup.enter_context(start_driver_process(SURVEYOR))
+            enumerator = cleanup.enter_context(start_driver_process(ENUMERATOR))
             ahead = cleanup.enter_context(start_driver_process("clpool.device.process:main_with_opencl"))
             log().debug("pool_opening", devices=settings.devices)
             for name, source in sources.items():
                 if isinstance(source, str | os.PathLike):
                     sources[name] = await trio.to_thread.run_sync(load, source, abandon_on_cancel=True)
-            targets = [(device, open_backend) for device in await _choose(settings, surveyor)]
+            targets = [(device, open_backend) for device in await _choose(settings, enumerator)]
 
         async with open_background() as nursery:
             core = Core(settings, nursery)
@@ -93,8 +93,10 @@ def _words(settings: Settings) -> list[str]:
     return [str(selector).strip().casefold() for selector in _selectors(settings)]
 
 
-async def _choose(settings: Settings, surveyor: Child) -> list[DeviceInfo]:
-    found = await trio.to_thread.run_sync(lambda: survey(trust_cache=True, ahead=surveyor), abandon_on_cancel=True)
+async def _choose(settings: Settings, enumerator: Child) -> list[DeviceInfo]:
+    found = await trio.to_thread.run_sync(
+        lambda: enumerate_devices(trust_cache=True, ahead=enumerator), abandon_on_cancel=True
+    )
     for complaint in found.complaints:
         log().info("runtime_unusable", reason=complaint)
     if not (chosen := select(found, _selectors(settings))):

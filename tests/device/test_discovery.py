@@ -1,7 +1,7 @@
 import pytest
 
 import clpool
-from clpool.device.discovery import Address, DeviceInfo, Survey, arrange, select, survey
+from clpool.device.discovery import Address, DeviceInfo, Enumeration, arrange, enumerate_devices, select
 from clpool.device.drivers import start_driver_process
 
 POCL = "Portable Computing Language"
@@ -11,7 +11,7 @@ def device(name, type, platform, place=0, twin=0, **more):
     return DeviceInfo(index=0, name=name, type=type, platform=platform, _address=Address(platform, twin, place), **more)
 
 
-MACHINE = Survey(
+MACHINE = Enumeration(
     arrange(
         [
             device("pthread-Xeon", "cpu", POCL),
@@ -41,7 +41,7 @@ def test_hardware_listed_twice_is_merged_and_identical_cards_are_not():
 
 def test_auto_takes_the_cpu_only_where_no_gpu_works():
     found = arrange([device("Radeon", "gpu", "Clover")._broken("no"), device("Xeon", "cpu", POCL)])
-    assert [d.name for d in select(Survey(found, []), ["auto"])] == ["Xeon"]
+    assert [d.name for d in select(Enumeration(found, []), ["auto"])] == ["Xeon"]
 
 
 @pytest.mark.parametrize(
@@ -85,22 +85,24 @@ def test_no_list_of_devices_outlives_the_environment_that_it_was_made_in(monkeyp
     counts = []
     for shown in ("pthread pthread", "pthread"):
         monkeypatch.setenv("POCL_DEVICES", shown)
-        counts.append(sum(d.platform == POCL for d in survey(trust_cache=True).devices))
+        counts.append(sum(d.platform == POCL for d in enumerate_devices(trust_cache=True).devices))
     if not any(counts):
         pytest.skip("needs PoCL")
     assert counts == [2, 1]
 
 
-@pytest.mark.parametrize("stage", ["_platforms", "_describe", "_prove"])
+@pytest.mark.parametrize("stage", ["_platforms", "_describe", "_test_device"])
 def test_a_driver_that_crashes_is_named_and_hides_no_other(stage, monkeypatch):
     monkeypatch.setenv("POCL_DEVICES", "pthread pthread")
     monkeypatch.setenv("BREAK_AT", stage)
-    found = survey(trust_cache=True, ahead=start_driver_process("tests.device.surveys:main"))
+    found = enumerate_devices(trust_cache=True, ahead=start_driver_process("tests.device.broken_driver:main"))
     assert "driver bug" in found.why_none()
     if stage != "_platforms":
-        sound = survey(trust_cache=True).devices
+        sound = enumerate_devices(trust_cache=True).devices
         culprits = [
             d for d in sound if d not in found.devices and found.complaints and d.platform in found.complaints[0]
         ]
         assert len(found.devices) == len(sound) - len(culprits)
-        assert sum(not d.working for d in found.devices) == sum(not d.working for d in sound) + (stage == "_prove")
+        assert sum(not d.working for d in found.devices) == sum(not d.working for d in sound) + (
+            stage == "_test_device"
+        )

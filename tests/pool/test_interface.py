@@ -74,7 +74,7 @@ async def test_a_bad_request_fails_alone_and_says_why(open_pool):
         ({"z": good}, {}, r"expected the inputs \['x'\], got \['z'\]"),
         (np.array(["a"] * 4), {}, "expected float, integer or bool elements, got <U1"),
         (np.float32([1, np.nan, 1, 1]), {}, r"expected finite values, got nan at \[1\]"),
-        (np.float16([1, 1, -np.inf, 1]), {}, r"got -inf at \[2\]"),
+        (np.float16([1, -np.inf, np.nan, 1]), {}, r"got nan at \[2\]"),
         (good, {"network": "other"}, "got 'other'"),
         (good, {"outputs": ["y", "nope"]}, r"outputs \['y', 'total'\], got \['y', 'nope'\]"),
         (good, {"outputs": []}, "expected some of the outputs"),

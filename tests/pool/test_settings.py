@@ -54,6 +54,6 @@ def test_bad_arguments_fail_before_anything_starts(tmp_path):
 
 
 def test_numpy_in_any_letter_case_looks_for_no_device(monkeypatch):
-    monkeypatch.delattr("clpool.pool.opening.survey")
+    monkeypatch.delattr("clpool.pool.opening.enumerate_devices")
     with clpool.BlockingPool("builtin:go3-0x2", devices="NumPy") as pool:
         assert pool.statistics().workers[0].device == "NumPy"

@@ -21,7 +21,7 @@ from clpool.ipc.child import Channel
 _DEVICE_UUID_KHR = 0x106A
 _DEVICE_PCI_BUS_INFO_KHR = 0x410F
 _PLATFORM_NOT_FOUND_KHR = -1001
-_PROOF = "kernel void square(global int *x) { x[get_global_id(0)] *= x[get_global_id(0)]; }"
+_TEST_KERNEL = "kernel void square(global int *x) { x[get_global_id(0)] *= x[get_global_id(0)]; }"
 
 
 def main(channel: Channel) -> None:
@@ -43,13 +43,13 @@ def main(channel: Channel) -> None:
             channel.send(f"{name} is installed, but offers no device")
         for place, (device, info) in enumerate(zip(devices, infos, strict=True)):
             channel.send(step := Step(name, twin, place))
-            problem = fatal.get(step) or _prove(device, info, trust_cache)
+            problem = fatal.get(step) or _test_device(device, info, trust_cache)
             channel.send(info._broken(f"it cannot build and run a kernel: {problem}") if problem else info)
     channel.send(None)
 
 
 def find(address: Address) -> cl.Device:
-    """The device that a survey saw at `address`."""
+    """The device that an enumeration saw at `address`."""
     for key, platform in _platforms():
         if key == (address.platform, address.twin) and address.place < len(devices := platform.get_devices()):
             return devices[address.place]
@@ -122,7 +122,7 @@ def _pci_address(device: cl.Device, extensions: list[str]) -> str | None:
     return None
 
 
-def _prove(device: cl.Device, info: DeviceInfo, trust_cache: bool) -> str | None:
+def _test_device(device: cl.Device, info: DeviceInfo, trust_cache: bool) -> str | None:
     """Why the device does not work, if so. A success is remembered for that device and driver: it takes seconds."""
     identity = (device.platform.version, info.name, info.device_version, info.driver_version, info.pci_address)
     marker = cache_folder() / "proven" / hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
@@ -136,7 +136,7 @@ def _prove(device: cl.Device, info: DeviceInfo, trust_cache: bool) -> str | None
         context = cl.Context([device])
         queue = cl.CommandQueue(context)
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            kernel = cl.Kernel(cl.Program(context, _PROOF).build(), "square")
+            kernel = cl.Kernel(cl.Program(context, _TEST_KERNEL).build(), "square")
         buffer = cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=numbers)
         kernel(queue, numbers.shape, (1,), buffer)
         cl.enqueue_copy(queue, squares, buffer)

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from clpool.device.backend import Backend
-from clpool.device.checks import Evidence
+from clpool.device.checks import ReferenceSamples
 from clpool.device.messages import BATCHES_PER_QUEUE, Load, Ready
 from clpool.device.slots import Slots
 from clpool.device.tunings import signature
@@ -24,7 +24,7 @@ _TIMING_SECONDS = 0.02  # no larger batch is timed after one that took this long
 _timings: dict[tuple[str, Precision, int], dict[int, float]] = {}
 
 
-class Resident:
+class ModelInstance:
     """One network on the device, with an executor for each queue."""
 
     def __init__(
@@ -57,17 +57,17 @@ class Resident:
         seconds = time.perf_counter() - started
         return {name: array.copy() for name, array in zip(self.network.outputs, outputs, strict=True)}, seconds
 
-    def disagreement(self, evidence: Evidence) -> str | None:
+    def disagreement(self, samples: ReferenceSamples) -> str | None:
         """How the device strays from the reference, if it does under any of its kernel schedules."""
         smallest = 1
         for limit in self.loaded.batch_limits:
-            rows = min(limit, max(smallest, evidence.rows))
+            rows = min(limit, max(smallest, samples.rows))
             runs = [
-                self.run({name: np.roll(x, -first, 0) for name, x in evidence.inputs.items()}, rows)[0]
-                for first in range(0, evidence.rows, rows)
+                self.run({name: np.roll(x, -first, 0) for name, x in samples.inputs.items()}, rows)[0]
+                for first in range(0, samples.rows, rows)
             ]
             actual = {name: np.concatenate([run[name] for run in runs]) for name in self.network.outputs}
-            if problem := evidence.judge(actual, self.precision):
+            if problem := samples.judge(actual, self.precision):
                 return f"{problem}, in a batch of {rows}"
             smallest = limit + 1
         return None
@@ -86,32 +86,32 @@ class Resident:
 
 def install(
     backend: Backend, out_of_memory: type[Exception], network: Network, command: Load, file: int, queues: int
-) -> tuple[Resident, Evidence, Ready]:
+) -> tuple[ModelInstance, ReferenceSamples, Ready]:
     """The network in the best precision that is allowed and accurate, with the largest batch that fits."""
     asked = backend.default_max_batch(network._graph) if command.max_batch == "auto" else command.max_batch
     precision: Precision = "fp32" if command.precision == "auto" else command.precision
-    build = partial(Resident, backend, network, command, file, queues)
+    build = partial(ModelInstance, backend, network, command, file, queues)
     compromises: list[str] = []
 
     with ThreadPoolExecutor(1) as beside:
-        gathering = beside.submit(Evidence, network)
+        gathering = beside.submit(ReferenceSamples, network)
 
-        def attempt(precision: Precision, *, needs_proof: bool) -> tuple[Resident, dict[int, float]]:
+        def attempt(precision: Precision, *, needs_proof: bool) -> tuple[ModelInstance, dict[int, float]]:
             with contextlib.ExitStack() as undo:
-                resident = _largest(partial(build, precision), asked, out_of_memory)
-                undo.callback(resident.close)
-                evidence = gathering.result()
-                if needs_proof and not evidence.usable:
+                instance = _largest(partial(build, precision), asked, out_of_memory)
+                undo.callback(instance.close)
+                samples = gathering.result()
+                if needs_proof and not samples.usable:
                     raise DeviceError("the reference has no finite result for sample inputs to check it against")
-                problem = resident.disagreement(evidence)
-                if problem and precision == "fp16" and evidence.enlarge():
-                    problem = resident.disagreement(evidence)
+                problem = instance.disagreement(samples)
+                if problem and precision == "fp16" and samples.enlarge():
+                    problem = instance.disagreement(samples)
                 if problem:
                     raise DeviceError(problem)
-                shape = signature(network._graph), precision, resident.slots.max_batch
-                _timings[shape] = _timings.get(shape) or resident.timings(evidence.inputs)
+                shape = signature(network._graph), precision, instance.slots.max_batch
+                _timings[shape] = _timings.get(shape) or instance.timings(samples.inputs)
                 undo.pop_all()
-            return resident, _timings[shape]
+            return instance, _timings[shape]
 
         in_fp16 = None
         if command.precision == "auto" and backend.prefers_fp16:
@@ -119,16 +119,16 @@ def install(
                 in_fp16 = attempt("fp16", needs_proof=True)
             except DeviceError as error:
                 compromises.append(f"using fp32, as fp16 failed: {error}")
-        resident, timings = in_fp16 or attempt(precision, needs_proof=False)
+        instance, timings = in_fp16 or attempt(precision, needs_proof=False)
 
-    family, rows = resident.loaded.family, resident.slots.max_batch
+    family, rows = instance.loaded.family, instance.slots.max_batch
     if rows < asked:
         compromises.append(f"max_batch is lowered from {asked} to {rows}, to fit in the device's memory")
-    precision = "fp32" if family == "numpy" else resident.precision
-    return resident, gathering.result(), Ready(precision, family, rows, timings, compromises)
+    precision = "fp32" if family == "numpy" else instance.precision
+    return instance, gathering.result(), Ready(precision, family, rows, timings, compromises)
 
 
-def _largest(build: Callable[[int], Resident], rows: int, out_of_memory: type[Exception]) -> Resident:
+def _largest(build: Callable[[int], ModelInstance], rows: int, out_of_memory: type[Exception]) -> ModelInstance:
     """Halves the batch until it fits."""
     while True:
         try:
