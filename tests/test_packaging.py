@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
-LAYERS = ["errors", "network", "formats", "compiler", "ipc", "device"]
+LAYERS = ["errors", "log", "network", "formats", "compiler", "ipc", "device"]
 LAYERS += ["api", "pool", "protocol", "client", "serve", "games", "bench", "cli"]
 SOURCES = sorted((ROOT / "clpool").rglob("*.py"))
 

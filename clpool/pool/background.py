@@ -8,7 +8,7 @@ from typing import cast
 
 import trio
 
-from clpool.pool.log import log
+from clpool.log import log
 from clpool.pool.request import Ticket
 
 Callback = Callable[[Ticket], object]

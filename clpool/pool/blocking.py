@@ -13,11 +13,11 @@ from typing import Any, Self, Unpack, cast
 import trio
 
 from clpool.errors import Error
+from clpool.log import log
 from clpool.network.arrays import Inputs
 from clpool.network.network import Network
 from clpool.pool.background import JOIN_IN_CALLBACK
 from clpool.pool.bridge import Bridge
-from clpool.pool.log import log
 from clpool.pool.model import Result
 from clpool.pool.opening import Networks, open_pool
 from clpool.pool.options import RequestOptions, bad_callback

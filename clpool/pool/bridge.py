@@ -11,9 +11,9 @@ import trio
 
 from clpool.errors import PoolClosed
 from clpool.ipc import system
+from clpool.log import log
 from clpool.pool.core import FORKED
 from clpool.pool.dispatcher import UNANSWERED
-from clpool.pool.log import log
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ import numpy as np
 import trio
 
 from clpool.errors import DeviceError, RequestError
+from clpool.log import log
 from clpool.network.arrays import all_finite
 from clpool.network.graph import Array
-from clpool.pool.log import log
 from clpool.pool.request import Request
 from clpool.pool.residence import Residence
 from clpool.pool.scheduler import Piece

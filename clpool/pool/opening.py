@@ -16,9 +16,9 @@ from clpool.device.messages import Opener
 from clpool.errors import RequestError
 from clpool.formats import load
 from clpool.ipc.child import Child
+from clpool.log import log
 from clpool.pool.background import open_background
 from clpool.pool.core import Core
-from clpool.pool.log import log
 from clpool.pool.pool import Pool
 from clpool.pool.registry import Source
 from clpool.pool.settings import Options, Settings, read_settings

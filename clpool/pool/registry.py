@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 from clpool.errors import DeviceError, NetworkError, PoolClosed, RequestError
 from clpool.formats import load_successor
 from clpool.ipc.child import pack
+from clpool.log import log
 from clpool.network.network import Network
 from clpool.pool.dispatcher import Dispatcher
-from clpool.pool.log import log
 from clpool.pool.model import Model
 from clpool.pool.options import bad_name, unknown_network
 

@@ -16,9 +16,9 @@ from clpool.device.slots import Slots
 from clpool.errors import DeviceError, NetworkError
 from clpool.ipc import system
 from clpool.ipc.child import Child
+from clpool.log import log
 from clpool.pool.costs import Costs
 from clpool.pool.link import Flight, Link, Worker
-from clpool.pool.log import log
 from clpool.pool.model import Model
 from clpool.pool.residence import Residence
 from clpool.pool.scheduler import Scheduler, Station

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, cast
 import trio
 
 from clpool.errors import PoolClosed, PoolFull, RequestError
+from clpool.log import log
 from clpool.pool.core import Core
-from clpool.pool.log import log
 from clpool.pool.pool import Pool
 from clpool.pool.registry import Source, Weights
 from clpool.serve import addresses, protocol

@@ -1,4 +1,4 @@
-"""Where the pool's events go."""
+"""Where the library's events go."""
 
 import logging
 from typing import Any
