@@ -14,7 +14,7 @@ from clpool.compiler.lower import lower
 from clpool.compiler.memory import Slots
 from clpool.compiler.plan import WEIGHT_ALIGNMENT, Launch, Plan, Schedule, Traits
 from clpool.compiler.schedule import Bundle, schedule
-from clpool.compiler.source import bases, kernel_source
+from clpool.compiler.source import kernel_source, locate
 from clpool.compiler.stage import Chooser
 from clpool.compiler.steps import Buffer, round_up
 from clpool.network.accuracy import Precision
@@ -68,15 +68,15 @@ class Compiler:
             if buffer not in self._offsets:
                 self._offsets[buffer] = self._weight_bytes
                 self._weight_bytes += round_up(buffer.bytes, WEIGHT_ALIGNMENT)
-        outer, first = bundle.outer(), bundle.stages[0]
+        outer, first, located = bundle.outer(), bundle.stages[0], locate(bundle, self._offsets)
         labels = Counter(stage.step.label for stage in bundle.stages)
         return Launch(
             label=", ".join(f"{count} x {label}" if count > 1 else label for label, count in labels.items()),
-            source=kernel_source(bundle, self.family.headers, self._offsets),
+            source=kernel_source(bundle, self.family.headers, located),
             threads=first.threads,
             work=bundle.work,
             relay=bundle.relay,
-            bases=tuple(at // WEIGHT_ALIGNMENT for at in bases(bundle, self._offsets)),
+            bases=tuple(at // WEIGHT_ALIGNMENT for at in located.bases),
             buffers=tuple(slots[buffer] for buffer in outer),
             typed_inputs=tuple(slots[buffer] for buffer in outer if buffer.typed_at_run_time),
             flops=sum(stage.step.flops for stage in bundle.stages),

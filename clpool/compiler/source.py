@@ -19,24 +19,33 @@ class _Call:
     offsets: tuple[int, ...]
 
 
-def bases(bundle: Bundle, offsets: Mapping[Buffer, int]) -> list[int]:
-    """A kernel finds its constants from these arguments, so that layers of one shape share it."""
-    starts = [offsets[buffer] for stage in bundle.stages for buffer in _constants(stage)]
-    return starts if _has_base_for_each(bundle) else [min(starts, default=0)]
+@dataclass(frozen=True)
+class Constants:
+    """A kernel finds its constants from arguments, its bases, so that layers of one shape share it."""
+
+    bases: list[int]
+    places: dict[Buffer, tuple[int, int]]
+    """For each constant, which base it follows and by how many bytes."""
+
+    def offsets(self, stage: Stage) -> tuple[int, ...]:
+        return tuple(self.places[buffer][1] for buffer in _constants(stage))
 
 
-def _has_base_for_each(bundle: Bundle) -> bool:
-    """A lone layer does, since weights that are packed anew for a later schedule lie far from their bias."""
-    return len(bundle.stages) == 1 and len(_constants(bundle.stages[0])) <= _MAX_BASES
+def locate(bundle: Bundle, offsets: Mapping[Buffer, int]) -> Constants:
+    starts = {buffer: offsets[buffer] for stage in bundle.stages for buffer in _constants(stage)}
+    # A lone layer has a base for each, since weights that are packed anew for a later schedule lie far from their bias.
+    if len(bundle.stages) == 1 and len(starts) <= _MAX_BASES:
+        return Constants(list(starts.values()), {buffer: (i, 0) for i, buffer in enumerate(starts)})
+    base = min(starts.values(), default=0)
+    return Constants([base], {buffer: (0, at - base) for buffer, at in starts.items()})
 
 
-def kernel_source(bundle: Bundle, headers: Sequence[str], offsets: Mapping[Buffer, int]) -> str:
+def kernel_source(bundle: Bundle, headers: Sequence[str], constants: Constants) -> str:
     stages, outer = bundle.stages, bundle.outer()
     threads = stages[0].threads
     written = {bundle.workspace, *(buffer for stage in stages for buffer in stage.step.writes())}
-    starts = bases(bundle, offsets)
     parameters = ["const int batch", "global const char *restrict weights"]
-    parameters += [f"const uint base{i}" for i in range(len(starts))]
+    parameters += [f"const uint base{i}" for i in range(len(constants.bases))]
     # A compiler may move accesses through a restrict pointer past a barrier, so what stages hand on has none.
     handed = written & {bundle.workspace, *(buffer for stage in stages for buffer in stage.step.reads())}
     for i, buffer in enumerate(outer):
@@ -54,9 +63,7 @@ def kernel_source(bundle: Bundle, headers: Sequence[str], offsets: Mapping[Buffe
     ]
     functions: dict[str, int] = {}
     numbers = [functions.setdefault(stage.function("@"), len(functions)) for stage in stages]
-    each = _has_base_for_each(bundle)
-    places = {buffer: 0 if each else offsets[buffer] - starts[0] for stage in stages for buffer in _constants(stage)}
-    body += (_relay if bundle.relay else _in_turn)(bundle, numbers, places)
+    body += (_relay if bundle.relay else _in_turn)(bundle, numbers, constants)
 
     used = dict.fromkeys(
         [*headers, *["nvidia/relay.cl"] * bundle.relay, *(h for stage in stages for h in stage.headers)]
@@ -73,7 +80,7 @@ def kernel_source(bundle: Bundle, headers: Sequence[str], offsets: Mapping[Buffe
     )
 
 
-def _in_turn(bundle: Bundle, numbers: Sequence[int], places: Mapping[Buffer, int]) -> list[str]:
+def _in_turn(bundle: Bundle, numbers: Sequence[int], constants: Constants) -> list[str]:
     """A lone stage spread over the launch, or a chain of them for each work-group's own positions."""
     if bundle.share is None:
         lines = ["const int first = 0, rows = batch, group = get_group_id(0), groups = get_num_groups(0);"]
@@ -86,14 +93,12 @@ def _in_turn(bundle: Bundle, numbers: Sequence[int], places: Mapping[Buffer, int
         ]
     calls, outer = [], bundle.outer()
     for stage, number in zip(bundle.stages, numbers, strict=True):
-        call = _call(stage, number, [_address(bundle, outer, buffer) for buffer in stage.operands])
-        calls.append(
-            _Call(call + " STAGE_DONE;" * bool(bundle.share), tuple(map(places.__getitem__, _constants(stage))))
-        )
+        call = _call(stage, number, [_address(bundle, outer, constants, buffer) for buffer in stage.operands])
+        calls.append(_Call(call + " STAGE_DONE;" * bool(bundle.share), constants.offsets(stage)))
     return lines + _roll(calls)
 
 
-def _relay(bundle: Bundle, numbers: Sequence[int], places: Mapping[Buffer, int]) -> list[str]:
+def _relay(bundle: Bundle, numbers: Sequence[int], constants: Constants) -> list[str]:
     """A work-group runs one stage. It first finds which, and on what, so that each function is compiled once."""
     count, outer = max(len(stage.operands) for stage in bundle.stages), bundle.outer()
     lines = [
@@ -105,13 +110,13 @@ def _relay(bundle: Bundle, numbers: Sequence[int], places: Mapping[Buffer, int])
     for stage, number in zip(bundle.stages, numbers, strict=True):
         taken, warm = f"function = {number};", ""
         for i, buffer in enumerate(stage.operands):
-            address, size = _address(bundle, outer, buffer)
+            address, size = _address(bundle, outer, constants, buffer)
             taken += f" p{i} = (global char *)({address});" + (f" p{i}_bytes = {size};" if size else "")
             warm += f"warm(p{i}, {buffer.bytes}, group, groups); " * (buffer.role == "constant")
         work = stage.work
         find = f"groups = CEIL(rows * {work.units}, {work.per_group}) * {work.times};"
         form = f"{find} if (group < groups) {{{{ {taken} goto found; }}}} group -= groups;"
-        calls.append(_Call(form, tuple(map(places.__getitem__, _constants(stage)))))
+        calls.append(_Call(form, constants.offsets(stage)))
         given = [(f"p{i}", f"p{i}_bytes" * buffer.typed_at_run_time) for i, buffer in enumerate(stage.operands)]
         case = f"case {number}: {warm}await_shares(counts, ticket - group); {_call(stage, number, given)} break;"
         cases.setdefault(number, case)
@@ -132,11 +137,10 @@ def _call(stage: Stage, number: int, addresses: Sequence[tuple[str, str]]) -> st
     return f"stage{number}({', '.join(arguments)}, scratch, rows, group, groups);"
 
 
-def _address(bundle: Bundle, outer: list[Buffer], buffer: Buffer) -> tuple[str, str]:
+def _address(bundle: Bundle, outer: list[Buffer], constants: Constants, buffer: Buffer) -> tuple[str, str]:
     """Where the work-group's part of a buffer starts, and the item size if it is known only at run time."""
     if buffer.role == "constant":
-        number = _constants(bundle.stages[0]).index(buffer) if _has_base_for_each(bundle) else 0
-        return f"weights + (size_t)base{number} * {WEIGHT_ALIGNMENT} + {{}}", ""
+        return f"weights + (size_t)base{constants.places[buffer][0]} * {WEIGHT_ALIGNMENT} + {{}}", ""
     if buffer in bundle.inner:
         own = f"(global char *)a{len(outer) - 1}" + f" + get_group_id(0) * {bundle.inner_bytes}" * (not bundle.relay)
         return f"{own if bundle.workspace else '(local char *)memory'} + {bundle.inner[buffer]}", ""

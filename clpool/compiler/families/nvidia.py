@@ -10,7 +10,6 @@ from clpool.compiler.families.tiles import (
     HEADER,
     Layer,
     Tile,
-    cycles,
     in_runs,
     rings,
     span,
@@ -95,8 +94,7 @@ class Nvidia(Portable):
     def _cuts(self, step: Step, layer: Layer, site: Site) -> list[Tile | pairs.Pairing]:
         """The ways to spread a layer over the device, best first."""
         rows, units = step.rows * site.rows, self.traits.compute_units
-        tiles = spread_tiles(layer, rows, units, site.threads, site.scratch)
-        times: dict[Tile | pairs.Pairing, float] = {tile: cycles(layer, tile, rows, units) for tile in tiles}
+        times: dict[Tile | pairs.Pairing, float] = dict(spread_tiles(layer, rows, units, site.threads, site.scratch))
         if self.traits.wgmma and not site.threads:
             times |= {way: way.cycles(layer, site.rows, units) for way in pairs.pairings(layer, site.scratch)}
         return sorted(times, key=times.__getitem__)[:6]

@@ -127,12 +127,11 @@ def cycles(layer: Layer, tile: Tile, rows: int, units: int) -> float:
 
 
 @lru_cache(1024)
-def spread_tiles(layer: Layer, rows: int, units: int, threads: int | None, room: int) -> list[Tile]:
-    """The tiles that fit, best first."""
+def spread_tiles(layer: Layer, rows: int, units: int, threads: int | None, room: int) -> list[tuple[Tile, float]]:
+    """The tiles that fit, each with its cycles."""
     # In a relay all stages share one count of threads, and of registers.
     tiles = [tile for tile in _TILES if threads is None or (tile.threads == threads and tile.held * tile.width <= 256)]
-    fitting = (tile for tile in tiles if rings(layer, tile, room, False))
-    return sorted(fitting, key=lambda tile: cycles(layer, tile, rows, units))
+    return [(tile, cycles(layer, tile, rows, units)) for tile in tiles if rings(layer, tile, room, False)]
 
 
 def whole_tile(rows: int, columns: int, threads: int) -> Tile | None:
