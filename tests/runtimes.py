@@ -25,11 +25,11 @@ WHAT_IS_NEEDED = {
 class Target:
     device: str
     kernels: str = "auto"
-    traits: tuple = ()
+    caps: tuple = ()
     """Pairs that make the device look like a lesser one."""
 
     def __str__(self):
-        return "-".join([self.device, self.kernels, *(f"{name}={value}" for name, value in self.traits)])
+        return "-".join([self.device, self.kernels, *(f"{name}={value}" for name, value in self.caps)])
 
 
 TARGETS = [Target("pocl"), Target("intel"), Target("gpu")]
@@ -42,7 +42,7 @@ def target(request):
 
 
 @cache
-def _open(device, traits):
+def _open(device, caps):
     os.environ.update(driver_environment())
     import pyopencl as cl
 
@@ -57,16 +57,16 @@ def _open(device, traits):
         is_gpu = candidate.type & cl.device_type.GPU and name != PLATFORMS["oclgrind"]
         if is_gpu if device == "gpu" else name == PLATFORMS[device]:
             runtime = Runtime(candidate)
-            runtime.traits = replace(runtime.traits, **dict(traits))
+            runtime.caps = replace(runtime.caps, **dict(caps))
             return runtime
     return None
 
 
 def runtime_for(target):
-    runtime = _open(target.device, target.traits)
+    runtime = _open(target.device, target.caps)
     if runtime is None:
         pytest.skip(f"needs {WHAT_IS_NEEDED[target.device]}")
-    if target.kernels == "nvidia" and not runtime.traits.mma:
+    if target.kernels == "nvidia" and not runtime.caps.mma:
         pytest.skip("needs an NVIDIA GPU of compute capability 8.0 or later")
     return runtime
 
@@ -78,7 +78,7 @@ def run_on(target, net, inputs, precision="fp32", *, limit=None, tuning=None):
     from clpool.device.executor import Loaded
 
     arrays, rows, single = check_inputs(net.inputs, inputs)
-    plan = Compiler(net._graph, runtime.traits, precision, target.kernels).plan([limit or rows], tuning or {})
+    plan = Compiler(net._graph, runtime.caps, precision, target.kernels).plan([limit or rows], tuning or {})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Non-empty compiler output")
         executor = Loaded(runtime.context, runtime.programs, plan).executor()

@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 
 from clpool.cli.output import OnDevice, duration, progress, show, show_json, table
 from clpool.device.discovery import enumerate_devices, select
-from clpool.device.workbench import Job, LaunchTime, Limits, Workbench
+from clpool.device.tuning.runner import BenchmarkRunner, Job, LaunchTime, Limits
 from clpool.errors import DeviceError
 from clpool.network.network import Network
 from clpool.pool.settings import Options, read_settings
@@ -38,7 +38,7 @@ def show_profile(network: Network, options: Options, sizes: list[int], as_json: 
     with progress("Looking for devices") as step:
         for job in jobs(options):
             step(f"Measuring the limits of device {job.device}")
-            with Workbench(network, job) as bench:
+            with BenchmarkRunner(network, job) as bench:
                 device, key, limits, batches = job.device, bench.opened.key, bench.limits(), []
                 for size in sizes:
                     step(f"Batch {size}")

@@ -8,8 +8,8 @@ import typer
 from clpool.cli import options
 from clpool.cli.output import OnDevice, complain, duration, progress, show, show_json, table
 from clpool.cli.profile import jobs
-from clpool.device import tuner, tunings
-from clpool.device.workbench import Workbench
+from clpool.device.tuning import database, tuner
+from clpool.device.tuning.runner import BenchmarkRunner
 from clpool.formats import load
 
 
@@ -37,10 +37,10 @@ def tune(
     with progress("Looking for devices") as step:
         for job in jobs(options.pool_options(devices, precision, kernels, max_batch, config)):
             step(f"Opening device {job.device}")
-            with Workbench(network, job) as bench:
+            with BenchmarkRunner(network, job) as bench:
                 outcomes, key = tuner.tune(bench, seconds, fresh, step), bench.opened.key
             where = job.device.name, job.device.index, job.device.platform, key.family, key.precision
-            reports.append(Report(*where, str(key.path), len(tunings.stored(key)), outcomes))
+            reports.append(Report(*where, str(key.path), len(database.stored(key)), outcomes))
     if as_json:
         show_json(reports)
         return

@@ -8,15 +8,15 @@ from typing import TypeVar
 
 import numpy as np
 
-from clpool.compiler.families import choose_family
-from clpool.compiler.families.base import flops_by_subject
+from clpool.compiler.function import Chooser
 from clpool.compiler.lower import lower
 from clpool.compiler.memory import Slots
-from clpool.compiler.plan import WEIGHT_ALIGNMENT, Launch, Plan, Schedule, Traits
-from clpool.compiler.schedule import Bundle, schedule
+from clpool.compiler.ops import Buffer, round_up
+from clpool.compiler.plan import WEIGHT_ALIGNMENT, DeviceCaps, Launch, Plan, Schedule
+from clpool.compiler.schedule import Kernel, schedule
 from clpool.compiler.source import kernel_source, locate
-from clpool.compiler.stage import Chooser
-from clpool.compiler.steps import Buffer, round_up
+from clpool.compiler.targets import choose_target
+from clpool.compiler.targets.base import flops_by_key
 from clpool.network.accuracy import Precision
 from clpool.network.graph import Array, Graph
 
@@ -26,16 +26,16 @@ T = TypeVar("T")
 class Compiler:
     """Lowers a graph once; plans for any batch limits and tuning then share the lowering and the packed weights."""
 
-    def __init__(self, graph: Graph, traits: Traits, precision: Precision, kernels: str = "auto") -> None:
-        self.family = choose_family(traits, precision, kernels)
+    def __init__(self, graph: Graph, caps: DeviceCaps, precision: Precision, kernels: str = "auto") -> None:
+        self.target = choose_target(caps, precision, kernels)
         with np.errstate(over="ignore"):  # a weight too large for fp16 shows in the accuracy check
-            self._lowered = lower(graph, self.family)
+            self._lowered = lower(graph, self.target)
         self._offsets: dict[Buffer, int] = {}
         self._weights: tuple[tuple[int, Array], ...] = ()
         self._weight_bytes = 0
 
     def batch_limits(self, max_batch: int) -> list[int]:
-        return self.family.batch_limits(self._lowered.steps, max_batch)
+        return self.target.batch_limits(self._lowered.ops, max_batch)
 
     def plan(self, limits: Sequence[int], tuning: Mapping[str, str]) -> Plan:
         """A schedule for each of the ascending batch limits. A later plan's weights extend an earlier one's."""
@@ -45,9 +45,9 @@ class Compiler:
         jobs: list[tuple[int, Future[Array]]] = []
         with ThreadPoolExecutor(thread_name_prefix="clpool-pack") as packers:
             for limit in limits:
-                bundles = schedule(lowered.steps, self.family, limit, _chooser(limit, tuning, choices))
-                assigned = slots.assign([_needs(bundle, limit) for bundle in bundles])
-                launches = tuple(self._launch(bundle, assigned) for bundle in bundles)
+                kernels = schedule(lowered.ops, self.target, limit, _chooser(limit, tuning, choices))
+                assigned = slots.assign([_needs(kernel, limit) for kernel in kernels])
+                launches = tuple(self._launch(kernel, assigned) for kernel in kernels)
                 if schedules and schedules[-1].launches == launches:
                     schedules[-1] = replace(schedules[-1], limit=limit)
                 else:
@@ -57,38 +57,38 @@ class Compiler:
                 jobs += [(at, packers.submit(buffer.contents)) for buffer, at in fresh if buffer.contents]
         self._weights += tuple((at, job.result()) for at, job in jobs)
         # The subjects that hold the most work come first.
-        flops = flops_by_subject(lowered.steps)
+        flops = flops_by_key(lowered.ops)
         shares = {key: max((n for name, n in flops.items() if name in key), default=0) for key in choices}
         choices = dict(sorted(choices.items(), key=lambda item: -shares[item[0]]))
-        return Plan(self.family.name, tuple(slots.sizes), self._weights, self._weight_bytes, tuple(schedules), choices)
+        return Plan(self.target.name, tuple(slots.sizes), self._weights, self._weight_bytes, tuple(schedules), choices)
 
-    def _launch(self, bundle: Bundle, slots: Mapping[Buffer, int]) -> Launch:
-        constants = dict.fromkeys(b for stage in bundle.stages for b in stage.operands if b.role == "constant")
+    def _launch(self, kernel: Kernel, slots: Mapping[Buffer, int]) -> Launch:
+        constants = dict.fromkeys(b for function in kernel.functions for b in function.operands if b.role == "constant")
         for buffer in constants:
             if buffer not in self._offsets:
                 self._offsets[buffer] = self._weight_bytes
                 self._weight_bytes += round_up(buffer.bytes, WEIGHT_ALIGNMENT)
-        outer, first, located = bundle.outer(), bundle.stages[0], locate(bundle, self._offsets)
-        labels = Counter(stage.step.label for stage in bundle.stages)
+        outer, first, located = kernel.outer(), kernel.functions[0], locate(kernel, self._offsets)
+        labels = Counter(function.op.label for function in kernel.functions)
         return Launch(
             label=", ".join(f"{count} x {label}" if count > 1 else label for label, count in labels.items()),
-            source=kernel_source(bundle, self.family.headers, located),
+            source=kernel_source(kernel, self.target.headers, located),
             threads=first.threads,
-            work=bundle.work,
-            relay=bundle.relay,
+            work=kernel.work,
+            persistent=kernel.persistent,
             bases=tuple(at // WEIGHT_ALIGNMENT for at in located.bases),
             buffers=tuple(slots[buffer] for buffer in outer),
             typed_inputs=tuple(slots[buffer] for buffer in outer if buffer.typed_at_run_time),
-            flops=sum(stage.step.flops for stage in bundle.stages),
-            executed_flops=sum(round(stage.step.flops / stage.saving) for stage in bundle.stages),
-            traffic=sum(buffer.bytes for buffer in outer if buffer is not bundle.workspace),
+            flops=sum(function.op.flops for function in kernel.functions),
+            executed_flops=sum(round(function.op.flops / function.saving) for function in kernel.functions),
+            traffic=sum(buffer.bytes for buffer in outer if buffer is not kernel.workspace),
             weight_bytes=sum(buffer.bytes for buffer in constants),
         )
 
 
-def _needs(bundle: Bundle, limit: int) -> dict[Buffer, int]:
-    groups = bundle.share.groups(limit) if bundle.share else 1
-    return {buffer: buffer.bytes * (groups if buffer is bundle.workspace else limit) for buffer in bundle.outer()}
+def _needs(kernel: Kernel, limit: int) -> dict[Buffer, int]:
+    groups = kernel.share.groups(limit) if kernel.share else 1
+    return {buffer: buffer.bytes * (groups if buffer is kernel.workspace else limit) for buffer in kernel.outer()}
 
 
 def _chooser(limit: int, tuning: Mapping[str, str], choices: dict[str, tuple[str, ...]]) -> Chooser:

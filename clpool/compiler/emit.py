@@ -8,7 +8,7 @@ Lanes past the variable's extent compute nonsense from addresses that are in ran
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from clpool.compiler.steps import HALF, Buffer, ceil_div
+from clpool.compiler.ops import HALF, Buffer, ceil_div
 from clpool.compiler.symbols import Index, Node, Substitution, clamp, variable
 from clpool.network.graph import BOOL, FLOAT, DType
 

@@ -12,8 +12,8 @@ from itertools import count
 import numpy as np
 
 from clpool.compiler.elements import Point, element, reshaped
+from clpool.compiler.ops import HALF, LANES, Buffer, FusedOp, Store, result, round_up
 from clpool.compiler.passes import is_weight
-from clpool.compiler.steps import HALF, LANES, Buffer, Step, Store, result, round_up
 from clpool.compiler.symbols import Index, Node, Substitution, find, flatten, literal, loads, unflatten, variable
 from clpool.network.graph import FLOAT, DType, Shape, Tensor, static_value
 from clpool.network.movement import Reshape, Transpose
@@ -58,22 +58,22 @@ class Fuser:
         self.real = real
         self._skew_up_to = skew_up_to
         self._placements: dict[Tensor, Placement] = {}
-        self._homes: dict[Tensor, tuple[Step, Point]] = {}
+        self._homes: dict[Tensor, tuple[FusedOp, Point]] = {}
         self._constants: dict[tuple[Tensor, int], Placement] = {}
-        self._writers: dict[Buffer, Step] = {}
-        self._order: dict[Step, int] = {}
+        self._writers: dict[Buffer, FusedOp] = {}
+        self._order: dict[FusedOp, int] = {}
         self._clock = count()
-        self._read: set[Step] = set()
+        self._read: set[FusedOp] = set()
 
-    def steps(self) -> list[Step]:
+    def ops(self) -> list[FusedOp]:
         """The steps in a valid order, less the stores that nothing reads."""
         needed: set[Buffer] = set()
         kept = []
-        for step in sorted(self._order, key=self._order.__getitem__, reverse=True):
-            step.stores = [s for s in step.stores if s.buffer in needed or s.buffer.role == "output"]
-            if step.stores or needed.intersection(step.writes()):
-                needed.update(step.reads())
-                kept.append(step)
+        for op in sorted(self._order, key=self._order.__getitem__, reverse=True):
+            op.stores = [s for s in op.stores if s.buffer in needed or s.buffer.role == "output"]
+            if op.stores or needed.intersection(op.writes()):
+                needed.update(op.reads())
+                kept.append(op)
         return kept[::-1]
 
     def read(self, tensor: Tensor, at: Point) -> Node:
@@ -100,34 +100,34 @@ class Fuser:
             pitch += 8
         return Placement(Buffer("temporary", dtype, tensor.size // extent, extent, pitch, padded), tensor.shape, axis)
 
-    def add(self, step: Step) -> None:
-        self._order[step] = next(self._clock)
-        self._note(step)
+    def add(self, op: FusedOp) -> None:
+        self._order[op] = next(self._clock)
+        self._note(op)
 
-    def add_core(self, step: Step, tensor: Tensor, at: Point, placement: Placement) -> None:
+    def add_anchor(self, op: FusedOp, tensor: Tensor, at: Point, placement: Placement) -> None:
         """Add a step whose core computes the tensor's element at that point."""
-        self.add(step)
-        self._store(step, tensor, at, placement, result(tensor.dtype))
+        self.add(op)
+        self._store(op, tensor, at, placement, result(tensor.dtype))
 
-    def add_store(self, step: Step, buffer: Buffer, index: Index) -> None:
+    def add_store(self, op: FusedOp, buffer: Buffer, index: Index) -> None:
         """Add a step whose core's result is no tensor of the graph."""
-        step.stores.append(Store(buffer, index, result()))
-        self.add(step)
+        op.stores.append(Store(buffer, index, result()))
+        self.add(op)
 
     def materialise(self, tensor: Tensor, placement: Placement | None = None) -> None:
         """Have the tensor written to the placement or, without one, to a layout that suits what it reads."""
         if placement is None:
             axis, padded = self.lane_axis(tensor)
             placement = self.temporary(tensor, axis, padded=padded and tensor.dtype == FLOAT)
-        for step, at in sorted(self._find_homes(tensor), key=lambda home: -self._order[home[0]]):
-            if value := self._inside(step, self.read(tensor, at)):
-                self._store(step, tensor, at, placement, value)
+        for op, at in sorted(self._find_homes(tensor), key=lambda home: -self._order[home[0]]):
+            if value := self._inside(op, self.read(tensor, at)):
+                self._store(op, tensor, at, placement, value)
                 return
         columns = extent_of(tensor.shape, placement.axis)
-        step = Step("map", tensor.size // columns, columns)
-        at = point(tensor.shape, placement.axis, variable("m", step.rows), variable("n", columns))
-        self.add(step)
-        self._store(step, tensor, at, placement, self.read(tensor, at))
+        op = FusedOp("map", tensor.size // columns, columns)
+        at = point(tensor.shape, placement.axis, variable("m", op.m), variable("n", columns))
+        self.add(op)
+        self._store(op, tensor, at, placement, self.read(tensor, at))
 
     def matrix(self, tensor: Tensor, axis: int) -> tuple[Buffer, int, int]:
         """The buffer, offset and pitch of the tensor as evenly spaced, zero-padded rows. Copies it if need be."""
@@ -179,39 +179,39 @@ class Fuser:
             self._constants[tensor, axis] = Placement(buffer, tensor.shape, axis)
         return self._constants[tensor, axis]
 
-    def _find_homes(self, tensor: Tensor) -> Iterator[tuple[Step, Point]]:
+    def _find_homes(self, tensor: Tensor) -> Iterator[tuple[FusedOp, Point]]:
         """Steps that visit each of the tensor's elements once, with the point that they visit."""
         if tensor in self._placements or tensor.static:
             yield from [self._homes[tensor]] if tensor in self._homes else []
         elif isinstance(tensor.op, Transpose):
-            for step, at in self._find_homes(tensor.inputs[0]):
-                yield step, tuple(at[axis] for axis in tensor.op.order)
+            for op, at in self._find_homes(tensor.inputs[0]):
+                yield op, tuple(at[axis] for axis in tensor.op.order)
         elif isinstance(tensor.op, Reshape | Apply | Cast):
             for x in dict.fromkeys(x for x in tensor.inputs if x.size == tensor.size):
-                for step, at in self._find_homes(x):
-                    yield step, reshaped(at, x, tensor)
+                for op, at in self._find_homes(x):
+                    yield op, reshaped(at, x, tensor)
 
-    def _inside(self, step: Step, value: Node) -> Node | None:
+    def _inside(self, op: FusedOp, value: Node) -> Node | None:
         """The value as the step would compute it, or None if it cannot. May move the step later."""
-        own = {store.buffer.load(store.index): store.value for store in step.stores}
+        own = {store.buffer.load(store.index): store.value for store in op.stores}
         writers = [self._writers.get(load.args[0]) for load in loads(value) if load not in own]
         fused = Substitution({}, own).value(value)
         indexed = any("result" in lookup.free for lookup in find("lookup", fused))
-        if step in writers or indexed or len(own) >= _MAX_STORES:
+        if op in writers or indexed or len(own) >= _MAX_STORES:
             return None
-        if any(writer and self._order[writer] > self._order[step] for writer in writers):
-            if step in self._read:
+        if any(writer and self._order[writer] > self._order[op] for writer in writers):
+            if op in self._read:
                 return None
-            self._order[step] = next(self._clock)
+            self._order[op] = next(self._clock)
         return fused
 
-    def _store(self, step: Step, tensor: Tensor, at: Point, placement: Placement, value: Node) -> None:
-        step.stores.append(Store(placement.buffer, placement.address(at), value))
-        self._note(step)
+    def _store(self, op: FusedOp, tensor: Tensor, at: Point, placement: Placement, value: Node) -> None:
+        op.stores.append(Store(placement.buffer, placement.address(at), value))
+        self._note(op)
         if placement.buffer.role != "output" or tensor not in self._placements:
             self._placements[tensor] = placement
-            self._homes[tensor] = step, at
+            self._homes[tensor] = op, at
 
-    def _note(self, step: Step) -> None:
-        self._writers.update(dict.fromkeys(step.writes(), step))
-        self._read.update(self._writers[buffer] for buffer in step.reads() if buffer in self._writers)
+    def _note(self, op: FusedOp) -> None:
+        self._writers.update(dict.fromkeys(op.writes(), op))
+        self._read.update(self._writers[buffer] for buffer in op.reads() if buffer in self._writers)

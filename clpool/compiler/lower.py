@@ -10,21 +10,21 @@ import numpy as np
 from clpool.compiler import winograd
 from clpool.compiler.elements import broadcast, padded, tap_source
 from clpool.compiler.expand import MAX_OPERANDS, expand
-from clpool.compiler.families.base import Family
 from clpool.compiler.fusion import Fuser, Placement, extent_of, point
-from clpool.compiler.passes import simplify
-from clpool.compiler.steps import (
+from clpool.compiler.ops import (
     Buffer,
     FusedAttention,
+    FusedOp,
+    Gemm,
     Geometry,
-    Product,
     Reduction,
-    Step,
     WinogradInput,
     WinogradOutput,
     round_up,
 )
+from clpool.compiler.passes import simplify
 from clpool.compiler.symbols import Index, literal, unflatten, variable
+from clpool.compiler.targets.base import Target
 from clpool.network import layers
 from clpool.network.graph import FLOAT, Array, Graph, Tensor, static_value
 from clpool.network.movement import Reshape, Slice
@@ -39,12 +39,12 @@ _MAX_DEPTH = 12  # operators in one expression
 class Lowered:
     inputs: list[Buffer]
     outputs: list[Buffer]
-    steps: list[Step]
+    ops: list[FusedOp]
 
 
-def lower(graph: Graph, family: Family) -> Lowered:
-    graph = expand(simplify(graph), family.fuses_attention)
-    fuser = Fuser(family.real, family.skew_up_to)
+def lower(graph: Graph, target: Target) -> Lowered:
+    graph = expand(simplify(graph), target.fuses_attention)
+    fuser = Fuser(target.real, target.skew_up_to)
     inputs = [_plain("input", x) for x in graph.inputs.values()]
     outputs = [_plain("output", x) for x in graph.outputs.values()]
     for x, placement in zip(graph.inputs.values(), inputs, strict=True):
@@ -60,7 +60,7 @@ def lower(graph: Graph, family: Family) -> Lowered:
             case _ if tensor.static or tensor.op is None:
                 pass
             case Conv():
-                _convolution(fuser, family, tensor, tensor.op)
+                _convolution(fuser, target, tensor, tensor.op)
             case MatMul():
                 _matmul(fuser, tensor)
             case Reduce():
@@ -79,7 +79,7 @@ def lower(graph: Graph, family: Family) -> Lowered:
                     store(tensor)
     for x, placement in zip(graph.outputs.values(), outputs, strict=True):
         fuser.materialise(x, placement)
-    return Lowered([p.buffer for p in inputs], [p.buffer for p in outputs], fuser.steps())
+    return Lowered([p.buffer for p in inputs], [p.buffer for p in outputs], fuser.ops())
 
 
 def _plain(role: Any, x: Tensor) -> Placement:
@@ -122,12 +122,12 @@ def _reduction(fuser: Fuser, tensor: Tensor, op: Reduce) -> None:
     if along:
         moving[lane] = variable("k", depth)
     term = fuser.read(x, tuple(moving.get(a, index) for a, index in enumerate(at)))
-    step = Step(op.kind, rows, columns, Reduction(cast(Any, op.kind), count, depth, term))
+    fused = FusedOp(op.kind, rows, columns, Reduction(cast(Any, op.kind), count, depth, term))
     pad = tensor.dtype == FLOAT and not along and (is_padded or (rows == 1 and columns > 4))
-    fuser.add_core(step, tensor, at, fuser.temporary(tensor, axis, padded=pad))
+    fuser.add_anchor(fused, tensor, at, fuser.temporary(tensor, axis, padded=pad))
 
 
-def _convolution(fuser: Fuser, family: Family, tensor: Tensor, op: Conv) -> None:
+def _convolution(fuser: Fuser, target: Target, tensor: Tensor, op: Conv) -> None:
     x, weights = tensor.inputs
     groups, window = op.groups, op.window
     depth, columns, rows = weights.shape[1], tensor.shape[0] // groups, tensor.size // tensor.shape[0]
@@ -138,31 +138,31 @@ def _convolution(fuser: Fuser, family: Family, tensor: Tensor, op: Conv) -> None
     left = padded(x, group * depth + variable("k", depth), *source, 0, fuser.read)
     right = static_value(weights).reshape(groups, columns, depth, window.taps).transpose(0, 3, 2, 1)
     label = f"conv{window.size[0]}x{window.size[1]} {x.shape[0]}>{tensor.shape[0]}"
-    core = Product(window.taps, depth, left, right, geometry if groups == 1 else None)
-    step = Step(label, rows, columns, core, groups, op.flops(tensor))
-    if family.splits_winograd(step):
-        step = _winograd(fuser, step, depth, geometry, right)
-    fuser.add_core(step, tensor, at, fuser.temporary(tensor, 0, padded=True))
+    anchor = Gemm(window.taps, depth, left, right, geometry if groups == 1 else None)
+    fused = FusedOp(label, rows, columns, anchor, groups, op.flops(tensor))
+    if target.splits_winograd(fused):
+        fused = _winograd(fuser, fused, depth, geometry, right)
+    fuser.add_anchor(fused, tensor, at, fuser.temporary(tensor, 0, padded=True))
 
 
-def _winograd(fuser: Fuser, step: Step, depth: int, geometry: Geometry, weights: Array) -> Step:
+def _winograd(fuser: Fuser, fused: FusedOp, depth: int, geometry: Geometry, weights: Array) -> FusedOp:
     """Add the input transform and the 36 products, and return the output transform."""
     patches = winograd.patches(geometry.places)
 
     def transformed(extent: int) -> Buffer:
         return Buffer("temporary", FLOAT, 36 * patches, extent, round_up(extent, 4))
 
-    source, target = transformed(depth), transformed(step.columns)
+    source, target = transformed(depth), transformed(fused.n)
     element = winograd.patch_element(geometry, variable("n", depth))
-    fuser.add(Step("winograd in", patches, depth, WinogradInput(geometry.places, element, source)))
+    fuser.add(FusedOp("winograd in", patches, depth, WinogradInput(geometry.places, element, source)))
     row = variable("g", 36) * patches + variable("m", patches)
     left = source.load(row * source.pitch + variable("k", depth))
-    core = Product(1, depth, left, winograd.transform_weights(weights)[:, None], wide=True)
-    products = Step(f"winograd {depth}>{step.columns}", patches, step.columns, core, 36, step.flops)
-    fuser.add_store(products, target, row * target.pitch + variable("n", step.columns))
+    anchor = Gemm(1, depth, left, winograd.transform_weights(weights)[:, None], wide=True)
+    products = FusedOp(f"winograd {depth}>{fused.n}", patches, fused.n, anchor, 36, fused.flops)
+    fuser.add_store(products, target, row * target.pitch + variable("n", fused.n))
     row = variable("e", 36) * patches + variable("patch", patches)
-    back = WinogradOutput(geometry.places, target.load(row * target.pitch + variable("n", step.columns)))
-    return replace(step, label="winograd out", core=back, flops=0, stores=[])
+    back = WinogradOutput(geometry.places, target.load(row * target.pitch + variable("n", fused.n)))
+    return replace(fused, label="winograd out", anchor=back, flops=0, stores=[])
 
 
 def _matmul(fuser: Fuser, tensor: Tensor) -> None:
@@ -175,7 +175,7 @@ def _matmul(fuser: Fuser, tensor: Tensor) -> None:
         geometry = Geometry(*fuser.matrix(a, a.rank - 1), (1, rows), Window((1, 1)))
         at = point(tensor.shape, tensor.rank - 1, variable("m", rows), lane)
         left = fuser.read(a, point(a.shape, a.rank - 1, variable("m", rows), deep))
-        core = Product(1, depth, left, weights[None, None], geometry)
+        anchor = Gemm(1, depth, left, weights[None, None], geometry)
     else:
         groups, rows = math.prod(tensor.shape[:-2]), tensor.shape[-2]
         lead = unflatten(variable("g", groups), tensor.shape[:-2])
@@ -184,9 +184,9 @@ def _matmul(fuser: Fuser, tensor: Tensor) -> None:
             if not operand.static:
                 fuser.matrix(operand, operand.rank - 1)
         left = fuser.read(a, broadcast((*lead, at[-2], deep), a))
-        core = Product(1, depth, left, fuser.read(b, broadcast((*lead, variable("d", depth), lane), b)))
-    step = Step(f"matmul {depth}>{columns}", rows, columns, core, groups, MatMul().flops(tensor))
-    fuser.add_core(step, tensor, at, fuser.temporary(tensor, tensor.rank - 1, padded=True))
+        anchor = Gemm(1, depth, left, fuser.read(b, broadcast((*lead, variable("d", depth), lane), b)))
+    fused = FusedOp(f"matmul {depth}>{columns}", rows, columns, anchor, groups, MatMul().flops(tensor))
+    fuser.add_anchor(fused, tensor, at, fuser.temporary(tensor, tensor.rank - 1, padded=True))
 
 
 def _in_memory_order(fuser: Fuser, a: Tensor, weights: Array) -> tuple[Tensor, Array]:
@@ -208,7 +208,7 @@ def _attention(fuser: Fuser, tensor: Tensor, op: Attention) -> None:
     head, query, key = variable("g", heads), variable("m", queries), variable("s", k.shape[1])
     shared: Index = head // (heads // k.shape[0])
     deep, lane = variable("k", q.shape[2]), variable("n", width)
-    core = FusedAttention(
+    anchor = FusedAttention(
         k.shape[1],
         q.shape[2],
         op.scale,
@@ -217,5 +217,5 @@ def _attention(fuser: Fuser, tensor: Tensor, op: Attention) -> None:
         fuser.read(v, (shared, key, lane)),
         fuser.read(bias[0], broadcast((head, query, key), bias[0])) if bias else literal(0, FLOAT),
     )
-    step = Step(f"attention {heads}x{width}", queries, width, core, heads, op.flops(tensor))
-    fuser.add_core(step, tensor, (head, query, lane), fuser.temporary(tensor, 2, padded=True))
+    fused = FusedOp(f"attention {heads}x{width}", queries, width, anchor, heads, op.flops(tensor))
+    fuser.add_anchor(fused, tensor, (head, query, lane), fuser.temporary(tensor, 2, padded=True))

@@ -2,39 +2,39 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from clpool.compiler.steps import Buffer, Step, round_up
+from clpool.compiler.ops import Buffer, FusedOp, round_up
 from clpool.compiler.symbols import loads
 
 _ALIGNMENT = 128
 
 
-def pack_chain(
-    steps: Sequence[Step],
-    reads: Mapping[Step, Sequence[Buffer]],
+def pack_inner(
+    ops: Sequence[FusedOp],
+    reads: Mapping[FusedOp, Sequence[Buffer]],
     inner: Collection[Buffer],
     positions: int,
-    overwritable: Callable[[Step], Buffer | None],
+    overwritable: Callable[[FusedOp], Buffer | None],
 ) -> tuple[dict[Buffer, int], int]:
     """Offsets for the inner buffers of one work-group, and the bytes that they span.
 
     `overwritable` names the buffer, if any, that a step's core has finished reading before its first store.
     """
-    last_reader = {buffer: step for step in steps for buffer in reads[step]}
+    last_reader = {buffer: op for op in ops for buffer in reads[op]}
     sizes = {buffer: round_up(buffer.bytes * positions, _ALIGNMENT) for buffer in inner}
     # A buffer written in place of another joins it: `heads` names the first of each such line, which holds the place.
     life: dict[Buffer, list[int]] = {}
     heads: dict[Buffer, Buffer] = {}
-    for time, step in enumerate(steps):
+    for time, op in enumerate(ops):
         # The oldest line is continued first: a tower's trunk then keeps one place, and its blocks look alike.
-        ending = sorted((b for b in reads[step] if b in sizes and last_reader[b] is step), key=lambda b: life[heads[b]])
-        for store in (buffer for buffer in step.writes() if buffer in sizes):
-            donor = next((b for b in ending if _same_place(step, b, store)), None)
-            if donor is None and (source := overwritable(step)) in ending and not _read_by_stores(step, source):
+        ending = sorted((b for b in reads[op] if b in sizes and last_reader[b] is op), key=lambda b: life[heads[b]])
+        for store in (buffer for buffer in op.writes() if buffer in sizes):
+            donor = next((b for b in ending if _same_place(op, b, store)), None)
+            if donor is None and (source := overwritable(op)) in ending and not _read_by_stores(op, source):
                 donor = source if source and sizes[store] <= sizes[heads[source]] < 2 * sizes[store] else None
             if donor:
                 ending.remove(donor)
             heads[store] = heads[donor] if donor else store
-            end = steps.index(last_reader[store]) if store in last_reader else time
+            end = ops.index(last_reader[store]) if store in last_reader else time
             life.setdefault(heads[store], [time, end])[1] = end
     offsets: dict[Buffer, int] = {}
     for head in sorted(life, key=lambda buffer: (-sizes[buffer], life[buffer][0] - life[buffer][1])):
@@ -49,18 +49,18 @@ def pack_chain(
     return {buffer: offsets[head] for buffer, head in heads.items()}, span
 
 
-def _read_by_stores(step: Step, buffer: Buffer | None) -> bool:
-    return any(load.args[0] is buffer for load in loads(*(store.value for store in step.stores)))
+def _read_by_stores(op: FusedOp, buffer: Buffer | None) -> bool:
+    return any(load.args[0] is buffer for load in loads(*(store.value for store in op.stores)))
 
 
-def _same_place(step: Step, old: Buffer, new: Buffer) -> bool:
+def _same_place(op: FusedOp, old: Buffer, new: Buffer) -> bool:
     """Whether each element of `old` is read only by the work-item that writes that element of `new`."""
     if (old.dtype, old.rows, old.extent, old.pitch) != (new.dtype, new.rows, new.extent, new.pitch):
         return False
-    if step.core and any(load.args[0] is old for load in loads(*step.core.values)):
+    if op.anchor and any(load.args[0] is old for load in loads(*op.anchor.values)):
         return False
-    written = {store.index for store in step.stores if store.buffer is new}
-    return written == {load.args[1] for load in loads(*(s.value for s in step.stores)) if load.args[0] is old}
+    written = {store.index for store in op.stores if store.buffer is new}
+    return written == {load.args[1] for load in loads(*(s.value for s in op.stores)) if load.args[0] is old}
 
 
 class Slots:

@@ -10,7 +10,7 @@ WEIGHT_ALIGNMENT = 128
 
 
 @dataclass(frozen=True)
-class Traits:
+class DeviceCaps:
     is_cpu: bool
     compute_units: int
     local_bytes: int
@@ -47,7 +47,7 @@ class Launch:
     source: str
     threads: int
     work: tuple[Work, ...]
-    relay: bool
+    persistent: bool
     """Whether it takes, after the buffers, 256 bytes of counters that start as zeros and that it leaves so."""
     bases: tuple[int, ...]
     buffers: tuple[int, ...]
@@ -75,7 +75,7 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Plan:
-    family: str
+    target: str
     buffer_bytes: tuple[int, ...]
     """One queue's buffers: the inputs, then the outputs, then the rest."""
     weights: tuple[tuple[int, Array], ...]

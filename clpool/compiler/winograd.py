@@ -5,7 +5,7 @@ It interpolates at 0, 1, -1, 2, -2 and infinity; kernels/winograd.cl holds the m
 
 import numpy as np
 
-from clpool.compiler.steps import Geometry, Product, Step, ceil_div, round_up
+from clpool.compiler.ops import FusedOp, Gemm, Geometry, ceil_div, round_up
 from clpool.compiler.symbols import Index, Node, clamp, literal, variable, within
 from clpool.network.graph import FLOAT, Array
 from clpool.network.windows import Pair
@@ -17,14 +17,14 @@ def patches(places: Pair) -> int:
     return ceil_div(places[0], 4) * ceil_div(places[1], 4)
 
 
-def saving(step: Step) -> float:
+def saving(op: FusedOp) -> float:
     """How many times fewer multiplications the step would need; 0 where the method does not apply."""
-    if not isinstance(step.core, Product) or (geometry := step.core.geometry) is None:
+    if not isinstance(op.anchor, Gemm) or (geometry := op.anchor.geometry) is None:
         return 0
     window = geometry.window
     if (window.size, window.stride, window.dilation) != ((3, 3), (1, 1), (1, 1)):
         return 0
-    return 9 * step.rows / (36 * patches(geometry.places))
+    return 9 * op.m / (36 * patches(geometry.places))
 
 
 def patch_element(geometry: Geometry, channel: Index) -> Node:

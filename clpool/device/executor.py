@@ -41,7 +41,7 @@ class Loaded:
 
     def __init__(self, context: cl.Context, programs: Programs, plan: Plan) -> None:
         self.context, self.plan = context, plan
-        self.family = plan.family
+        self.family = plan.target
         self.batch_limits = tuple(schedule.limit for schedule in plan.schedules)
         (device,) = context.devices
         largest, needed = max(plan.buffer_bytes), sum(plan.buffer_bytes) + plan.weight_bytes
@@ -85,7 +85,7 @@ class _Bound:
             *map(np.uint32, launch.bases),
             *(buffers[i] for i in launch.buffers),
         ]
-        if launch.relay:
+        if launch.persistent:
             flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
             self._arguments.append(cl.Buffer(loaded.context, flags, hostbuf=np.zeros(256, np.uint8)))
         for place, value in enumerate(self._arguments, 1):  # kept, since a kernel does not keep its arguments alive

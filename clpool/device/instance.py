@@ -12,7 +12,7 @@ from clpool.device.backend import Backend
 from clpool.device.checks import ReferenceSamples
 from clpool.device.messages import BATCHES_PER_QUEUE, Load, Ready
 from clpool.device.slots import Slots
-from clpool.device.tunings import signature
+from clpool.device.tuning.database import signature
 from clpool.errors import DeviceError
 from clpool.network.accuracy import Precision
 from clpool.network.graph import Array

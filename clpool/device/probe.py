@@ -6,7 +6,7 @@ import numpy as np
 import pyopencl as cl
 
 from clpool.compiler.compile import Compiler
-from clpool.compiler.plan import Traits
+from clpool.compiler.plan import DeviceCaps
 from clpool.device.executor import Loaded
 from clpool.device.programs import Programs
 from clpool.errors import DeviceError
@@ -29,9 +29,9 @@ kernel void run(global uint *sums) {
 """
 
 
-def probe(context: cl.Context, programs: Programs) -> Traits:
+def probe(context: cl.Context, programs: Programs) -> DeviceCaps:
     (device,) = context.devices
-    traits = Traits(
+    caps = DeviceCaps(
         is_cpu=bool(device.type & cl.device_type.CPU) and not device.type & cl.device_type.GPU,
         compute_units=device.max_compute_units,
         local_bytes=min(device.local_mem_size, 1 << 20),
@@ -39,15 +39,15 @@ def probe(context: cl.Context, programs: Programs) -> Traits:
         vector_width=device.native_vector_width_float,
     )
     if "cl_nv_device_attribute_query" not in device.extensions.split():
-        return traits
+        return caps
     capability = device.compute_capability_major_nv, device.compute_capability_minor_nv
     if capability < (8, 0):
-        return traits
+        return caps
     # NVIDIA reports 48 KB, but a static array may be nearly as large as the multiprocessor's whole memory.
     large = _LARGE_LOCAL_KB.get(capability, _USUAL_LARGE_LOCAL_KB) << 10
-    traits = replace(traits, local_bytes=large if _holds(context, programs, large) else traits.local_bytes - 1024)
-    attempts = [replace(traits, mma=True, wgmma=True)] * (capability == (9, 0)) + [replace(traits, mma=True)]
-    return next((attempt for attempt in attempts if _multiplies(context, programs, attempt)), traits)
+    caps = replace(caps, local_bytes=large if _holds(context, programs, large) else caps.local_bytes - 1024)
+    attempts = [replace(caps, mma=True, wgmma=True)] * (capability == (9, 0)) + [replace(caps, mma=True)]
+    return next((attempt for attempt in attempts if _multiplies(context, programs, attempt)), caps)
 
 
 def _holds(context: cl.Context, programs: Programs, size: int) -> bool:
@@ -63,13 +63,13 @@ def _holds(context: cl.Context, programs: Programs, size: int) -> bool:
     return int(sums.sum()) == size // 4
 
 
-def _multiplies(context: cl.Context, programs: Programs, traits: Traits) -> bool:
-    """Whether a small convolution comes out right on the tensor cores that `traits` claims."""
+def _multiplies(context: cl.Context, programs: Programs, caps: DeviceCaps) -> bool:
+    """Whether a small convolution comes out right on the tensor cores that `caps` claims."""
     rng, x = np.random.default_rng(0), placeholder((32, 5, 5))
     y = layers.conv(x, rng.standard_normal((32, 32, 3, 3)))
     given, got = rng.random((1, *x.shape), np.float32), np.zeros((1, *y.shape), np.float32)
     try:
-        plan = Compiler(Graph({"x": x}, {"y": y}), traits, "fp16", "nvidia").plan([1], {})
+        plan = Compiler(Graph({"x": x}, {"y": y}), caps, "fp16", "nvidia").plan([1], {})
         executor = Loaded(context, programs, plan).executor()
         executor.start([given], [got])
         executor.wait()

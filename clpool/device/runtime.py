@@ -5,11 +5,11 @@ from typing import Any
 import pyopencl as cl
 
 from clpool.compiler.compile import Compiler
-from clpool.device import tunings
 from clpool.device.executor import Loaded
 from clpool.device.executor import OutOfMemory as OutOfMemory
 from clpool.device.probe import probe
 from clpool.device.programs import Programs, identity
+from clpool.device.tuning import database
 from clpool.errors import DeviceError
 from clpool.network.accuracy import Precision
 from clpool.network.graph import Array, Graph
@@ -39,30 +39,32 @@ class Runtime:
         try:
             self.context = cl.Context([device])
             self.programs = Programs(self.context, device)
-            self.traits = probe(self.context, self.programs)
+            self.caps = probe(self.context, self.programs)
         except cl.Error as error:
             raise DeviceError(f"{device.name} could not be opened: {error}") from None
-        self.prefers_fp16 = not self.traits.is_cpu
-        self.default_queues = 2 if self.traits.is_cpu else 3  # one batch fills the gaps and the tail of another
+        self.prefers_fp16 = not self.caps.is_cpu
+        self.default_queues = 2 if self.caps.is_cpu else 3  # one batch fills the gaps and the tail of another
 
     def default_max_batch(self, graph: Graph) -> int:
         """Enough to keep the device busy, and no more than it gets through in a fraction of a second."""
-        wanted = max(64, 4 * self.traits.compute_units) if self.traits.is_cpu else 256
-        flops = self.traits.compute_units * 5e10
-        return max(min(wanted, int(flops / max(graph.flops, 1))), min(wanted, self.traits.compute_units))
+        wanted = max(64, 4 * self.caps.compute_units) if self.caps.is_cpu else 256
+        flops = self.caps.compute_units * 5e10
+        return max(min(wanted, int(flops / max(graph.flops, 1))), min(wanted, self.caps.compute_units))
 
     def load(self, graph: Graph, precision: Precision = "fp32", max_batch: int = 256, kernels: str = "auto") -> Loaded:
         """Compile, build and upload, as tuned. May be called on one thread while others run batches."""
-        compiler = Compiler(graph, self.traits, precision, kernels)
-        key = self.tuning_key(graph, precision, compiler.family.name)
-        plan = compiler.plan(compiler.batch_limits(max_batch), tunings.shipped(key) | tunings.stored(key))
+        compiler = Compiler(graph, self.caps, precision, kernels)
+        key = self.tuning_key(graph, precision, compiler.target.name)
+        plan = compiler.plan(compiler.batch_limits(max_batch), database.shipped(key) | database.stored(key))
         return Loaded(self.context, self.programs, plan)
 
-    def tuning_key(self, graph: Graph, precision: Precision, family: str) -> tunings.Key:
-        return tunings.Key(identity(self.device), family, precision, tunings.kernel_digest(), tunings.signature(graph))
+    def tuning_key(self, graph: Graph, precision: Precision, family: str) -> database.Key:
+        return database.Key(
+            identity(self.device), family, precision, database.kernel_digest(), database.signature(graph)
+        )
 
     def pin(self, memory: Array) -> Pin:
         try:
-            return Pin(self.context, None if self.traits.is_cpu else memory)
+            return Pin(self.context, None if self.caps.is_cpu else memory)
         except cl.Error as error:
             raise OutOfMemory(f"{self.device.name} could not lock {memory.nbytes >> 20} MB: {error}") from None

@@ -17,8 +17,8 @@ from measure import Workload, latency, sustained
 
 import clpool
 from clpool.cli.profile import jobs
-from clpool.device import tunings
-from clpool.device.workbench import Workbench
+from clpool.device.tuning import database
+from clpool.device.tuning.runner import BenchmarkRunner
 from clpool.network.accuracy import TOLERANCE, Precision
 from clpool.network.reductions import Attention
 from clpool.pool.settings import Options
@@ -60,8 +60,8 @@ async def through_pool(net: clpool.Network, work: Workload, args: argparse.Names
 def on_the_device(net: clpool.Network, args: argparse.Namespace) -> dict[str, float]:
     """Seconds from a batch's first launch to the end of its last, with no transfers, and the device's limit."""
     job = jobs(Options(devices=args.devices, kernels=args.kernels, precision=args.precision))[0]
-    with Workbench(net, job) as bench:
-        tuning = tunings.shipped(bench.opened.key) | tunings.stored(bench.opened.key)
+    with BenchmarkRunner(net, job) as bench:
+        tuning = database.shipped(bench.opened.key) | database.stored(bench.opened.key)
         return {"device_time": bench.compare(args.rows, tuning, tuning, 600).old, "limit": bench.limits().flops}
 
 

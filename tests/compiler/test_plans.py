@@ -8,7 +8,7 @@ import pytest
 import clpool
 from clpool.compiler.compile import Compiler
 from clpool.compiler.passes import simplify
-from clpool.compiler.plan import Traits
+from clpool.compiler.plan import DeviceCaps
 from clpool.network import layers
 from clpool.network.graph import constant
 from clpool.network.network import Network
@@ -17,17 +17,17 @@ from clpool.network.reductions import Attention, Softmax
 from tests.kernels.cases import Sheet, sheet, tower
 from tests.runtimes import assert_close
 
-HOPPER = Traits(False, 132, 226 << 10, 1024, 1, mma=True, wgmma=True)
-PLAIN_GPU = Traits(False, 40, 32 << 10, 256, 1)
-CPU = Traits(True, 8, 1 << 20, 4096, 8)
+HOPPER = DeviceCaps(False, 132, 226 << 10, 1024, 1, mma=True, wgmma=True)
+PLAIN_GPU = DeviceCaps(False, 40, 32 << 10, 256, 1)
+CPU = DeviceCaps(True, 8, 1 << 20, 4096, 8)
 
 
-def plan_of(net, traits, limit, precision="fp16", **tuning):
-    return Compiler(net._graph, traits, precision).plan([limit], tuning)
+def plan_of(net, caps, limit, precision="fp16", **tuning):
+    return Compiler(net._graph, caps, precision).plan([limit], tuning)
 
 
-def launches(net, traits, limit):
-    return plan_of(net, traits, limit).schedules[0].launches
+def launches(net, caps, limit):
+    return plan_of(net, caps, limit).schedules[0].launches
 
 
 def simplified(s):
@@ -80,9 +80,9 @@ def test_buffers_are_reused_whatever_the_depth():
     assert deep.buffer_bytes == shallow.buffer_bytes
 
 
-@pytest.mark.parametrize(("traits", "limit"), [(HOPPER, 1), (HOPPER, 256), (CPU, 64)])
-def test_a_tower_with_masks_pooling_and_gates_shares_one_launch(traits, limit):
-    first, *rest = launches(sheet(tower, 64, (8, 8), 4).network(), traits, limit)
+@pytest.mark.parametrize(("caps", "limit"), [(HOPPER, 1), (HOPPER, 256), (CPU, 64)])
+def test_a_tower_with_masks_pooling_and_gates_shares_one_launch(caps, limit):
+    first, *rest = launches(sheet(tower, 64, (8, 8), 4).network(), caps, limit)
     assert "8 x conv3x3 64>64" in first.label
     assert not any("conv" in launch.label for launch in rest)
 
@@ -92,19 +92,19 @@ def test_a_deep_chain_is_a_loop():
     assert deep.count("STAGE_DONE;") == shallow.count("STAGE_DONE;")
 
 
-@pytest.mark.parametrize("traits", [HOPPER, PLAIN_GPU, CPU])
-def test_source_depends_on_neither_the_names_nor_the_values_of_weights(traits):
+@pytest.mark.parametrize("caps", [HOPPER, PLAIN_GPU, CPU])
+def test_source_depends_on_neither_the_names_nor_the_values_of_weights(caps):
     def sources(name, value):
         s = Sheet()
         y = layers.reshape(s.conv(s.input(3, 4, 4), 1), -1)
         s[name] = layers.add(y, constant(np.array([value]), name))
-        return [launch.source for launch in launches(s.network(), traits, 4)]
+        return [launch.source for launch in launches(s.network(), caps, 4)]
 
     assert sources("bias", 1.0) == sources('*/ #error "', 2.0)
 
 
 @pytest.mark.parametrize(
-    ("traits", "precision", "family", "instruction"),
+    ("caps", "precision", "family", "instruction"),
     [
         (HOPPER, "fp16", "nvidia", "#define WGMMA 1"),
         (replace(HOPPER, wgmma=False, local_bytes=47 << 10), "fp16", "nvidia", "#define WGMMA 0"),
@@ -113,9 +113,9 @@ def test_source_depends_on_neither_the_names_nor_the_values_of_weights(traits):
         (CPU, "fp32", "cpu", "float8"),
     ],
 )
-def test_a_device_gets_the_best_family_that_it_can_run(traits, precision, family, instruction):
-    plan = plan_of(clpool.load("builtin:go-1x256"), traits, 64, precision)
-    assert plan.family == family
+def test_a_device_gets_the_best_family_that_it_can_run(caps, precision, family, instruction):
+    plan = plan_of(clpool.load("builtin:go-1x256"), caps, 64, precision)
+    assert plan.target == family
     assert any(instruction in launch.source for launch in plan.schedules[0].launches)
 
 

@@ -10,9 +10,9 @@ import msgspec
 import pytest
 
 import clpool
-from clpool.device import tunings
-from clpool.device.tuner import tune
-from clpool.device.workbench import Job, Workbench
+from clpool.device.tuning import database
+from clpool.device.tuning.runner import BenchmarkRunner, Job
+from clpool.device.tuning.tuner import tune
 from tests.kernels.cases import Sheet
 
 FATES = ["crash", "hang", "wrong", "faster"]
@@ -20,9 +20,9 @@ FATES = ["crash", "hang", "wrong", "faster"]
 
 def rigged(channel):
     """A child in which the first four candidates for the largest batch meet FATES, and the rest are slower."""
-    from clpool.device import trials
+    from clpool.device.tuning import benchmarks
 
-    compare = trials.Trials.compare
+    compare = benchmarks.Benchmarks.compare
 
     def rigged_compare(self, limit, old, new, queues):
         order = [(subject, name) for subject, names in self.choices(limit, {}).items() for name in names[1:]]
@@ -38,15 +38,15 @@ def rigged(channel):
             compare(self, limit, old, new, queues)
         return 1.0, 1.0 if changed is None else 0.5 if fate == "faster" else 0.99
 
-    trials.Trials.compare = rigged_compare
-    trials.main(channel)
+    benchmarks.Benchmarks.compare = rigged_compare
+    benchmarks.main(channel)
 
 
 def with_a_bad_third_queue(channel):
     """A child in which each plan's third executor computes on other inputs."""
-    from clpool.device import trials
+    from clpool.device.tuning import benchmarks
 
-    class Loaded(trials.Loaded):
+    class Loaded(benchmarks.Loaded):
         made = 0
 
         def executor(self, **options):
@@ -57,8 +57,8 @@ def with_a_bad_third_queue(channel):
                 executor.start = lambda inputs, outputs: start([x + 1 for x in inputs], outputs)
             return executor
 
-    trials.Loaded = Loaded
-    trials.main(channel)
+    benchmarks.Loaded = Loaded
+    benchmarks.main(channel)
 
 
 @functools.cache
@@ -77,7 +77,7 @@ def net(monkeypatch, tmp_path):
 
 
 def test_a_tuner_outlives_bad_candidates_and_a_pool_uses_what_it_kept(net, tmp_path):
-    with Workbench(net, Job(device(), "fp32", "auto", 4), f"{__name__}:rigged") as bench:
+    with BenchmarkRunner(net, Job(device(), "fp32", "auto", 4), f"{__name__}:rigged") as bench:
         *_, outcome = tune(bench, 120, False, lambda _: None, patience=6)
         key = bench.opened.key
     assert (outcome.batch, outcome.before, outcome.after, outcome.complete) == (4, 1, 0.5, True)
@@ -93,14 +93,14 @@ def test_a_tuner_outlives_bad_candidates_and_a_pool_uses_what_it_kept(net, tmp_p
             return set(os.listdir(tmp_path / "programs"))
 
     tuned = programs_of_a_pool()
-    with Workbench(net, Job(device(), "fp32", "auto", 4)) as bench:
+    with BenchmarkRunner(net, Job(device(), "fp32", "auto", 4)) as bench:
         tune(bench, 1e-9, True, lambda _: None)
-    assert tunings.stored(key) == {}
+    assert database.stored(key) == {}
     assert programs_of_a_pool() != tuned
 
 
 def test_batches_that_are_timed_together_are_checked_on_every_queue(net):
-    with Workbench(net, Job(device(), "fp32", "auto", 4), f"{__name__}:with_a_bad_third_queue") as bench:
+    with BenchmarkRunner(net, Job(device(), "fp32", "auto", 4), f"{__name__}:with_a_bad_third_queue") as bench:
         times = bench.compare(4, {}, {}, 120, queues=2)
         assert min(times.old, times.new) > 0
         with pytest.raises(clpool.DeviceError, match="from the reference"):
@@ -108,24 +108,24 @@ def test_batches_that_are_timed_together_are_checked_on_every_queue(net):
 
 
 def test_a_tuning_belongs_to_one_driver_and_kernel_source_and_survives_new_weights(net):
-    key = tunings.Key("card | driver 1", "cpu", "fp32", tunings.kernel_digest(), tunings.signature(net._graph))
-    tunings.store(key, {"subject": "candidate"})
+    key = database.Key("card | driver 1", "cpu", "fp32", database.kernel_digest(), database.signature(net._graph))
+    database.store(key, {"subject": "candidate"})
     retrained = net.with_weights({name: 2 * array for name, array in net.weights.items()})
-    assert tunings.stored(msgspec.structs.replace(key, network=tunings.signature(retrained._graph)))
+    assert database.stored(msgspec.structs.replace(key, network=database.signature(retrained._graph)))
     for change in ({"device": "card | driver 2"}, {"kernels": "other"}, {"network": "other"}):
-        assert tunings.stored(msgspec.structs.replace(key, **change)) == {}
+        assert database.stored(msgspec.structs.replace(key, **change)) == {}
 
 
 def test_a_cache_that_cannot_be_written_is_named(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("CLPOOL_CACHE", str(tmp_path / "file"))
     with pytest.raises(clpool.Error, match=r"cannot save a tuning in .*file/tunings: Not a directory.*CLPOOL_CACHE"):
-        tunings.store(tunings.Key("card", "cpu", "fp32", "kernels", "network"), {})
+        database.store(database.Key("card", "cpu", "fp32", "kernels", "network"), {})
 
 
 @pytest.mark.parametrize("damage", [lambda text: text[:30], lambda text: text.replace('"version": 1', '"version": 2')])
 def test_a_damaged_or_newer_tuning_is_left_alone(net, damage):
-    key = tunings.Key("card", "cpu", "fp32", "kernels", "network")
-    tunings.store(key, {"subject": "candidate"})
+    key = database.Key("card", "cpu", "fp32", "kernels", "network")
+    database.store(key, {"subject": "candidate"})
     key.path.write_text(damage(key.path.read_text()))
-    assert tunings.stored(key) == {}
+    assert database.stored(key) == {}

@@ -24,7 +24,7 @@ def test_other_candidates_for_the_weightiest_choices(target, precision, limit, c
     cases = sheet(tower, channels, (6, 7), 1)
     net, inputs = cases.network(), cases.draw(limit - 1)
     expected = net.reference(inputs)
-    choices = Compiler(net._graph, runtime_for(target).traits, precision, target.kernels).plan([limit], {}).choices
+    choices = Compiler(net._graph, runtime_for(target).caps, precision, target.kernels).plan([limit], {}).choices
     tunings = [{subject: name} for subject, names in list(choices.items())[:3] for name in names[1:most]]
     assert len(tunings) > 1
     for tuning in tunings:

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from clpool.compiler.families.portable import Portable
+from clpool.compiler.targets.portable.target import Portable
 from clpool.network import layers
 from clpool.network.graph import Operator
 from tests.kernels.cases import SHEETS, Sheet, convolutions, products, sheet, tower
@@ -49,10 +49,10 @@ def test_portable_kernels_run_on_pocl(fill):
     check(sheet(fill), Target("pocl", "portable"), "fp16")
 
 
-@pytest.mark.parametrize("traits", [(), NO_WGMMA], ids=str)
+@pytest.mark.parametrize("caps", [(), NO_WGMMA], ids=str)
 @pytest.mark.parametrize("fill", [convolutions, products, tower])
-def test_tensor_cores_at_a_large_batch(fill, traits):
-    check(sheet(fill), Target("gpu", "nvidia", traits), "fp16", rows=251, limit=256)
+def test_tensor_cores_at_a_large_batch(fill, caps):
+    check(sheet(fill), Target("gpu", "nvidia", caps), "fp16", rows=251, limit=256)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_portable_kernels_are_clean_under_oclgrind(tmp_path):
 def under_oclgrind():
     """Each portable template once: maps, shared reductions, tiled products, and Winograd's three steps."""
     s = Sheet()
-    Portable.splits_winograd = lambda _, step: step.columns == 6  # an interpreter is too slow for the real threshold
+    Portable.splits_winograd = lambda _, op: op.n == 6  # an interpreter is too slow for the real threshold
     s["winograd"] = layers.reduce("mean", s.conv(s.input(3, 5, 3), 6), [1, 2])
     s["batched"] = layers.matmul(s.input(2, 3, 5), s.input(2, 5, 6))
     check(s, Target("oclgrind", "portable"), "fp32", rows=1)

@@ -185,14 +185,14 @@ def test_random_graphs_on_a_gpu(seed, precision):
     check(seed, Target("gpu"), precision)
 
 
-def check_local_memory(graph, traits, limits):
-    plan = Compiler(graph, traits, "fp16").plan(limits, {})
+def check_local_memory(graph, caps, limits):
+    plan = Compiler(graph, caps, "fp16").plan(limits, {})
     for launch in (launch for schedule in plan.schedules for launch in schedule.launches):
-        assert 16 * int(launch.source.split("local uint4 memory[")[1].split("]")[0]) <= traits.local_bytes
+        assert 16 * int(launch.source.split("local uint4 memory[")[1].split("]")[0]) <= caps.local_bytes
     return plan
 
 
-@pytest.mark.parametrize("traits", [HOPPER, replace(HOPPER, wgmma=False, local_bytes=47 << 10), PLAIN_GPU])
-def test_plans_of_random_graphs_fit_in_local_memory(traits):
+@pytest.mark.parametrize("caps", [HOPPER, replace(HOPPER, wgmma=False, local_bytes=47 << 10), PLAIN_GPU])
+def test_plans_of_random_graphs_fit_in_local_memory(caps):
     for seed in range(3):
-        check_local_memory(RandomGraph(seed).network()._graph, traits, [1, 256])
+        check_local_memory(RandomGraph(seed).network()._graph, caps, [1, 256])

@@ -8,35 +8,35 @@ from dataclasses import dataclass
 import numpy as np
 
 from clpool.compiler.emit import c_literal, c_type
-from clpool.compiler.plan import Traits, Work
-from clpool.compiler.stage import Site, Stage, widest_store
-from clpool.compiler.steps import Buffer, Product, Reduction, Step, ceil_div
+from clpool.compiler.function import DeviceFunction, LaunchContext, widest_store
+from clpool.compiler.ops import Buffer, FusedOp, Gemm, Reduction, ceil_div
+from clpool.compiler.plan import DeviceCaps, Work
 from clpool.compiler.symbols import literal, loads
 from clpool.network.graph import BOOL, FLOAT, Array, DType, Tensor
 
 
 @dataclass(frozen=True)
-class Chain:
+class LaunchStrategy:
     """A way to run consecutive steps in one launch: each work-group takes `positions` through all of them."""
 
     threads: int
     positions: int
-    products: bool
+    gemms: bool
     """Whether convolutions and matrix products join in."""
     local_bytes: int
     """Local memory for the buffers between the steps; the rest is scratch. In a relay, the scratch."""
     must_fit: bool = False
     """Whether the way is worth nothing if those buffers spill to global memory."""
-    relay: bool = False
+    persistent: bool = False
     """Instead, every step is spread over the device, and waits inside the launch for the one before."""
 
     def __str__(self) -> str:
-        if self.relay:
+        if self.persistent:
             return f"relay, {self.threads} threads"
-        return f"{'all' if self.products else 'small'} steps, {self.positions} positions, {self.threads} threads"
+        return f"{'all' if self.gemms else 'small'} steps, {self.positions} positions, {self.threads} threads"
 
 
-class Family(ABC):
+class Target(ABC):
     name: str
     headers: tuple[str, ...] = ("common.cl",)
     skew_up_to = 0
@@ -46,89 +46,89 @@ class Family(ABC):
     span: int
     """Vectors for one work-group of a map."""
 
-    def __init__(self, traits: Traits, real: DType) -> None:
-        self.traits = traits
+    def __init__(self, caps: DeviceCaps, real: DType) -> None:
+        self.caps = caps
         self.real = real
 
     @abstractmethod
-    def batch_limits(self, steps: Sequence[Step], max_batch: int) -> list[int]:
+    def batch_limits(self, ops: Sequence[FusedOp], max_batch: int) -> list[int]:
         """The batch sizes that get schedules of their own."""
 
     @abstractmethod
-    def chains(self, steps: Sequence[Step], limit: int) -> Sequence[Chain]:
+    def strategies(self, ops: Sequence[FusedOp], limit: int) -> Sequence[LaunchStrategy]:
         """The ways to chain, best first. One of them must not have `must_fit`."""
 
     @abstractmethod
-    def joins(self, step: Step, chain: Chain, limit: int) -> bool: ...
+    def joins(self, op: FusedOp, strategy: LaunchStrategy, limit: int) -> bool: ...
 
     @abstractmethod
-    def heavy_stage(self, step: Step, site: Site) -> Stage:
+    def heavy_function(self, op: FusedOp, context: LaunchContext) -> DeviceFunction:
         """The stage for a step that is neither a map nor a reduction."""
 
     def fuses_attention(self, attention: Tensor) -> bool:
         return False
 
-    def splits_winograd(self, step: Step) -> bool:
+    def splits_winograd(self, op: FusedOp) -> bool:
         """Whether a convolution should become three steps: a transform, 36 products, and a transform back."""
         return False
 
-    def overwritable(self, step: Step) -> Buffer | None:
+    def overwritable(self, op: FusedOp) -> Buffer | None:
         """A buffer that the step, in a chain, has finished reading before it stores anything."""
         return None
 
-    def link(self, stages: Sequence[Stage]) -> None:
+    def link(self, functions: Sequence[DeviceFunction]) -> None:
         """Let the stages of one chain help each other."""
         return
 
-    def stage(self, step: Step, site: Site) -> Stage:
-        if step.core is None:
-            return self._map(step, site)
-        if isinstance(step.core, Reduction):
-            return self._reduction(step, step.core, site)
-        return self.heavy_stage(step, site)
+    def function(self, op: FusedOp, context: LaunchContext) -> DeviceFunction:
+        if op.anchor is None:
+            return self._map(op, context)
+        if isinstance(op.anchor, Reduction):
+            return self._reduction(op, op.anchor, context)
+        return self.heavy_function(op, context)
 
-    def _map(self, step: Step, site: Site) -> Stage:
-        width, threads = widest_store(step, self.width), site.threads or self.threads
-        items = step.rows * ceil_div(step.columns, width)
-        span = items * site.rows if site.chained else self.span * threads // self.threads
-        stage = Stage(step, site, "portable/map.cl", threads, Work(items, span))
-        stage.finisher(width)
+    def _map(self, op: FusedOp, context: LaunchContext) -> DeviceFunction:
+        width, threads = widest_store(op, self.width), context.threads or self.threads
+        items = op.m * ceil_div(op.n, width)
+        span = items * context.batch if context.multilayer else self.span * threads // self.threads
+        function = DeviceFunction(op, context, "portable/map.cl", threads, Work(items, span))
+        function.epilogue(width)
         # A transposing map reads best with neighbouring work-items on neighbouring rows.
         strides = [
             factor
-            for load in loads(*(store.value for store in step.stores))
+            for load in loads(*(store.value for store in op.stores))
             if load.args[0].role == "input"
             for atom, factor in load.args[1].terms
             if atom.args[0] == "n"
         ]
-        stage.define(SPAN=span, ROWS_FIRST=threads > 1 and max(strides, default=1) > 1)
-        return stage
+        function.define(SPAN=span, ROWS_FIRST=threads > 1 and max(strides, default=1) > 1)
+        return function
 
-    def _reduction(self, step: Step, core: Reduction, site: Site) -> Stage:
-        dtype, threads, along = core.term.dtype, site.threads or self.threads, core.depth > 1
-        extent = core.depth if along else step.columns
+    def _reduction(self, op: FusedOp, anchor: Reduction, context: LaunchContext) -> DeviceFunction:
+        dtype, threads, along = anchor.term.dtype, context.threads or self.threads, anchor.k > 1
+        extent = anchor.k if along else op.n
         width = min(self.width, 1 << extent.bit_length() - 1) if dtype == FLOAT else 1
         if not along:
-            width = min(width, widest_store(step, self.width) if step.rows > 1 else width)
-        items = step.rows * ceil_div(step.columns, 1 if along else width)
-        terms = core.count * ceil_div(core.depth, width)
+            width = min(width, widest_store(op, self.width) if op.m > 1 else width)
+        items = op.m * ceil_div(op.n, 1 if along else width)
+        terms = anchor.count * ceil_div(anchor.k, width)
         # Work-items share one result's terms until the work-group, or the device, is busy.
-        busy = threads if site.chained else threads * self.traits.compute_units * 4
+        busy = threads if context.multilayer else threads * self.caps.compute_units * 4
         parts = 1
         while threads % (2 * parts) == 0 and 4 * parts <= terms and parts < 128:
-            if items * site.rows * 2 * parts > busy and not (along and parts < 8):
+            if items * context.batch * 2 * parts > busy and not (along and parts < 8):
                 break
             parts *= 2
         passes = max(1, self.span // terms) if threads == 1 else 1
-        stage = Stage(step, site, "portable/reduce.cl", threads, Work(items, threads // parts * passes))
-        stage.scratch = threads * (1 if along else width) * dtype.itemsize if parts > 1 else 0
-        identity = c_literal(literal(_identity(core.kind, dtype), dtype).args[0], dtype)
-        lane = ("k", core.depth) if along else ("n", step.columns)
-        stage.reader("TERM", core.term, ["m", "r", "n"] if along else ["m", "r"], lane, width, identity)
-        stage.finisher(1 if along else width)
-        stage.define(
+        function = DeviceFunction(op, context, "portable/reduce.cl", threads, Work(items, threads // parts * passes))
+        function.scratch = threads * (1 if along else width) * dtype.itemsize if parts > 1 else 0
+        identity = c_literal(literal(_identity(anchor.kind, dtype), dtype).args[0], dtype)
+        lane = ("k", anchor.k) if along else ("n", op.n)
+        function.reader("TERM", anchor.term, ["m", "r", "n"] if along else ["m", "r"], lane, width, identity)
+        function.epilogue(1 if along else width)
+        function.define(
             TERMS=terms,
-            DEEP=ceil_div(core.depth, width),
+            DEEP=ceil_div(anchor.k, width),
             ALONG=along,
             LANES=width,
             PARTS=parts,
@@ -136,21 +136,21 @@ class Family(ABC):
             vector=c_type(dtype, width),
             total=c_type(dtype, 1 if along else width),
             IDENTITY=identity,
-            COMBINE=f"COMBINE_{core.kind.upper()}",
+            COMBINE=f"COMBINE_{anchor.kind.upper()}",
         )
-        return stage
+        return function
 
 
-def packed(core: Product, packing: object, size: int, dtype: DType, pack: Callable[[Array], Array]) -> Buffer:
+def packed(anchor: Gemm, packing: object, size: int, dtype: DType, pack: Callable[[Array], Array]) -> Buffer:
     """The product's weights as the `size` elements that `pack` arranges, made once for each packing."""
-    weights = core.right
+    weights = anchor.right
     assert isinstance(weights, np.ndarray)
 
     def contents() -> Array:
         with np.errstate(over="ignore"):  # a weight too large for fp16 shows in the accuracy check
             return pack(weights).astype(dtype, order="C", copy=False).reshape(size)
 
-    return core.packed.setdefault(packing, Buffer("constant", dtype, 1, size, size, contents=contents))
+    return anchor.packed.setdefault(packing, Buffer("constant", dtype, 1, size, size, contents=contents))
 
 
 def pad_to(array: Array, *shape: int) -> Array:
@@ -161,20 +161,20 @@ def pad_to(array: Array, *shape: int) -> Array:
     return np.pad(array, [(0, want - have) for want, have in zip(shape, array.shape, strict=True)])
 
 
-def shares_right(core: Product) -> bool:
+def shares_right(anchor: Gemm) -> bool:
     """Whether all positions multiply by the same matrix, so that one tile may span several."""
-    return isinstance(core.right, np.ndarray) or all(load.args[0].role == "constant" for load in loads(core.right))
+    return isinstance(anchor.right, np.ndarray) or all(load.args[0].role == "constant" for load in loads(anchor.right))
 
 
-def subject(step: Step) -> str:
+def tuning_key(op: FusedOp) -> str:
     """Names a step's shape for the tuner: steps of one name get one tile."""
-    return f"{step.label}, {step.groups} x {step.rows} rows"
+    return f"{op.label}, {op.groups} x {op.m} rows"
 
 
-def flops_by_subject(steps: Sequence[Step]) -> Counter[str]:
+def flops_by_key(ops: Sequence[FusedOp]) -> Counter[str]:
     flops = Counter[str]()
-    for step in steps:
-        flops[subject(step)] += step.flops
+    for op in ops:
+        flops[tuning_key(op)] += op.flops
     return flops
 
 

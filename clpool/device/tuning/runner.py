@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from clpool.device.discovery import DeviceInfo
 from clpool.device.drivers import start_driver_process
-from clpool.device.tunings import Key
+from clpool.device.tuning.database import Key
 from clpool.errors import DeviceError, Error
 from clpool.ipc.child import Child, pack
 from clpool.network.accuracy import Precision
@@ -60,10 +60,10 @@ class Limits:
     bytes: float
 
 
-class Workbench:
-    """Each question is a method of `trials.Trials`. After a crash or a hang, the next one gets a new process."""
+class BenchmarkRunner:
+    """Each question is a method of `Benchmarks`. After a crash or a hang, the next one gets a new process."""
 
-    def __init__(self, network: Network, job: Job, entry: str = "clpool.device.trials:main") -> None:
+    def __init__(self, network: Network, job: Job, entry: str = "clpool.device.tuning.benchmarks:main") -> None:
         if job.device.type == "numpy":
             raise DeviceError("NumPy has no kernels to tune or profile; this needs an OpenCL device")
         self._job, self._entry = job, entry

@@ -1,4 +1,4 @@
-"""The child process behind a Workbench: builds schedules, checks what they compute, and times them."""
+"""The child process behind a BenchmarkRunner: builds schedules, checks what they compute, and times them."""
 
 import statistics
 import time
@@ -10,12 +10,13 @@ import numpy as np
 
 from clpool.compiler.compile import Compiler
 from clpool.compiler.plan import Launch
-from clpool.device import enumeration, tunings
+from clpool.device import enumeration
 from clpool.device.checks import finite_reference
 from clpool.device.executor import Executor, Loaded
-from clpool.device.limits import measure_limits
 from clpool.device.runtime import Runtime
-from clpool.device.workbench import Job, LaunchTime, Opened
+from clpool.device.tuning import database
+from clpool.device.tuning.roofline import measure_roofline
+from clpool.device.tuning.runner import Job, LaunchTime, Opened
 from clpool.errors import DeviceError, Error
 from clpool.ipc.child import Channel, unpack
 from clpool.network.accuracy import TOLERANCE, Precision, worst_error
@@ -26,17 +27,17 @@ _POSITIONS = 5  # distinct ones; an odd count, so that no tile of a batch repeat
 _TIMING_SECONDS = 0.15
 
 
-class Trials:
+class Benchmarks:
     def __init__(self, job: Job, network: Network) -> None:
         assert job.device._address is not None
         self._runtime, self._network = Runtime(enumeration.find(job.device._address)), network
         usual: Precision = "fp16" if self._runtime.prefers_fp16 else "fp32"
         self._precision = usual if job.precision == "auto" else job.precision
-        self._compiler = Compiler(network._graph, self._runtime.traits, self._precision, job.kernels)
-        family = self._compiler.family
+        self._compiler = Compiler(network._graph, self._runtime.caps, self._precision, job.kernels)
+        target = self._compiler.target
         limits = self._compiler.batch_limits(job.max_batch or self._runtime.default_max_batch(network._graph))
-        queues = 1 if self._runtime.traits.is_cpu else self._runtime.default_queues
-        self.opened = Opened(self._runtime.tuning_key(network._graph, self._precision, family.name), limits, queues)
+        queues = 1 if self._runtime.caps.is_cpu else self._runtime.default_queues
+        self.opened = Opened(self._runtime.tuning_key(network._graph, self._precision, target.name), limits, queues)
         self._inputs = network.sample_inputs(_POSITIONS)
         self._expected = finite_reference(network, self._inputs)
 
@@ -62,7 +63,9 @@ class Trials:
         key = self.opened.key
         limit = next((limit for limit in self.opened.limits if rows <= limit), rows)
         with ExitStack() as stack:
-            (executor,) = self._checked(stack, limit, rows, tunings.shipped(key) | tunings.stored(key), profiling=True)
+            (executor,) = self._checked(
+                stack, limit, rows, database.shipped(key) | database.stored(key), profiling=True
+            )
             inputs, runs = self._batch(0, rows), list[list[float]]()
             until = time.perf_counter() + _TIMING_SECONDS
             while len(runs) < 5 or time.perf_counter() < until:
@@ -85,7 +88,7 @@ class Trials:
         ]
 
     def limits(self) -> tuple[float, float]:
-        return measure_limits(self._runtime, tensor_cores=self._compiler.family.name == "nvidia")
+        return measure_roofline(self._runtime, tensor_cores=self._compiler.target.name == "nvidia")
 
     def _batch(self, first: int, rows: int) -> list[Array]:
         """Planes of whole numbers travel as bytes, as an engine would send them."""
@@ -123,10 +126,10 @@ class Trials:
 def main(channel: Channel) -> None:
     job, (file,) = channel.receive_with_files()
     try:
-        trials = Trials(job, unpack(file))
-        channel.send(trials.opened)
+        benchmarks = Benchmarks(job, unpack(file))
+        channel.send(benchmarks.opened)
         while True:
             method, *arguments = channel.receive()
-            channel.send(getattr(trials, method)(*arguments))
+            channel.send(getattr(benchmarks, method)(*arguments))
     except Error as error:
         channel.send(error)

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from clpool.device import tunings
-from clpool.device.workbench import Workbench
+from clpool.device.tuning import database
+from clpool.device.tuning.runner import BenchmarkRunner
 from clpool.errors import DeviceError
 
 _GAIN = 0.98  # a candidate must take at most this much of the time, twice running
@@ -25,13 +25,13 @@ class Outcome:
 
 
 def tune(
-    bench: Workbench, seconds: float, fresh: bool, report: Callable[[str], None], patience: float = _BUILD_SECONDS
+    bench: BenchmarkRunner, seconds: float, fresh: bool, report: Callable[[str], None], patience: float = _BUILD_SECONDS
 ) -> list[Outcome]:
     """Tries candidates until the time is up, and stores each gain at once. `fresh` forgets earlier results."""
     deadline, key = time.monotonic() + seconds, bench.opened.key
-    found = {} if fresh else tunings.stored(key)
-    tunings.store(key, found)
-    defaults, limits, outcomes = tunings.shipped(key), bench.opened.limits, list[Outcome]()
+    found = {} if fresh else database.stored(key)
+    database.store(key, found)
+    defaults, limits, outcomes = database.shipped(key), bench.opened.limits, list[Outcome]()
 
     def search(limit: int) -> Iterator[None]:
         """Yields after each candidate."""
@@ -63,7 +63,7 @@ def tune(
                 continue
             if second.new < _GAIN * second.old:
                 found.update([candidate])
-                tunings.store(key, found)
+                database.store(key, found)
                 outcome.after *= second.new / second.old
 
     # The schedules take turns, the largest and smallest first, so that a short budget goes to the weightiest choices.

@@ -13,8 +13,8 @@ from importlib.resources import files
 from typing import Protocol, TypeVar
 
 from clpool.compiler.emit import Emitter, Pointer, c_type
+from clpool.compiler.ops import HALF, LANES, Buffer, FusedOp, Reduction, Store, ceil_div, round_up
 from clpool.compiler.plan import Work
-from clpool.compiler.steps import HALF, LANES, Buffer, Reduction, Step, Store, ceil_div, round_up
 from clpool.compiler.symbols import Index, Node, loads, variable
 from clpool.network.graph import FLOAT
 
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class Chooser(Protocol):
-    def __call__(self, subject: str, candidates: Sequence[T], /) -> T:
+    def __call__(self, tuning_key: str, candidates: Sequence[T], /) -> T:
         """The tuned candidate if there is one, and otherwise the first."""
 
 
@@ -31,17 +31,17 @@ class DoesNotFit(Exception):
 
 
 @dataclass(frozen=True)
-class Site:
+class LaunchContext:
     """Where a stage will run."""
 
-    rows: int
+    batch: int
     """The most positions that it will be given."""
     scratch: int
     """The bytes of local memory that it may use."""
     choose: Chooser
     threads: int | None = None
     """The work-group size, where it shares a launch with other stages."""
-    chained: bool = False
+    multilayer: bool = False
     """Whether one work-group does all of it."""
     resident: Collection[Buffer] = ()
     """The buffers that are in local memory."""
@@ -55,9 +55,9 @@ def kernel_text(name: str) -> str:
 
 
 @dataclass(eq=False)
-class Stage:
-    step: Step
-    site: Site
+class DeviceFunction:
+    op: FusedOp
+    context: LaunchContext
     template: str
     threads: int
     work: Work
@@ -82,7 +82,7 @@ class Stage:
     def parameter(self, buffer: Buffer) -> Pointer:
         if buffer not in self.operands:
             self.operands.append(buffer)
-        return Pointer(f"b{self.operands.index(buffer)}", "local" if buffer in self.site.resident else "global")
+        return Pointer(f"b{self.operands.index(buffer)}", "local" if buffer in self.context.resident else "global")
 
     def reader(
         self, name: str, value: Node, variables: Sequence[str], lane: tuple[str, int], width: int, fill: str = "0.0f"
@@ -92,38 +92,38 @@ class Stage:
         code = emitter.masked(emitter.vector(emitter.spread.value(value)), fill)
         self._hook(name, ["target"], ["p", *variables, "j"], [*emitter.lines, f"target = {code};"])
 
-    def finisher(self, width: int) -> None:
+    def epilogue(self, width: int) -> None:
         """Define FINISH(result, position, g, m, j), which does the step's stores for chunk j of `n`."""
-        step = self.step
-        emitter = Emitter(self.pointer, "n", step.columns, width)
-        values = [emitter.vector(emitter.spread.value(store.value)) for store in step.stores]
-        for store, value in zip(step.stores, values, strict=True):  # after all loads, so a store may be in place
-            first = _vector_start(emitter, step, store)
+        op = self.op
+        emitter = Emitter(self.pointer, "n", op.n, width)
+        values = [emitter.vector(emitter.spread.value(store.value)) for store in op.stores]
+        for store, value in zip(op.stores, values, strict=True):  # after all loads, so a store may be in place
+            first = _vector_start(emitter, op, store)
             if first is None:
                 emitter.store_lanes(store.buffer, emitter.spread.index(store.index), value)
             else:
                 emitter.store_vector(store.buffer, first, emitter.masked(value, "0.0f"))
-            self._clear_padding(store.buffer, width if first and step.columns % width else 1)
-        dtype = step.core.term.dtype if isinstance(step.core, Reduction) else FLOAT
+            self._clear_padding(store.buffer, width if first and op.n % width else 1)
+        dtype = op.anchor.term.dtype if isinstance(op.anchor, Reduction) else FLOAT
         lines = [f"const {c_type(dtype, width)} _result = (result);", *emitter.lines]
         self._hook("FINISH", ["result"], ["p", "g", "m", "j"], lines)
-        self.define(ROWS=step.rows, GROUPS=step.groups, CHUNKS=ceil_div(step.columns, width))
+        self.define(ROWS=op.m, GROUPS=op.groups, CHUNKS=ceil_div(op.n, width))
 
     def keep_constants(self, at: str, room: int) -> None:
         """Have FINISH read its small constants from scratch, and define KEEP_CONSTANTS, which copies them there."""
         copies, used = [], 0
-        for buffer in dict.fromkeys(load.args[0] for load in loads(*(store.value for store in self.step.stores))):
+        for buffer in dict.fromkeys(load.args[0] for load in loads(*(store.value for store in self.op.stores))):
             if buffer.role == "constant" and used + (size := round_up(buffer.bytes, 32)) <= room:
                 copies.append(f"KEEP({at} + {used}, {self.parameter(buffer).name}, {size})")
                 kept = f"(({pointer_type(buffer, 'local', False)})(scratch + {at} + {used}))"
                 self._kept[buffer], used = Pointer(kept, "local"), used + size
         self.define(KEEP_CONSTANTS=" ".join(copies))
 
-    def function(self, name: str) -> str:
+    def text(self, name: str) -> str:
         parameters = []
         for buffer in self.operands:
             pointer = self.parameter(buffer)
-            parameters.append(f"{pointer_type(buffer, pointer.space, buffer in self.step.writes())}{pointer.name}")
+            parameters.append(f"{pointer_type(buffer, pointer.space, buffer in self.op.writes())}{pointer.name}")
             parameters += [f"const int {pointer.name}_bytes"] * buffer.typed_at_run_time
         parameters += ["local char *scratch", "const int rows", "const int group", "const int groups"]
         lines = [f"#define {macro} {value}" for macro, value in self._macros.items()]
@@ -152,21 +152,21 @@ def pointer_type(buffer: Buffer, space: str, written: bool) -> str:
     return f"{space} {'' if written else 'const '}{'uchar' if buffer.typed_at_run_time else c_type(buffer.dtype)} *"
 
 
-def widest_store(step: Step, limit: int) -> int:
+def widest_store(op: FusedOp, limit: int) -> int:
     """The widest vector, up to `limit`, that one of the step's stores can write."""
     for width in (16, 8, 4, 2):
-        if width <= limit and width < 2 * step.columns:
-            emitter = Emitter(lambda _: Pointer("", ""), "n", step.columns, width)
-            if any(_vector_start(emitter, step, store) for store in step.stores):
+        if width <= limit and width < 2 * op.n:
+            emitter = Emitter(lambda _: Pointer("", ""), "n", op.n, width)
+            if any(_vector_start(emitter, op, store) for store in op.stores):
                 return width
     return 1
 
 
-def _vector_start(emitter: Emitter, step: Step, store: Store) -> Index | None:
+def _vector_start(emitter: Emitter, op: FusedOp, store: Store) -> Index | None:
     """Where a store can write whole vectors. Lanes past the extent must then fall on the row's own padding."""
     buffer = store.buffer
-    row = store.index - variable("n", step.columns)
-    spare = buffer.extent == step.columns and row.alignment % buffer.pitch == 0
-    if emitter.width == 1 or (step.columns % emitter.width and not spare):
+    row = store.index - variable("n", op.n)
+    spare = buffer.extent == op.n and row.alignment % buffer.pitch == 0
+    if emitter.width == 1 or (op.n % emitter.width and not spare):
         return None
     return emitter.start(buffer, emitter.spread.index(store.index))

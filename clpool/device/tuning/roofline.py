@@ -5,21 +5,21 @@ import time
 import numpy as np
 import pyopencl as cl
 
-from clpool.compiler.families.nvidia import wgmma_macros
-from clpool.compiler.stage import kernel_text
+from clpool.compiler.function import kernel_text
+from clpool.compiler.targets.nvidia.target import wgmma_macros
 from clpool.device.runtime import Runtime
 
 _SECONDS = 0.3  # long enough for a GPU to settle at its power limit
 
 
-def measure_limits(runtime: Runtime, *, tensor_cores: bool) -> tuple[float, float]:
+def measure_roofline(runtime: Runtime, *, tensor_cores: bool) -> tuple[float, float]:
     """Floating-point operations a second, and bytes read plus bytes written a second."""
-    traits, queue = runtime.traits, cl.CommandQueue(runtime.context)
+    caps, queue = runtime.caps, cl.CommandQueue(runtime.context)
     size = min(256 << 20, 1 << runtime.device.max_mem_alloc_size.bit_length() - 2)
     noise = np.resize(np.random.default_rng(0).random(1 << 16, np.float32), size // 4)
     source = cl.Buffer(runtime.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=noise)
     target = cl.Buffer(runtime.context, cl.mem_flags.READ_WRITE, size)
-    threads = 1 if traits.is_cpu else min(256, 1 << traits.max_threads.bit_length() - 1)
+    threads = 1 if caps.is_cpu else min(256, 1 << caps.max_threads.bit_length() - 1)
 
     def runs_a_second(items: int, headers: list[str], **macros: object) -> float:
         lines = [f"#define {name} {value}" for name, value in {"THREADS": threads, **macros}.items()]
@@ -35,14 +35,14 @@ def measure_limits(runtime: Runtime, *, tensor_cores: bool) -> tuple[float, floa
             runs += 4
         return runs / (time.perf_counter() - started)
 
-    items, rounds = 16 * traits.compute_units * threads, 1 << 14 if traits.is_cpu else 1 << 11
+    items, rounds = 16 * caps.compute_units * threads, 1 << 14 if caps.is_cpu else 1 << 11
     if tensor_cores:
-        macros = wgmma_macros(128) if traits.wgmma else {}
+        macros = wgmma_macros(128) if caps.wgmma else {}
         flops = (
             2 * 16 * 128 * 16 / 32 * runs_a_second(items, ["nvidia/ptx.cl"], TENSOR_CORES=1, ROUNDS=rounds, **macros)
         )
     else:
-        width = max(4, min(16, traits.vector_width)) if traits.is_cpu else 4
+        width = max(4, min(16, caps.vector_width)) if caps.is_cpu else 4
         flops = 2 * 12 * width * runs_a_second(items, [], vector=f"float{width}", ROUNDS=rounds)
-    span = 1 << 12 if traits.is_cpu else 1
+    span = 1 << 12 if caps.is_cpu else 1
     return flops * items * rounds, 2 * size * runs_a_second(size // 16 // span, [], COPY=1, ROUNDS=span)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clpool.compiler.families.base import packed, pad_to
-from clpool.compiler.families.tiles import Layer, in_runs, waves
-from clpool.compiler.steps import HALF, Buffer, Product, ceil_div, round_up
+from clpool.compiler.ops import HALF, Buffer, Gemm, ceil_div, round_up
+from clpool.compiler.targets.base import packed, pad_to
+from clpool.compiler.targets.nvidia.tiles import Layer, in_runs, waves
 from clpool.network.graph import Array
 
 ZEROS = 640
@@ -83,7 +83,7 @@ def pairings(layer: Layer, room: int) -> list[Pairing]:
     return found
 
 
-def paired_weights(core: Product, layer: Layer, columns: int) -> Buffer:
+def paired_weights(anchor: Gemm, layer: Layer, columns: int) -> Buffer:
     depth, all_columns = 16 * layer.sixteens, round_up(layer.columns, columns)
 
     def pack(weights: Array) -> Array:
@@ -94,4 +94,4 @@ def paired_weights(core: Product, layer: Layer, columns: int) -> Buffer:
         tiled = slices.reshape(2, 2, 3, -1, 16, all_columns // columns, columns).transpose(5, 0, 3, 2, 1, 4, 6)
         return in_runs(tiled, 6)
 
-    return packed(core, ("pairs", columns), 12 * depth * all_columns, HALF, pack)
+    return packed(anchor, ("pairs", columns), 12 * depth * all_columns, HALF, pack)

@@ -6,8 +6,8 @@ import pytest
 
 import clpool
 from clpool.compiler.compile import Compiler
-from clpool.compiler.families.pairs import Pairing, pairings
-from clpool.compiler.families.tiles import Layer
+from clpool.compiler.targets.nvidia.tiles import Layer
+from clpool.compiler.targets.nvidia.winograd import Pairing, pairings
 from clpool.network import layers
 from clpool.network.windows import Window
 from tests.compiler.test_plans import HOPPER, launches
@@ -65,7 +65,7 @@ def test_a_buffer_holds_every_line_that_a_tile_reads(width):
 )
 def test_every_pairing_on_tensor_cores(monkeypatch, board, depth, columns):
     target = Target("gpu", "nvidia")
-    if not (traits := runtime_for(target).traits).wgmma:
+    if not (caps := runtime_for(target).caps).wgmma:
         pytest.skip("needs a Hopper GPU")
     monkeypatch.setattr(Pairing, "cycles", lambda *_: 0)
     s = Sheet()
@@ -74,7 +74,7 @@ def test_every_pairing_on_tensor_cores(monkeypatch, board, depth, columns):
     s["y"] = s.conv(layers.apply("relu", layers.add(s.conv(x, columns), skip)), 16, (1, 1))
     net, inputs = s.network(), s.draw(1 + 2000 // (board[0] * board[1]))
     expected = net.reference(inputs)
-    choices = Compiler(net._graph, traits, "fp16").plan([256], {}).choices
+    choices = Compiler(net._graph, caps, "fp16").plan([256], {}).choices
     tunings = [{subject: name} for subject, names in choices.items() for name in names if "pairs" in name]
     assert tunings
     for tuning in tunings:

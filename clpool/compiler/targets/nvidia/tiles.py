@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clpool.compiler.steps import ceil_div, round_up
+from clpool.compiler.ops import ceil_div, round_up
 from clpool.network.graph import Array
 from clpool.network.windows import Pair, Window
 

@@ -78,7 +78,7 @@ class Reduction:
 
     kind: Literal["sum", "prod", "max", "min"]
     count: int
-    depth: int
+    k: int
     term: Node
 
     @property
@@ -102,14 +102,14 @@ class Geometry:
 
 
 @dataclass(frozen=True, eq=False)
-class Product:
+class Gemm:
     """RESULT sums left(g, m, t, k) * right(g, t, k, n) over the taps `t` and the depth `k`.
 
     `right` is an expression, or weights of shape (groups, taps, depth, columns) that each family packs its own way.
     """
 
     taps: int
-    depth: int
+    k: int
     left: Node
     right: Node | Array
     geometry: Geometry | None = None
@@ -156,7 +156,7 @@ class FusedAttention:
     """
 
     keys: int
-    depth: int
+    k: int
     scale: float
     query: Node
     key: Node
@@ -168,15 +168,15 @@ class FusedAttention:
         return self.query, self.key, self.value, self.bias
 
 
-Core = Reduction | Product | WinogradInput | WinogradOutput | FusedAttention
+Anchor = Reduction | Gemm | WinogradInput | WinogradOutput | FusedAttention
 
 
 @dataclass(eq=False)
-class Step:
+class FusedOp:
     label: str
-    rows: int
-    columns: int
-    core: Core | None = None
+    m: int
+    n: int
+    anchor: Anchor | None = None
     groups: int = 1
     flops: int = 0
     """For one position, as the direct method would count them."""
@@ -185,12 +185,14 @@ class Step:
     @property
     def work(self) -> int:
         """Elements that one position's share reads, roughly."""
-        terms = self.core.count * self.core.depth if isinstance(self.core, Reduction) else 1
-        return self.groups * self.rows * self.columns * terms
+        terms = self.anchor.count * self.anchor.k if isinstance(self.anchor, Reduction) else 1
+        return self.groups * self.m * self.n * terms
 
     def reads(self) -> list[Buffer]:
-        values = [*(self.core.values if self.core else ()), *(store.value for store in self.stores)]
+        values = [*(self.anchor.values if self.anchor else ()), *(store.value for store in self.stores)]
         return list(dict.fromkeys(load.args[0] for load in loads(*values)))
 
     def writes(self) -> list[Buffer]:
-        return [self.core.target] if isinstance(self.core, WinogradInput) else [store.buffer for store in self.stores]
+        return (
+            [self.anchor.target] if isinstance(self.anchor, WinogradInput) else [store.buffer for store in self.stores]
+        )

@@ -1,0 +1,1 @@
+"""Work-groups of one item, explicit vectors and register tiles, for CPU runtimes."""

@@ -1,0 +1,159 @@
+"""Work-groups of one item, explicit vectors and register tiles, for CPU runtimes."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from clpool.compiler import winograd
+from clpool.compiler.function import DeviceFunction, LaunchContext
+from clpool.compiler.ops import FusedOp, Gemm, ceil_div, round_up
+from clpool.compiler.plan import DeviceCaps, Work
+from clpool.compiler.symbols import Node, flatten, variable
+from clpool.compiler.targets.base import LaunchStrategy, Target, packed, pad_to, shares_right, tuning_key
+from clpool.compiler.targets.portable.target import Portable
+from clpool.network.graph import FLOAT, Array, DType
+
+_LAUNCH_FLOPS = 12_000_000  # a layer with less work than this gains less from more cores than a launch costs
+_CACHED_WEIGHTS = 24 << 20  # bytes that every core may stream through again and again, from the shared cache
+
+
+class Block(NamedTuple):
+    """`rows` of the left matrix are gathered at a time, and multiplied `held` at a time."""
+
+    rows: int
+    held: int
+
+    def __str__(self) -> str:
+        return f"{self.rows} rows by {self.held}"
+
+
+class Cpu(Target):
+    name = "cpu"
+    threads = 1
+    span = 2048
+
+    def __init__(self, caps: DeviceCaps, real: DType) -> None:
+        super().__init__(caps, real)
+        self.width = max(4, min(16, caps.vector_width))
+        self._registers = 16 if self.width == 8 else 32  # AVX2 has 16; AVX-512 and NEON have 32
+
+    def batch_limits(self, ops: Sequence[FusedOp], max_batch: int) -> list[int]:
+        cores = self.caps.compute_units
+        return [limit for limit in dict.fromkeys((1, max(1, cores // 2))) if limit < max_batch] + [max_batch]
+
+    def strategies(self, ops: Sequence[FusedOp], limit: int) -> Sequence[LaunchStrategy]:
+        cores, local = self.caps.compute_units, self.caps.local_bytes // 2
+        products = [(op, op.anchor) for op in ops if isinstance(op.anchor, Gemm)]
+        weights = sum(4 * (36 if self._transforms(s) else c.taps) * c.k * s.n for s, c in products)
+        heaviest = max((op for op, _ in products), key=lambda op: op.flops, default=None)
+        # A work-group needs about 16 rows or patches to hide the time that the weights take to arrive.
+        units = 16 if heaviest is None else heaviest.m // (16 if self._transforms(heaviest) else 1)
+        best = min(4, ceil_div(16, max(1, units)))
+        counts = dict.fromkeys((best, 1, 2, 4, 8))
+        whole = [LaunchStrategy(1, positions, True, local) for positions in counts]
+        layered = [LaunchStrategy(1, 1, False, local)]
+        light = sum(op.flops for op in ops) < _LAUNCH_FLOPS * len(products)
+        return whole + layered if weights <= _CACHED_WEIGHTS and (2 * limit > cores or light) else layered + whole
+
+    def joins(self, op: FusedOp, strategy: LaunchStrategy, limit: int) -> bool:
+        if isinstance(op.anchor, Gemm):
+            return strategy.gemms and self._row_bytes(op, op.anchor) * 2 <= self.caps.local_bytes // 2
+        return strategy.gemms or limit >= self.caps.compute_units or op.work <= 1 << 17
+
+    def heavy_function(self, op: FusedOp, context: LaunchContext) -> DeviceFunction:
+        anchor = op.anchor
+        assert isinstance(anchor, Gemm)
+        if self._row_bytes(op, anchor) * 2 > context.scratch:
+            return Portable(self.caps, self.real).heavy_function(op, context)
+        geometry = anchor.geometry if self._transforms(op) else None
+        units = winograd.patches(geometry.places) if geometry else op.m
+        vectors = self._vectors(op)
+        blocks = ceil_div(op.n, vectors * self.width)
+        block = self._block(op, anchor, context, units, vectors)
+        stride = units if shares_right(anchor) else round_up(units, block.rows)
+        tiles = ceil_div(context.batch * stride, block.rows) * op.groups
+        parts = 1 if context.multilayer else min(blocks, ceil_div(self.caps.compute_units, tiles))
+        template = "cpu/winograd.cl" if geometry else "cpu/product.cl"
+        function = DeviceFunction(op, context, template, 1, Work(stride, block.rows, op.groups * parts))
+        function.headers = ("cpu/multiply.cl", "winograd.cl")
+        function.scratch = block.rows * self._row_bytes(op, anchor) + 72 * 64
+        if geometry:
+            element = winograd.patch_element(geometry, variable("k", anchor.k))
+            function.reader("ELEMENT", element, "yx", ("k", anchor.k), self.width)
+            function.saving = winograd.saving(op)
+            function.define(**winograd.patch_counts(geometry.places))
+        else:
+            function.reader("LEFT", anchor.left, "gmt", ("k", anchor.k), self.width)
+        right, columns = self._right(op, anchor, vectors * self.width)
+        function.reader("RIGHT", right, "gtd", ("n", columns), self.width)
+        function.epilogue(self.width)
+        function.define(
+            vector=f"float{self.width}",
+            LANES=self.width,
+            STRIDE=stride,
+            TAPS=anchor.taps,
+            DEPTH=anchor.k,
+            BLOCK=block.rows,
+            HELD=block.held,
+            VECTORS=vectors,
+            PARTS=parts,
+            RIGHT_CHUNKS=ceil_div(columns, self.width),
+        )
+        return function
+
+    def _transforms(self, op: FusedOp) -> bool:
+        """Whether the step is done by Winograd's method: its transforms must be paid for by the products saved."""
+        anchor = op.anchor
+        if not isinstance(anchor, Gemm) or (saving := winograd.saving(op)) < 1.5 or anchor.k > 768:
+            return False
+        return 1 / saving + 8 / anchor.k + 8 / op.n < 1.1
+
+    def _vectors(self, op: FusedOp) -> int:
+        """Vectors across one register tile."""
+        chunks = ceil_div(op.n, self.width)
+        options = (4, 3, 2, 5, 1) if self._registers == 32 else (2, 3, 1)
+        return min(options, key=lambda count: round_up(chunks, count) * (1.5 if count == 1 else 1))
+
+    def _row_bytes(self, op: FusedOp, anchor: Gemm) -> int:
+        depth = round_up(anchor.k, self.width)
+        if self._transforms(op):
+            return 4 * 36 * (depth + self._vectors(op) * self.width)
+        return 4 * anchor.taps * depth
+
+    def _block(self, op: FusedOp, anchor: Gemm, context: LaunchContext, units: int, vectors: int) -> Block:
+        total = units * (context.batch if shares_right(anchor) else 1)
+        cores = 1 if context.multilayer else self.caps.compute_units
+        room = (context.scratch - 72 * 64) // self._row_bytes(op, anchor)
+        most_held = min(12, (self._registers - vectors - 1) // vectors)
+
+        def cost(block: Block) -> float:
+            # Rows on the busiest core, times a penalty for few accumulators and one for rereading the weights.
+            full, rest = divmod(total, block.rows)
+            sizes = [block.rows] * full + [round_up(rest, block.held)] * (rest > 0)
+            busiest = sum(sizes[:: max(1, cores // op.groups)])
+            reread = 4 * len(sizes) / sum(sizes)
+            return busiest * (1 + 2 / (block.held * vectors) + max(0, 8 / (block.held * vectors) - 1) + reread)
+
+        options = [
+            Block(held * times, held)
+            for held in range(1, most_held + 1)
+            for times in range(1, 32 // held + 1)
+            if held * times <= room and held * (times - 1) < total
+        ]
+        return context.choose(tuning_key(op), sorted(options, key=cost)[:6])
+
+    def _right(self, op: FusedOp, anchor: Gemm, panel: int) -> tuple[Node, int]:
+        """Weights lie in the order that they are read: by panel of columns, then by tap and depth."""
+        if isinstance(anchor.right, Node):
+            return anchor.right, op.n
+        transforms, columns = self._transforms(op), round_up(op.n, panel)
+        shape = (op.groups, columns // panel, 36 if transforms else anchor.taps, anchor.k, panel)
+
+        def pack(weights: Array) -> Array:
+            weights = pad_to(weights, columns)
+            weights = winograd.transform_weights(weights)[None] if transforms else weights
+            return weights.reshape(*weights.shape[:3], -1, panel).transpose(0, 3, 1, 2, 4)
+
+        block, inside = divmod(variable("n", columns), panel)
+        at = [variable("g", op.groups), block, variable("t", shape[2]), variable("d", anchor.k), inside]
+        return packed(anchor, "panels", math.prod(shape), FLOAT, pack).load(flatten(at, shape)), columns

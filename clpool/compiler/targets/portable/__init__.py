@@ -1,0 +1,1 @@
+"""Tiled OpenCL C 1.2, for any GPU."""

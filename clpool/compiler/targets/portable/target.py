@@ -1,0 +1,132 @@
+"""Tiled OpenCL C 1.2, for any GPU."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from clpool.compiler import winograd
+from clpool.compiler.function import DeviceFunction, LaunchContext
+from clpool.compiler.ops import FusedOp, Gemm, Reduction, WinogradInput, WinogradOutput, ceil_div, round_up
+from clpool.compiler.plan import DeviceCaps, Work
+from clpool.compiler.symbols import Node, flatten, variable
+from clpool.compiler.targets.base import LaunchStrategy, Target, packed, pad_to, shares_right, tuning_key
+from clpool.network.graph import FLOAT, DType
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    own_rows: int
+    own_columns: int
+
+    @property
+    def threads(self) -> int:
+        return self.rows * self.columns // (self.own_rows * self.own_columns)
+
+    @property
+    def scratch(self) -> int:
+        return 4 * self.depth * (self.rows + 4 + self.columns)
+
+    def __str__(self) -> str:
+        return "{}x{}x{} by {}x{}".format(*self)
+
+
+_TILES = [
+    Tile(64, 128, 16, 8, 8),
+    Tile(128, 64, 16, 8, 8),
+    Tile(64, 128, 8, 8, 8),
+    Tile(128, 128, 8, 8, 8),
+    Tile(64, 96, 16, 4, 12),
+    Tile(64, 64, 16, 8, 4),
+    Tile(64, 64, 16, 4, 4),
+    Tile(128, 32, 16, 8, 4),
+    Tile(64, 32, 32, 4, 4),
+    Tile(32, 64, 32, 4, 4),
+    Tile(32, 32, 32, 4, 4),
+    Tile(128, 8, 16, 4, 4),
+]
+
+
+class Portable(Target):
+    name = "portable"
+    width = 4
+
+    def __init__(self, caps: DeviceCaps, real: DType) -> None:
+        super().__init__(caps, real)
+        self.threads = min(256, 1 << caps.max_threads.bit_length() - 1)
+        self.span = 2 * self.threads
+
+    def batch_limits(self, ops: Sequence[FusedOp], max_batch: int) -> list[int]:
+        return [limit for limit in (4, 32) if 2 * limit <= max_batch] + [max_batch]
+
+    def strategies(self, ops: Sequence[FusedOp], limit: int) -> Sequence[LaunchStrategy]:
+        return [LaunchStrategy(threads, 1, False, 8 << 10) for threads in (self.threads, self.threads // 2) if threads]
+
+    def joins(self, op: FusedOp, strategy: LaunchStrategy, limit: int) -> bool:
+        """One work-group to a position is too few for a large step, unless the batch brings many."""
+        most = 1 << 18 if limit >= self.caps.compute_units else 1 << 16
+        return isinstance(op.anchor, Reduction | None) and op.work <= most
+
+    def splits_winograd(self, op: FusedOp) -> bool:
+        return isinstance(op.anchor, Gemm) and winograd.saving(op) > 2 and min(op.anchor.k, op.n) >= 96
+
+    def heavy_function(self, op: FusedOp, context: LaunchContext) -> DeviceFunction:
+        if isinstance(op.anchor, Gemm):
+            return self._gemm(op, op.anchor, context)
+        assert isinstance(op.anchor, WinogradInput | WinogradOutput)
+        return self._transform(op, op.anchor, context)
+
+    def _gemm(self, op: FusedOp, anchor: Gemm, context: LaunchContext) -> DeviceFunction:
+        def work(tile: Tile) -> Work:
+            stride = op.m if shares_right(anchor) else round_up(op.m, tile.rows)
+            return Work(stride, tile.rows, op.groups * ceil_div(op.n, tile.columns))
+
+        def cost(tile: Tile) -> float:
+            # A compute unit runs about 256 work-items at full speed; fewer take as long as that many.
+            load = max(256, ceil_div(work(tile).groups(context.batch), self.caps.compute_units) * tile.threads)
+            own = tile.own_rows * tile.own_columns + 2 * (tile.own_rows + tile.own_columns)
+            fetch = 24 * (tile.rows + tile.columns) / tile.threads
+            return load * (own + fetch + 64 / tile.depth) * round_up(anchor.k, tile.depth)
+
+        fitting = [t for t in _TILES if t.threads <= self.caps.max_threads and t.scratch <= context.scratch]
+        fitting = [tile for tile in fitting if context.threads in (None, tile.threads)]
+        tile = context.choose(tuning_key(op), sorted(fitting, key=cost)[:6])
+        function = DeviceFunction(op, context, "portable/product.cl", tile.threads, work(tile), tile.scratch)
+        function.saving = op.flops / (2 * op.groups * op.m * op.n * anchor.taps * anchor.k)
+        function.reader("LEFT", anchor.left, "gmt", ("k", anchor.k), 4)
+        function.reader("RIGHT", self._right(op, anchor), "gtd", ("n", op.n), 4)
+        function.epilogue(4)
+        function.define(
+            STRIDE=work(tile).units,
+            TAPS=anchor.taps,
+            DEPTH=anchor.k,
+            TILE_ROWS=tile.rows,
+            TILE_COLUMNS=tile.columns,
+            TILE_DEPTH=tile.depth,
+            OWN_ROWS=tile.own_rows,
+            OWN_COLUMNS=tile.own_columns,
+        )
+        return function
+
+    def _right(self, op: FusedOp, anchor: Gemm) -> Node:
+        if isinstance(anchor.right, Node):
+            return anchor.right
+        shape = (op.groups, anchor.taps, anchor.k, round_up(op.n, 4))
+        dtype = FLOAT if anchor.wide else self.real
+        weights = packed(anchor, "rows", math.prod(shape), dtype, lambda right: pad_to(right, shape[-1]))
+        return weights.load(flatten(list(map(variable, "gtdn", (*shape[:3], op.n))), shape))
+
+    def _transform(self, op: FusedOp, anchor: WinogradInput | WinogradOutput, context: LaunchContext) -> DeviceFunction:
+        threads, chunks = min(128, self.threads), ceil_div(op.n, 2)
+        inward = isinstance(anchor, WinogradInput)
+        template = "portable/winograd_in.cl" if inward else "portable/winograd_out.cl"
+        work = Work(winograd.patches(anchor.shape) * chunks, threads)
+        function = DeviceFunction(op, context, template, threads, work, headers=("winograd.cl",))
+        function.reader("ELEMENT", anchor.element, "yx" if inward else ["e", "patch"], ("n", op.n), 2)
+        function.define(**winograd.patch_counts(anchor.shape))
+        if isinstance(anchor, WinogradInput):
+            function.define(CHUNKS=chunks, TARGET=function.pointer(anchor.target).name, PITCH=anchor.target.pitch)
+        else:
+            function.epilogue(2)
+        return function

@@ -1,0 +1,1 @@
+"""The tuner, the profiler, and the database of tuned choices."""
