@@ -8,7 +8,7 @@ import lc0
 import numpy as np
 import pytest
 
-from clpool.formats import lc0_policy
+from clpool.formats.lc0 import policy as lc0_policy
 from tests.engines.scripts import ENGINES
 from tests.serve.servers import ServerThread
 from tests.shared import SHARED, network_path

@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 
-from clpool.formats.lc0_policy import moves
+from clpool.formats.lc0.policy import moves
 from tests.formats.plain import ACTIVATIONS, channels, convolve, softmax
 
 MAGIC = b"\x0d\xc0\x01\0\0"

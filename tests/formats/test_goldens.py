@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from clpool.formats import load, load_bytes
-from clpool.formats.lc0_policy import moves
+from clpool.formats.lc0.policy import moves
 from clpool.network.accuracy import worst_error
 from tests.formats.lc0_file import MAGIC, encode
 from tests.formats.plain import assert_close
@@ -14,6 +14,7 @@ from tests.shared import golden, network_path
 
 KATAGO = ["g170-b6c96-s175395328-d26788732.bin.gz", "b7c96h3tfrs-test5-cnorm.bin.gz", "random-b3c48nbt-v14.txt.gz"]
 LC0 = ["maia-1500.pb.gz", "meangirl-8.pb.gz", *(f"lc0-random-{x}.pb.gz" for x in ("classical", "mlh", "attention"))]
+LC0 += ["lc0-random-t1.pb.gz", "lc0-random-bt4.pb.gz"]
 
 
 def some_rows(arrays, rows):

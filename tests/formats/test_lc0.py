@@ -3,7 +3,8 @@ import onnx
 import pytest
 
 from clpool.errors import NetworkError
-from clpool.formats import lc0_policy, load_bytes
+from clpool.formats import load_bytes
+from clpool.formats.lc0 import policy as lc0_policy
 from tests.formats.lc0_file import MAGIC, Lc0File, encode
 from tests.formats.plain import assert_close
 
@@ -71,11 +72,6 @@ def test_every_move_has_its_own_place():
 @pytest.mark.parametrize(
     ("part", "change", "message"),
     [
-        ("format", {3: 6}, "lc0 leela2onnx --input="),
-        ("format", {3: 7}, "leela2onnx"),
-        ("format", {3: 134}, "leela2onnx"),
-        ("weights", {27: [{}]}, "leela2onnx"),
-        ("weights", {21: [{}]}, "leela2onnx"),
         ("format", {3: 8}, "unknown network structure 8"),
         ("format", {4: 4}, "unknown policy format 4"),
         ("format", {5: 3}, "unknown value format 3"),

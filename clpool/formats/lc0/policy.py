@@ -49,7 +49,7 @@ def convolution_indices() -> Array:
 
 
 def attention_indices() -> tuple[Array, Array]:
-    """Each move's place in a flattened (source, target) matrix, and each promotion's in one of (piece, file)."""
+    """Each move's place in a flattened (source, target) matrix, and each promotion's in one of (file, piece)."""
     squares = [64 * move.source + move.target for move in moves()]
-    promotions = [8 * "qrb".index(move.promotion) + move.target % 8 for move in moves() if move.promotion]
+    promotions = [3 * (move.target % 8) + "qrb".index(move.promotion) for move in moves() if move.promotion]
     return np.array(squares), np.array(promotions)

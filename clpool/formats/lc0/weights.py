@@ -9,6 +9,7 @@ from clpool.formats.protobuf import Message
 from clpool.formats.weights import check_count, check_variance, within
 from clpool.network import layers
 from clpool.network.graph import FLOAT, Array, Tensor, check_shape, constant
+from clpool.network.reductions import Normalize
 
 _EPSILON = 1e-5
 
@@ -27,34 +28,47 @@ def convolution(name: str, x: Tensor, block: Message, size: int, outputs: int | 
     def vector(part: str, field: int) -> Tensor:
         return matrix(f"{name}.{part}", block.message(field), y.shape[0])
 
-    def present(field: int) -> bool:
-        return bool(block.message(field).data(_DATA))
-
-    if present(_BIASES):
+    if has_weights(block, _BIASES):
         y = layers.add(y, layers.per_channel(vector("bias", _BIASES), y))
-    if not present(_MEANS):
+    if not has_weights(block, _MEANS):
         return y
     mean, variance = vector("mean", _MEANS), check_variance(vector("variance", _VARIANCES), _EPSILON)
-    scale, shift = (vector("scale", _SCALES), vector("shift", _SHIFTS)) if present(_SHIFTS) else (None, None)
+    scale, shift = (vector("scale", _SCALES), vector("shift", _SHIFTS)) if has_weights(block, _SHIFTS) else (None, None)
     return layers.batch_norm(y, mean, variance, scale, shift, _EPSILON)
 
 
 def dense(name: str, x: Tensor, parent: Message, field: int, outputs: int | None = None) -> Tensor:
-    """Of a vector, or of the channels at each square. The bias is the field after the weights."""
-    weights = matrix(f"{name}.weight", parent.message(field), outputs, x.shape[0])
-    bias = matrix(f"{name}.bias", parent.message(field + 1), weights.shape[0])
-    if x.rank == 1:
-        return layers.dense(x, weights, bias)
-    return layers.conv(x, layers.reshape(weights, *weights.shape, 1, 1), bias)
+    """Along the last axis. The bias is the field after the weights."""
+    weights = matrix(f"{name}.weight", parent.message(field), outputs, x.shape[-1])
+    return layers.dense(x, weights, matrix(f"{name}.bias", parent.message(field + 1), weights.shape[0]))
 
 
-def matrix(name: str, layer: Message, rows: int | None, *row: int) -> Tensor:
-    """A weight of shape (rows, *row). Without `rows`, it has as many as the data fills."""
+def layer_norm(name: str, x: Tensor, parent: Message, field: int, epsilon: float) -> Tensor:
+    """Along the last axis. The shifts are the field after the scales."""
+    scale = matrix(f"{name}.scale", parent.message(field), x.shape[-1])
+    shift = matrix(f"{name}.shift", parent.message(field + 1), x.shape[-1])
+    return layers.add(layers.mul(Normalize((x.rank - 1,), epsilon, center=True)(x), scale), shift)
+
+
+def activate(x: Tensor, activation: str) -> Tensor:
+    if activation == "squared_relu":
+        positive = layers.activation(x, "relu")
+        return layers.mul(positive, positive)
+    return layers.activation(x, activation)
+
+
+def has_weights(parent: Message, field: int) -> bool:
+    return bool(parent.message(field).data(_DATA))
+
+
+def matrix(name: str, layer: Message, *shape: int | None) -> Tensor:
+    """A weight of this shape. One extent may be None, and is then as long as the data makes it."""
     with within(name):
         values = _decode(layer)
-        rows = rows or max(1, round(values.size / math.prod(row)))
-        check_count("numbers", values.size, rows * math.prod(row))
-    return constant(values.reshape(rows, *row), name)
+        missing = max(1, round(values.size / math.prod(filter(None, shape))))
+        extents = [extent or missing for extent in shape]
+        check_count("numbers", values.size, math.prod(extents))
+    return constant(values.reshape(extents), name)
 
 
 def _decode(layer: Message) -> Array:
