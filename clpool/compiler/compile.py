@@ -24,10 +24,15 @@ T = TypeVar("T")
 
 
 class Compiler:
-    """Lowers a graph once; plans for any batch limits and tuning then share the lowering and the packed weights."""
+    """Lowers a graph once; plans for any batch limits and tuning then share the lowering and the packed weights.
 
-    def __init__(self, graph: Graph, caps: DeviceCaps, precision: Precision, kernels: str = "auto") -> None:
-        self.target = choose_target(caps, precision, kernels)
+    With `quick`, plans are slower but build sooner: each fused op is one small program, for every batch size.
+    """
+
+    def __init__(
+        self, graph: Graph, caps: DeviceCaps, precision: Precision, kernels: str = "auto", *, quick: bool = False
+    ) -> None:
+        self.target = choose_target(caps, precision, kernels, quick)
         with np.errstate(over="ignore"):  # a weight too large for fp16 shows in the accuracy check
             self._lowered = lower(graph, self.target)
         self._offsets: dict[Buffer, int] = {}
@@ -35,7 +40,7 @@ class Compiler:
         self._weight_bytes = 0
 
     def batch_limits(self, max_batch: int) -> list[int]:
-        return self.target.batch_limits(self._lowered.ops, max_batch)
+        return [max_batch] if self.target.quick else self.target.batch_limits(self._lowered.ops, max_batch)
 
     def plan(self, limits: Sequence[int], tuning: Mapping[str, str]) -> Plan:
         """A schedule for each of the ascending batch limits. A later plan's weights extend an earlier one's."""

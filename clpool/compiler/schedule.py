@@ -42,6 +42,8 @@ class Kernel:
 
 
 def schedule(ops: Sequence[FusedOp], target: Target, limit: int, choose: Chooser) -> list[Kernel]:
+    if target.quick:
+        return [Kernel([target.function(op, LaunchContext(limit, target.caps.local_bytes, choose))]) for op in ops]
     reads = {op: op.reads() for op in ops}
     ((weightiest, _),) = flops_by_key(ops).most_common(1)
     options = target.strategies(ops, limit)

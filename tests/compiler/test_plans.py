@@ -75,6 +75,18 @@ def test_layers_share_kernels_though_a_later_schedule_packs_their_weights_anew()
     assert kernels(3) == kernels(1)
 
 
+@pytest.mark.parametrize("caps", [HOPPER, PLAIN_GPU, CPU])
+def test_a_quick_plan_has_one_schedule_and_a_program_for_each_shape_of_layer(caps):
+    def quick(blocks):
+        compiler = Compiler(clpool.load(f"builtin:go-{blocks}x96")._graph, caps, "fp16", quick=True)
+        (schedule,) = compiler.plan(compiler.batch_limits(256), {}).schedules
+        return schedule.launches
+
+    deep, shallow = quick(5), quick(2)
+    assert len(deep) - len(shallow) == 2 * 3
+    assert {launch.source for launch in deep} == {launch.source for launch in shallow}
+
+
 def test_buffers_are_reused_whatever_the_depth():
     deep, shallow = (plan_of(clpool.load(f"builtin:go-{n}x32"), PLAIN_GPU, 64) for n in (9, 2))
     assert deep.buffer_bytes == shallow.buffer_bytes

@@ -11,7 +11,7 @@ from clpool.network.accuracy import Precision
 from clpool.network.graph import FLOAT
 
 
-def choose_target(caps: DeviceCaps, precision: Precision, wanted: str) -> Target:
+def choose_target(caps: DeviceCaps, precision: Precision, wanted: str, quick: bool) -> Target:
     """The family that was asked for or, for "auto", the best one that the device can run."""
     usable: dict[str, type[Target]] = {}
     if caps.mma and precision == "fp16":
@@ -21,4 +21,4 @@ def choose_target(caps: DeviceCaps, precision: Precision, wanted: str) -> Target
     usable["portable"] = Portable
     if wanted != "auto" and wanted not in usable:
         raise DeviceError(f"kernels={wanted!r} cannot run on this device in {precision}; it has {', '.join(usable)}")
-    return usable.get(wanted, next(iter(usable.values())))(caps, HALF if precision == "fp16" else FLOAT)
+    return usable.get(wanted, next(iter(usable.values())))(caps, HALF if precision == "fp16" else FLOAT, quick)

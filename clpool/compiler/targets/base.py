@@ -46,9 +46,11 @@ class Target(ABC):
     span: int
     """Vectors for one work-group of a map."""
 
-    def __init__(self, caps: DeviceCaps, real: DType) -> None:
+    def __init__(self, caps: DeviceCaps, real: DType, quick: bool) -> None:
         self.caps = caps
         self.real = real
+        self.quick = quick
+        """Whether to prefer kernels that build soon to kernels that run fast."""
 
     @abstractmethod
     def batch_limits(self, ops: Sequence[FusedOp], max_batch: int) -> list[int]:

@@ -32,8 +32,8 @@ class Cpu(Target):
     threads = 1
     span = 2048
 
-    def __init__(self, caps: DeviceCaps, real: DType) -> None:
-        super().__init__(caps, real)
+    def __init__(self, caps: DeviceCaps, real: DType, quick: bool) -> None:
+        super().__init__(caps, real, quick)
         self.width = max(4, min(16, caps.vector_width))
         self._registers = 16 if self.width == 8 else 32  # AVX2 has 16; AVX-512 and NEON have 32
 
@@ -64,7 +64,7 @@ class Cpu(Target):
         anchor = op.anchor
         assert isinstance(anchor, Gemm)
         if self._row_bytes(op, anchor) * 2 > context.scratch:
-            return Portable(self.caps, self.real).heavy_function(op, context)
+            return Portable(self.caps, self.real, self.quick).heavy_function(op, context)
         geometry = anchor.geometry if self._transforms(op) else None
         units = winograd.patches(geometry.places) if geometry else op.m
         vectors = self._vectors(op)
@@ -104,7 +104,7 @@ class Cpu(Target):
     def _transforms(self, op: FusedOp) -> bool:
         """Whether the step is done by Winograd's method: its transforms must be paid for by the products saved."""
         anchor = op.anchor
-        if not isinstance(anchor, Gemm) or (saving := winograd.saving(op)) < 1.5 or anchor.k > 768:
+        if self.quick or not isinstance(anchor, Gemm) or (saving := winograd.saving(op)) < 1.5 or anchor.k > 768:
             return False
         return 1 / saving + 8 / anchor.k + 8 / op.n < 1.1
 
@@ -124,7 +124,7 @@ class Cpu(Target):
         total = units * (context.batch if shares_right(anchor) else 1)
         cores = 1 if context.multilayer else self.caps.compute_units
         room = (context.scratch - 72 * 64) // self._row_bytes(op, anchor)
-        most_held = min(12, (self._registers - vectors - 1) // vectors)
+        most_held = min(4 if self.quick else 12, (self._registers - vectors - 1) // vectors)
 
         def cost(block: Block) -> float:
             # Rows on the busiest core, times a penalty for few accumulators and one for rereading the weights.

@@ -1,11 +1,12 @@
 """Tensor cores through inline PTX: fp16 operands and fp32 sums. What they cannot do falls to the portable family."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 from clpool.compiler.function import DeviceFunction, DoesNotFit, LaunchContext
 from clpool.compiler.ops import HALF, Buffer, FusedAttention, FusedOp, Gemm, ceil_div, round_up
-from clpool.compiler.plan import Work
+from clpool.compiler.plan import DeviceCaps, Work
 from clpool.compiler.targets.base import LaunchStrategy, packed, pad_to, tuning_key
 from clpool.compiler.targets.nvidia import winograd
 from clpool.compiler.targets.nvidia.tiles import (
@@ -20,7 +21,7 @@ from clpool.compiler.targets.nvidia.tiles import (
     whole_tile,
 )
 from clpool.compiler.targets.portable.target import Portable
-from clpool.network.graph import Array, Tensor
+from clpool.network.graph import Array, DType, Tensor
 
 _RESIDENT_COLUMNS = 128  # wider layers gain more from sharing weights among many positions than from one launch
 _RESIDENT_ROWS = 384
@@ -31,6 +32,9 @@ class Nvidia(Portable):
     headers = ("common.cl", "nvidia/ptx.cl")
     skew_up_to = _RESIDENT_COLUMNS
     width = 8
+
+    def __init__(self, caps: DeviceCaps, real: DType, quick: bool) -> None:
+        super().__init__(replace(caps, wgmma=False) if quick else caps, real, quick)  # wgmma is built twice
 
     def batch_limits(self, ops: Sequence[FusedOp], max_batch: int) -> list[int]:
         """A network with many kinds of layer gets fewer schedules, since each takes long to build."""
@@ -99,6 +103,8 @@ class Nvidia(Portable):
         times: dict[Tile | winograd.Pairing, float] = dict(
             spread_tiles(layer, rows, units, context.threads, context.scratch)
         )
+        if self.quick:
+            times = {tile: t for tile, t in times.items() if isinstance(tile, Tile) and tile.held * tile.width <= 64}
         if self.caps.wgmma and not context.threads:
             times |= {way: way.cycles(layer, context.batch, units) for way in winograd.pairings(layer, context.scratch)}
         return sorted(times, key=times.__getitem__)[:6]

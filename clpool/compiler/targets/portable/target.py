@@ -52,8 +52,8 @@ class Portable(Target):
     name = "portable"
     width = 4
 
-    def __init__(self, caps: DeviceCaps, real: DType) -> None:
-        super().__init__(caps, real)
+    def __init__(self, caps: DeviceCaps, real: DType, quick: bool) -> None:
+        super().__init__(caps, real, quick)
         self.threads = min(256, 1 << caps.max_threads.bit_length() - 1)
         self.span = 2 * self.threads
 
@@ -69,7 +69,9 @@ class Portable(Target):
         return isinstance(op.anchor, Reduction | None) and op.work <= most
 
     def splits_winograd(self, op: FusedOp) -> bool:
-        return isinstance(op.anchor, Gemm) and winograd.saving(op) > 2 and min(op.anchor.k, op.n) >= 96
+        return (
+            not self.quick and isinstance(op.anchor, Gemm) and winograd.saving(op) > 2 and min(op.anchor.k, op.n) >= 96
+        )
 
     def heavy_function(self, op: FusedOp, context: LaunchContext) -> DeviceFunction:
         if isinstance(op.anchor, Gemm):
@@ -91,6 +93,8 @@ class Portable(Target):
 
         fitting = [t for t in _TILES if t.threads <= self.caps.max_threads and t.scratch <= context.scratch]
         fitting = [tile for tile in fitting if context.threads in (None, tile.threads)]
+        if self.quick:  # a work-item's accumulators are unrolled, so few of them make a short program
+            fitting = [tile for tile in fitting if tile.own_rows * tile.own_columns == 16] or fitting
         tile = context.choose(tuning_key(op), sorted(fitting, key=cost)[:6])
         function = DeviceFunction(op, context, "portable/product.cl", tile.threads, work(tile), tile.scratch)
         function.saving = op.flops / (2 * op.groups * op.m * op.n * anchor.taps * anchor.k)
