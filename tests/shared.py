@@ -9,19 +9,20 @@ import pytest
 SHARED = Path(os.environ.get("CLPOOL_TEST_DATA", Path(__file__).resolve().parents[2] / "shared"))
 
 
-def network_path(name):
-    path = SHARED / "networks" / name
+def shared_file(folder, name):
+    path = SHARED / folder / name
     if not path.exists():
-        pytest.skip(f"needs networks/{name} in ../shared, or in $CLPOOL_TEST_DATA")
+        pytest.skip(f"needs {folder}/{name} in ../shared, or in $CLPOOL_TEST_DATA")
     return path
+
+
+def network_path(name):
+    return shared_file("networks", name)
 
 
 def golden(name, net):
     """The inputs and expected outputs for the network file `name`, under the names that `net` gives them."""
-    path = SHARED / "golden" / f"{name.split('.')[0]}.npz"
-    if not path.exists():
-        pytest.skip(f"needs golden/{path.name} in ../shared, or in $CLPOOL_TEST_DATA")
-    with np.load(path) as arrays:
+    with np.load(shared_file("golden", f"{name.split('.')[0]}.npz")) as arrays:
         return tuple(
             {key: arrays[f"{side}.{key.rsplit('/')[-1]}"] for key in specs}
             for side, specs in (("in", net.inputs), ("out", net.outputs))

@@ -54,7 +54,7 @@ def test_a_package_imports_only_from_those_above_it():
         ("onnx", {"formats"}),
         ("typer", {"cli"}),
         ("rich", {"cli"}),
-        ("clpool.formats", {"__init__", "formats", "pool", "serve", "cli"}),
+        ("clpool.formats", {"__init__", "formats", "pool", "serve", "games", "cli"}),
     ],
 )
 def test_a_dependency_stays_in_its_packages(module, allowed):

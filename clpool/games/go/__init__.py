@@ -1,0 +1,63 @@
+"""Go positions for KataGo's and Leela Zero's networks. Only `read_games` needs sgfmill."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, overload
+
+from clpool.games.evaluation import AnyPool, Arrays, Evaluation, NetworkInfo, as_list, round_trip, wrong_network
+from clpool.games.go.katago import KataGo
+from clpool.games.go.leela_zero import LeelaZero
+from clpool.games.go.position import Position
+from clpool.games.go.rules import Rules
+from clpool.games.records import Game, Source, opened
+from clpool.network.graph import Array
+
+__all__ = ["Position", "Rules", "decode", "encode", "evaluate", "read_games"]
+
+
+def evaluate(
+    pool: AnyPool, positions: Position | Sequence[Position], *, network: str | None = None, **options: Any
+) -> Any:
+    """An Evaluation for one position, or a list for a list. Await the call if the pool or client is async.
+
+    `options`, such as `timeout` and `symmetry`, go to `pool.forward`.
+    """
+    encoder = partial(encode, positions=positions)
+    return round_trip(pool, network, encoder, lambda net, result: decode(net, positions, result), options)
+
+
+def encode(network: NetworkInfo, positions: Position | Sequence[Position]) -> dict[str, Array]:
+    """The network's inputs. One position's arrays have no batch axis."""
+    inputs = _encoding_of(network).encode(as_list(positions, Position, "go.Position"))
+    return {name: array[0] for name, array in inputs.items()} if isinstance(positions, Position) else inputs
+
+
+@overload
+def decode(network: NetworkInfo, positions: Position, result: Arrays) -> Evaluation: ...
+@overload
+def decode(network: NetworkInfo, positions: Sequence[Position], result: Arrays) -> list[Evaluation]: ...
+def decode(
+    network: NetworkInfo, positions: Position | Sequence[Position], result: Arrays
+) -> Evaluation | list[Evaluation]:
+    """What the network's outputs say of the positions that were encoded."""
+    evaluations = _encoding_of(network).decode(as_list(positions, Position, "go.Position"), result)
+    return evaluations[0] if isinstance(positions, Position) else evaluations
+
+
+def read_games(
+    source: Source, *, rules: str | Rules | None = None, komi: float | None = None
+) -> Iterator[Game[Position]]:
+    """The games of an SGF file, one at a time, from a path or a binary file. `rules` and `komi` replace the file's."""
+    from clpool.games.go.sgf import read_sgf
+
+    Position(rules=rules or Rules(), komi=komi)  # a bad argument is the caller's error, and not each game's
+    with opened(source) as file:
+        yield from read_sgf(file, rules, komi)
+
+
+def _encoding_of(network: NetworkInfo) -> KataGo | LeelaZero:
+    if KataGo.fits(network):
+        return KataGo(network)
+    if LeelaZero.fits(network):
+        return LeelaZero(network)
+    raise wrong_network(network, "a Go network with KataGo's or Leela Zero's inputs and outputs")
