@@ -71,7 +71,7 @@ def test_liberties_ladders_and_areas_are_katagos():
         position = position.set_up(black=names(planes[1], size), white=names(planes[2], size))
         position = played(position, "pass pass " * int(features[12] + features[13]))
         found = go.encode(net, position)["spatial"]
-        found[18:20] &= 1 - ((found[20:22] > planes[20:22]) & (planes[18:20] == 0))  # played since the encore began
+        found[18:20][(found[20:22] > planes[20:22]) & (planes[18:20] == 0)] = 0  # played since the encore began
         without_history = [0, 1, 2, 3, 4, 5, 14, 17, 18, 19]
         np.testing.assert_array_equal(found[without_history], planes[without_history])
 
