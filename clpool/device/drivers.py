@@ -1,16 +1,49 @@
-"""Starts child processes with the environment variables that OpenCL drivers need."""
+"""Starts child processes with the environment that OpenCL drivers need."""
 
+import contextlib
 import os
+import sys
+import tempfile
 from importlib import metadata
+from pathlib import Path
 
-from clpool.ipc.child import Child
+from clpool.device.disk import cache_folder
+from clpool.ipc import system
+from clpool.ipc.child import Child, working_folder
+
+_PATH_VARIABLES = ("CLPOOL_CACHE", "POCL_CACHE_DIR", "XDG_CACHE_HOME", "CUDA_CACHE_PATH", "TMPDIR")
+_SEARCH_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "OCL_ICD_VENDORS", "OCL_ICD_FILENAMES")
+_INTEL_LIBRARY = "intelocl64.dll" if sys.platform == "win32" else "libintelocl.so"
 
 
 def start_driver_process(function: str) -> Child:
-    """A child process that runs `function` and may import pyopencl."""
+    """A child process that runs `function` and may import pyopencl.
+
+    It works in the root folder: the host may delete its own, and PoCL's compiler fails in a deleted one.
+    """
+    variables = _absolute_paths() | driver_environment()
     # To sort platforms, the loader starts every driver: one that crashes there would hide all the others.
-    sorting = {"OCL_ICD_PLATFORM_SORT": os.environ.get("OCL_ICD_PLATFORM_SORT", "none")}
-    return Child(function, sorting | driver_environment())
+    variables["OCL_ICD_PLATFORM_SORT"] = os.environ.get("OCL_ICD_PLATFORM_SORT", "none")
+    variables["PYTHONWARNINGS"] = "ignore"  # the host's setting may turn a library's warning into an error
+    # PoCL aborts without `ld`, and Intel's runtime for Windows loads its other libraries by name.
+    tools = os.path.dirname(_intel_runtime() or "") if sys.platform == "win32" else os.defpath
+    variables["PATH"] = os.pathsep.join(filter(None, [variables.get("PATH"), tools]))
+    return Child(function, variables, folder=os.sep)
+
+
+def _absolute_paths() -> dict[str, str]:
+    """The variables that may hold paths relative to the working directory."""
+    here = working_folder()
+
+    def absolute(entry: str) -> str:
+        path = os.path.join(here, entry)
+        return path if entry and os.path.exists(path) else entry  # the loader also takes a bare library name
+
+    variables = {name: os.path.join(here, os.environ[name]) for name in _PATH_VARIABLES if os.environ.get(name)}
+    for name in _SEARCH_VARIABLES:
+        if entries := os.environ.get(name):
+            variables[name] = os.pathsep.join(map(absolute, entries.split(os.pathsep)))
+    return variables
 
 
 def driver_environment() -> dict[str, str]:
@@ -27,7 +60,31 @@ def driver_environment() -> dict[str, str]:
         wanted["GPU_DEVICE_ORDINAL"] = indices
     if library := _intel_runtime():
         wanted["OCL_ICD_FILENAMES"] = library
+    if "POCL_CACHE_DIR" not in os.environ and (folder := _pocl_cache()):
+        wanted["POCL_CACHE_DIR"] = str(folder)
     return {name: value for name, value in wanted.items() if name not in os.environ}
+
+
+def _pocl_cache() -> Path | None:
+    """Another place for PoCL's cache, if it cannot write to its usual one. It offers no device without a cache."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pocl")
+    if _writable(usual):
+        return None
+    if _writable(beside_ours := working_folder() / cache_folder() / "pocl"):
+        return beside_ours
+    with contextlib.suppress(OSError):
+        return system.private_folder("pocl")
+    return None
+
+
+def _writable(path: Path) -> bool:
+    """Whether the folder is writable, or could be made."""
+    existing = next((folder for folder in (path, *path.parents) if os.path.exists(folder)), path)
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError:
+        return False
+    return True
 
 
 def _intel_runtime() -> str | None:
@@ -36,4 +93,4 @@ def _intel_runtime() -> str | None:
         files = metadata.files("intel-opencl-rt") or []
     except metadata.PackageNotFoundError:
         return None
-    return next((os.path.normpath(str(file.locate())) for file in files if file.name == "libintelocl.so"), None)
+    return next((os.path.normpath(str(file.locate())) for file in files if file.name == _INTEL_LIBRARY), None)

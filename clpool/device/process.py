@@ -76,7 +76,6 @@ class _Process:
                 case Connect():
                     meter = Meter()
                     for index, file in enumerate(files):
-                        os.set_inheritable(file, False)
                         connection = socket.socket(fileno=file)
                         _start_thread(Queue(index, connection, self._instances, meter, self._auditor, self._sleeps).run)
                 case Load():

@@ -1,6 +1,5 @@
 """The threads of a device process that run batches, one for each queue."""
 
-import os
 import random
 import socket
 import threading
@@ -11,6 +10,7 @@ from clpool.device.backend import Executor
 from clpool.device.checks import Auditor
 from clpool.device.instance import ModelInstance
 from clpool.device.messages import DONE, RUN
+from clpool.ipc import system
 from clpool.network.arrays import all_finite
 from clpool.network.graph import Array
 
@@ -68,9 +68,9 @@ class Queue:
             until = time.perf_counter() + spin
             while time.perf_counter() < until and not self._meter.running:
                 try:
-                    return self._connection.recv(RUN.size, socket.MSG_DONTWAIT)
+                    return system.receive_nowait(self._connection, RUN.size)
                 except BlockingIOError:
-                    os.sched_yield()  # the pool's thread may be waiting for this very core
+                    system.yield_core()  # the pool's thread may be waiting for this very core
         return self._connection.recv(RUN.size)
 
     def _run_batch(self, resident: ModelInstance, input_slot: int, output_slot: int, rows: int) -> None:

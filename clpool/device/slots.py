@@ -6,11 +6,11 @@ Output slots are whole pages and outnumber input slots, so that some can be lent
 """
 
 import mmap
-import os
 from collections.abc import Iterable
 
 import numpy as np
 
+from clpool.ipc import system
 from clpool.network.arrays import TRAVEL_TYPES
 from clpool.network.graph import FLOAT, Array, DType, TensorSpec
 from clpool.network.network import Network
@@ -36,8 +36,7 @@ class Slots:
         self.output_starts = [count * input_size + slot * self.output_size for slot in range(count + spare)]
 
         size = self.output_starts[-1] + self.output_size
-        os.ftruncate(descriptor, size)
-        self.memory = mmap.mmap(descriptor, size)
+        self.memory = system.map_file(descriptor, size)
         self.bytes = memoryview(self.memory)
 
         self.headers = [self.bytes[start : start + header] for start in input_starts]

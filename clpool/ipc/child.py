@@ -4,16 +4,17 @@
         child.send(question)
         answer = child.receive(timeout=30)      # DeviceError if the child dies or stays silent
 
-Messages are pickled: both ends are clpool's own. A child dies with the thread that started it, and Ctrl-C at the
-terminal does not reach it.
+Messages are pickled: both ends are clpool's own. A child dies with its parent, and Ctrl-C at the terminal does not
+reach it.
 """
 
+import array
 import contextlib
+import errno
 import mmap
 import os
 import pickle
 import pkgutil
-import signal
 import socket
 import struct
 import subprocess
@@ -24,7 +25,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO, Self
 
 from clpool.errors import DeviceError
-from clpool.ipc import system
+from clpool.ipc import system, windows
+
+Files = Sequence[int | socket.socket]
+"""Descriptors and sockets. On Windows a socket's number is not a descriptor, so sockets go as objects."""
 
 _LENGTH = struct.Struct("<Q")
 _MAX_FILES = 64
@@ -33,30 +37,59 @@ _OUTPUT_TAIL = 1000  # bytes of a dead child's output that go into the error
 _EXIT_SECONDS = 5
 
 
-class Channel:
-    """Messages, with open files attached, over a stream socket. Any thread may send; one at a time may receive."""
+def working_folder() -> str:
+    """The working directory, or the root if that has been deleted."""
+    try:
+        return os.getcwd()
+    except OSError:
+        return os.sep
 
-    def __init__(self, connection: socket.socket) -> None:
+
+_FOLDER_AT_IMPORT = working_folder()  # what relative entries of sys.path meant when clpool was found
+
+
+class Channel:
+    """Messages, with open files attached, over a stream socket. Any thread may send; one at a time may receive.
+
+    `peer` is the process at the other end. Keep attached files open until it replies, or macOS may drop them.
+    """
+
+    def __init__(self, connection: socket.socket, peer: int = 0) -> None:
         self.socket = connection
+        self._peer = peer
         self._sending = threading.Lock()
 
-    def send(self, message: object, files: Sequence[int] = ()) -> None:
+    def send(self, message: object, files: Files = ()) -> None:
+        if sys.platform == "win32":
+            message = message, [windows.export_file(file, self._peer) for file in files]
         body = pickle.dumps(message, protocol=5)
-        data = _LENGTH.pack(len(body)) + body
+        data, sent = memoryview(_LENGTH.pack(len(body)) + body), 0
         with self._sending:
-            sent = socket.send_fds(self.socket, [data], files) if files else 0
-            if sent < len(data):
-                self.socket.sendall(memoryview(data)[sent:])
+            if sys.platform != "win32" and files:  # not socket.send_fds, which drops its flags
+                numbers = array.array("i", [file if isinstance(file, int) else file.fileno() for file in files])
+                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, numbers
+                sent = self.socket.sendmsg([data[: _LENGTH.size]], [rights], system.SEND_FLAGS)
+            self.socket.sendall(data[sent:], system.SEND_FLAGS)
 
     def receive(self) -> Any:
         """The next message. Raises EOFError once the other end is gone."""
         return self.receive_with_files()[0]
 
     def receive_with_files(self) -> tuple[Any, list[int]]:
-        """The next message, and descriptors that the caller now owns."""
-        start, files, _, _ = socket.recv_fds(self.socket, _LENGTH.size, _MAX_FILES)
+        """The next message, and the numbers of its files, which the caller now owns and no child will inherit."""
+        if sys.platform == "win32":
+            message, exported = self._read_message(b"")
+            return message, [windows.import_file(file) for file in exported]
+        start, files, flags, _ = socket.recv_fds(self.socket, _LENGTH.size, _MAX_FILES)
+        if flags & socket.MSG_CTRUNC:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        for file in files:
+            os.set_inheritable(file, False)
+        return self._read_message(start), files
+
+    def _read_message(self, start: bytes) -> Any:
         (length,) = _LENGTH.unpack(start + self._read(_LENGTH.size - len(start)))
-        return pickle.loads(self._read(length)), files
+        return pickle.loads(self._read(length))
 
     def _read(self, size: int) -> bytearray:
         data = bytearray(size)
@@ -69,34 +102,39 @@ class Channel:
 
 
 class Child:
-    """The parent's handle. `environment` goes on top of the present one."""
+    """The parent's handle. `environment` goes on top of the present one, and `folder` is the working directory.
 
-    def __init__(self, function: str, environment: Mapping[str, str] | None = None) -> None:
+    A child may die with the thread that started it. With `any_thread` it lives as long as this process, and on Linux
+    and macOS then gets SIGTERM a few seconds before it is killed.
+    """
+
+    def __init__(
+        self,
+        function: str,
+        environment: Mapping[str, str] | None = None,
+        *,
+        folder: str | None = None,
+        any_thread: bool = False,
+    ) -> None:
         variables = {
             **os.environ,
             # NumPy's BLAS threads spin: they take a CPU device's cores, and beside it are many times slower than one.
             "OPENBLAS_NUM_THREADS": "1",
-            "PYTHONPATH": os.pathsep.join(os.path.abspath(folder) for folder in sys.path),
+            "PYTHONPATH": os.pathsep.join(os.path.join(_FOLDER_AT_IMPORT, entry) for entry in sys.path),
             **(environment or {}),
         }
         self._parent = os.getpid()
+        arguments = ["-P", "-m", __name__, function, str(self._parent)]
         with contextlib.ExitStack() as undo:
             self._output = undo.enter_context(system.anonymous_file("output"))
-            ours, theirs = socket.socketpair()
+            ours, theirs = system.socket_pair()
             undo.enter_context(ours)
             with theirs:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__, function, str(theirs.fileno()), str(self._parent)],
-                    stdin=subprocess.DEVNULL,
-                    stdout=self._output,
-                    stderr=self._output,
-                    pass_fds=[theirs.fileno()],
-                    env=variables,
-                    process_group=0,
-                )
+                self._native = system.Process(arguments, variables, folder, theirs, self._output, any_thread)
             undo.pop_all()
-        self.channel = Channel(ours)
+        self._process = self._native.popen
         self.pid = self._process.pid
+        self.channel = Channel(ours, self.pid)
 
     def __enter__(self) -> Self:
         return self
@@ -104,14 +142,16 @@ class Child:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def send(self, message: object, files: Sequence[int] = (), timeout: float = 60) -> None:
+    def send(self, message: object, files: Files = (), timeout: float = 60) -> None:
         self.channel.socket.settimeout(timeout)
         try:
             self.channel.send(message, files)
         except TimeoutError:
             raise DeviceError(f"the process read nothing for {timeout:g} s") from None
-        except ConnectionError:
-            raise DeviceError(self.exit_reason()) from None
+        except OSError as error:
+            if isinstance(error, ConnectionError) or self.ended:
+                raise DeviceError(self.exit_reason()) from None
+            raise
 
     def receive(self, timeout: float) -> Any:
         """The child's next message. After a DeviceError, the child is of no more use."""
@@ -131,16 +171,19 @@ class Child:
         """How a child that has hung up ended, with the last that it printed."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(0.1)
-        match self._process.returncode:
-            case None:
-                ending = "the process ended"
-            case code if code < 0:
-                ending = f"the process was ended by signal {-code} ({signal.strsignal(-code)})"
-            case code:
-                ending = f"the process exited with status {code}"
-        size = os.fstat(self._output.fileno()).st_size
-        tail = os.pread(self._output.fileno(), _OUTPUT_TAIL, max(0, size - _OUTPUT_TAIL))
-        return f"{ending}, after printing {tail.decode(errors='replace').strip()!r}" if tail.strip() else ending
+        # The status is 0 where the host ignores SIGCHLD, or has reaped the child itself.
+        status = self._process.returncode
+        ending = f"the process {system.describe_exit(status) if status else 'ended'}"
+        tail = b""
+        if size := os.fstat(self._output.fileno()).st_size:
+            self._output.seek(max(0, size - _OUTPUT_TAIL))
+            tail = self._output.read().strip()
+        return f"{ending}, after printing {tail.decode(errors='replace')!r}" if tail else ending
+
+    def terminate(self) -> None:
+        """Send SIGTERM. On Windows this is `kill`."""
+        if os.getpid() == self._parent:
+            self._process.terminate()
 
     def kill(self) -> None:
         """Returns at once. A forked copy of this handle leaves the child alone."""
@@ -152,6 +195,8 @@ class Child:
         self.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in the kernel, it is beyond anyone's reach
             self._process.wait(_EXIT_SECONDS if wait else 0)
+        if os.getpid() == self._parent:
+            self._native.close()
         self.channel.socket.close()
         self._output.close()
 
@@ -182,12 +227,12 @@ def unpack(descriptor: int) -> Any:
     return pickle.loads(body, buffers=[memory[start:end] for start, end in spans])
 
 
-def _main(function: str, descriptor: str, parent: str) -> None:
+def _main(function: str, parent: str, guard: str) -> None:
     status = 0
     try:
-        system.die_with_parent(int(parent))
-        os.set_inheritable(int(descriptor), False)  # or a linker that a driver starts would hide this process's death
-        pkgutil.resolve_name(function)(Channel(socket.socket(fileno=int(descriptor))))
+        connection = system.enter_child(int(parent), guard)
+        connection.setblocking(True)
+        pkgutil.resolve_name(function)(Channel(connection, int(parent)))
     except (EOFError, ConnectionError):
         pass
     except BaseException:

@@ -1,58 +1,64 @@
-"""All that is particular to an operating system. Linux is the tested one; other POSIX systems take the plain paths."""
+"""What the rest of clpool asks of the operating system, alike on Linux, macOS and Windows."""
 
-import ctypes
+import contextlib
 import mmap
 import os
-import signal
+import socket
 import sys
-import tempfile
-from typing import BinaryIO
+from collections.abc import Callable
 
-_PR_SET_PDEATHSIG = 1
-_MAP_FIXED = 0x10
+if sys.platform == "win32":
+    from clpool.ipc import windows as native
+else:
+    from clpool.ipc import posix as native
+
+LINUX = native.LINUX
+Process = native.Process
+allow_files = native.allow_files
+anonymous_file = native.anonymous_file
+describe_exit = native.describe_exit
+enter_child = native.enter_child
+make_private = native.make_private
+map_file = native.map_file
+private_folder = native.private_folder
+receive_nowait = native.receive_nowait
+socket_pair = native.socket_pair
+suppress_sigpipe = native.suppress_sigpipe
+yield_core = native.yield_core
+
+SEND_FLAGS = 0
+"""For every send in the host's process. Without it, a dead peer kills a host that has restored SIGPIPE's default."""
+if sys.platform == "linux":
+    SEND_FLAGS = int(socket.MSG_NOSIGNAL)
 
 pid = os.getpid()
 """This process's id, for code too hot for a system call. Read it as `system.pid`: a fork changes it."""
 
 
-def _note_fork() -> None:
+def on_fork(**hooks: Callable[[], object]) -> None:
+    """`os.register_at_fork`, where there are forks."""
+    if sys.platform != "win32":
+        os.register_at_fork(**hooks)
+
+
+def _after_fork() -> None:
     global pid
     pid = os.getpid()
+    if sys.platform != "win32":
+        native.after_fork()
 
 
-os.register_at_fork(after_in_child=_note_fork)
-
-
-def anonymous_file(purpose: str) -> BinaryIO:
-    """A file without a name, for sharing memory. It is gone when the last process lets go of it, however that ends."""
-    if sys.platform == "linux":
-        return open(os.memfd_create(f"clpool-{purpose}"), "r+b", buffering=0)
-    return tempfile.TemporaryFile(buffering=0)
-
-
-def die_with_parent(parent: int) -> None:
-    """Have the kernel kill this process, even stopped or stuck in a driver, when the thread that started it ends."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != parent:
-        os._exit(1)
+on_fork(after_in_child=_after_fork)
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def discard_pages(memory: mmap.mmap, start: int, size: int) -> None:
-    """Give part of a shared mapping back to the system. It reads as zeros afterwards."""
-    if sys.platform == "linux":
-        memory.madvise(mmap.MADV_REMOVE, start, size)
-
-
-def make_private(address: int, contents: bytes) -> None:
-    """Put memory of this process's own, holding `contents`, in place of the shared pages at `address`."""
-    remap = ctypes.CDLL(None).mmap
-    remap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
-    remap.restype = ctypes.c_void_p
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-    if remap(address, len(contents), mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0) == address:
-        ctypes.memmove(address, contents, len(contents))
+    """Give part of a shared mapping back to the system, where it allows that. The contents are then undefined."""
+    if sys.platform == "linux" and LINUX:
+        with contextlib.suppress(OSError):  # pages that the host has locked stay until they are unmapped
+            memory.madvise(mmap.MADV_REMOVE, start, size)
