@@ -8,6 +8,7 @@ from clpool.errors import DeadlineExceeded, DeviceError, Error, NetworkError, Po
 if TYPE_CHECKING:
     from clpool.device.discovery import DeviceInfo, devices
     from clpool.formats import load
+    from clpool.formats.torch import from_torch
     from clpool.network.builder import Builder
     from clpool.network.graph import TensorSpec
     from clpool.network.network import Network
@@ -37,6 +38,7 @@ __all__ = [
     "Ticket",
     "connect",
     "devices",
+    "from_torch",
     "load",
     "open_pool",
 ]
@@ -54,6 +56,7 @@ _HOMES = {
     "Ticket": "pool.request",
     "connect": "serve.client",
     "devices": "device.discovery",
+    "from_torch": "formats.torch",
     "load": "formats",
     "open_pool": "pool.opening",
 }

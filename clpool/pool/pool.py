@@ -146,7 +146,7 @@ class Pool:
         await self._dispatcher.join()
 
     async def swap(self, source: Source | Weights, network: str | None = None) -> int:
-        """Replace a network by a Network, a file, or itself with some weights changed. Returns the new version.
+        """Replace a network by a Network or a file, or its weights by a mapping's or a module's. Returns the version.
 
         The old version serves until the new one is loaded and checked, and goes on serving if that fails.
         """

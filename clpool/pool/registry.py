@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from clpool.errors import DeviceError, NetworkError, PoolClosed, RequestError
 from clpool.formats import load_successor
+from clpool.formats.torch import Module, is_module, module_weights
 from clpool.ipc.child import pack
 from clpool.log import log
 from clpool.network.network import Network
@@ -17,7 +18,7 @@ from clpool.pool.model import Model
 from clpool.pool.options import bad_name, unknown_network
 
 Source = Network | str | os.PathLike[str]
-Weights = Mapping[str, ArrayLike]
+Weights = Mapping[str, ArrayLike] | Module
 
 
 class Registry:
@@ -86,6 +87,8 @@ class Registry:
             network = load_successor(source, old)
         elif isinstance(source, Mapping) and old is not None:
             network = old.with_weights(source)
+        elif is_module(source) and old is not None:
+            network = old.with_weights(module_weights(source, old.metadata))
         else:
             raise NetworkError(f"network {name!r}: expected a Network or a path, got {type(source).__name__}")
         return Model(name, network, pack(network))

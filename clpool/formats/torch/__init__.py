@@ -1,0 +1,57 @@
+"""PyTorch modules in memory. Importing this package imports neither PyTorch nor onnx."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from typing import Any, Protocol, TypeGuard
+
+from clpool.errors import NetworkError
+from clpool.network.graph import Array
+from clpool.network.network import Network
+
+
+class Module(Protocol):
+    """Stands for `torch.nn.Module` in annotations, so that they need no PyTorch."""
+
+    def named_modules(self) -> Any: ...
+
+
+def is_module(source: object) -> TypeGuard[Module]:
+    torch = sys.modules.get("torch")  # a program that has a module has imported it
+    return torch is not None and isinstance(source, torch.nn.Module)
+
+
+def from_torch(
+    module: Module, example: object, *, method: str = "forward", outputs: Sequence[str | None] | None = None
+) -> Network:
+    """The network that a method of a PyTorch module computes in eval mode. `pool.swap(module)` updates its weights.
+
+    `example` is the method's argument, or a tuple of its arguments, with a batch axis on each tensor. `method` may
+    also name a submodule. Inputs are named after the method's parameters. Outputs are named after the keys or fields
+    of its result, or else `output`, or `output_0`, `output_1` and so on. `outputs` either picks among those names, or
+    gives each tensor of the result a new name, with None for one to leave out.
+
+    The module is left as it was, but no other thread may use it meanwhile. Raises NetworkError, which names the cause.
+    """
+    _check_module(module)
+    if find_spec("onnxscript") is None:
+        raise NetworkError("from_torch needs onnxscript, for PyTorch's exporter; install clpool's `torch` extra")
+    from clpool.formats.torch.export import export_network
+
+    return export_network(module, example, method, outputs)
+
+
+def module_weights(module: Module, metadata: Mapping[str, object]) -> dict[str, Array]:
+    """Copies of the module's weights, for `with_weights` of the network from `from_torch` that has this metadata.
+
+    Raises NetworkError where the network would not then compute what the module does.
+    """
+    _check_module(module)
+    from clpool.formats.torch.state import Record
+
+    return Record.from_metadata(metadata).weights_of(module)
+
+
+def _check_module(module: object) -> None:
+    if not is_module(module):
+        raise NetworkError(f"expected a torch.nn.Module, got {type(module).__name__}")

@@ -1,0 +1,155 @@
+"""from_torch's names, its care for the module, and its errors."""
+
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import clpool
+from clpool.formats.torch import module_weights
+from tests.modules.alphazero import Prediction
+from tests.modules.helpers import assert_same, in_eval_mode, trained
+
+X = torch.rand(3, 4, generator=torch.Generator().manual_seed(0))
+
+
+class Methods(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.outside = nn.Linear(4, 4), [nn.Linear(4, 4)]
+
+    def forward(self, board):
+        return self.layer(board), board.sum(1)
+
+    def as_dict(self, board, extra, scale=1.0):
+        return {"board": board * scale, "state": (self.layer(board), extra["komi"] + 1), "note": None}
+
+    def as_fields(self, board):
+        return Prediction(*self(board))
+
+    def one_position(self, board):
+        return self.layer(board.view(4))
+
+    def sampled(self, board):
+        return {"action": torch.multinomial(board.softmax(1), 1), "logits": self.layer(board)}
+
+    def branching(self, board):
+        return board if board.sum() > 0 else -board
+
+    def mixing(self, board):
+        return board.softmax(0)
+
+    def distribution(self, board):
+        return torch.distributions.Categorical(logits=board)
+
+    def unregistered(self, board):
+        return self.outside[0](board)
+
+    def determinant(self, board):
+        return torch.det(board.view(-1, 2, 2))
+
+
+def shapes(specs):
+    return {name: spec.shape for name, spec in specs.items()}
+
+
+def test_names_come_from_parameters_and_keys():
+    net = clpool.from_torch(Methods(), (X, {"komi": np.zeros(3)}, 2.0), method="as_dict")
+    assert shapes(net.inputs) == {"board": (4,), "extra_komi": ()}
+    assert shapes(net.outputs) == {"board": (4,), "state_0": (4,), "state_1": ()}
+    assert set(net.weights) == {"layer.weight", "layer.bias"}
+    assert (net.metadata["class"], net.metadata["method"]) == ("Methods", "as_dict")
+    np.testing.assert_allclose(net.reference({"board": X.numpy(), "extra_komi": np.ones(3)})["board"], 2 * X.numpy())
+
+
+@pytest.mark.parametrize(
+    ("method", "outputs", "expected"),
+    [
+        ("forward", None, {"output_0": (4,), "output_1": ()}),
+        ("forward", [None, "value"], {"value": ()}),
+        ("as_fields", ["wdl", "policy"], {"wdl": (), "policy": (4,)}),
+        ("sampled", ["logits"], {"logits": (4,)}),
+        ("layer", None, {"output": (4,)}),
+        ("one_position", ["policy"], {"policy": (4,)}),
+    ],
+)
+def test_outputs(method, outputs, expected):
+    assert shapes(clpool.from_torch(Methods(), X[:1], method=method, outputs=outputs).outputs) == expected
+
+
+class Restless(nn.Module):
+    """It holds a lock, which cannot be copied, and a run changes its input, a buffer and its attributes."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout().eval())
+        self.register_buffer("calls", torch.tensor(0))
+        self.lock, self.history, self.last = threading.Lock(), [], None
+
+    def forward(self, x):
+        self.calls += 1
+        self.last = self.layers(x.mul_(2))
+        self.history.append(self.last)
+        return self.last
+
+
+def test_the_module_and_the_process_are_left_as_they_were(capfd):
+    module, example = Restless(), X.clone()
+    state = {name: x.clone() for name, x in module.state_dict().items()}
+    wrapped, random_state = torch.compile(nn.DataParallel(module), backend="eager"), torch.get_rng_state()
+    net = clpool.from_torch(wrapped, example)
+    assert [layer.training for layer in (module, *module.layers)] == [True, True, True, False]
+    assert (module.history, module.last, capfd.readouterr()) == ([], None, ("", ""))
+    assert all(torch.equal(x, state[name]) for name, x in module.state_dict().items())
+    assert torch.equal(example, X)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert_same(net.reference(X.numpy()), in_eval_mode(module, example))
+
+
+@pytest.mark.parametrize(
+    ("example", "options", "message"),
+    [
+        (X, {"method": "predict"}, "Methods.predict: the module has no method or submodule named 'predict'"),
+        ((X, X), {}, r"does not fit the parameters \['board'\]"),
+        (3, {}, "the example has no tensor"),
+        (X[:, :2], {}, "it fails on the example: RuntimeError: mat1"),
+        ((X, {"komi": torch.tensor(7.5)}), {"method": "as_dict"}, "'extra_komi' lacks it"),
+        (X, {"outputs": ["policy"]}, r"the method returns \['output_0', 'output_1'\]"),
+        (X, {"outputs": "policy"}, "must be a list of distinct names"),
+        (X, {"method": "branching"}, r"depend on a tensor's values at `return board if .*test_from_torch.py, line"),
+        (X, {"method": "mixing"}, "mixes positions"),
+        (X, {"method": "distribution"}, "is a Categorical, not a tensor"),
+        (X, {"method": "determinant"}, "unsupported operators: Det"),
+    ],
+)
+def test_refusals(example, options, message):
+    module = Methods()
+    with pytest.raises(clpool.NetworkError, match=message):
+        clpool.from_torch(module, example, **options)
+    assert module.training
+
+
+def test_a_layer_that_the_module_does_not_own_is_a_constant(caplog):
+    module = Methods()
+    net = clpool.from_torch(module, X, method="unregistered")
+    assert "parameters_outside_module" in caplog.text
+    assert_same(net.reference(X.numpy()), in_eval_mode(module, X, method="unregistered"))
+    trained(module.outside[0], 1)
+    with pytest.raises(clpool.NetworkError, match="plain attribute that has changed: 'outside'"):
+        module_weights(module, net.metadata)
+
+
+def test_what_is_not_a_finished_module():
+    with pytest.raises(clpool.NetworkError, match=r"expected a torch\.nn\.Module, got OrderedDict"):
+        clpool.from_torch(Methods().state_dict(), X)
+    with pytest.raises(clpool.NetworkError, match="'weight' has no values yet"):
+        clpool.from_torch(nn.LazyLinear(2), X)
+
+
+def test_clpool_does_not_import_torch():
+    program = "import sys, clpool.cli; [getattr(clpool, n) for n in clpool.__all__]; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], timeout=100).returncode == 0
