@@ -4,7 +4,7 @@ import warnings
 
 import typer
 
-from clpool.cli import bench, check, devices, inspect, load, run, serve, stats, tune
+from clpool.cli import analyse, bench, check, devices, inspect, load, run, serve, stats, tune
 from clpool.cli.output import complain
 from clpool.errors import Error
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 for command in (
     devices.devices,
     inspect.inspect,
+    analyse.analyse,
     run.run,
     check.check,
     bench.bench,

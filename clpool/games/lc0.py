@@ -139,25 +139,27 @@ class Encoding:
         return [*boards, en_passant if self.canonical else black, 0, black if armageddon else 0, _ALL]
 
 
+def fits(network: NetworkInfo) -> bool:
+    shapes = {short: network.outputs[name].shape for short, name in find_outputs(network).items()}
+    return (
+        [spec.shape for spec in network.inputs.values()] == [SHAPE]
+        and shapes.get("policy") == (lc0_policy.MOVES,)
+        and shapes.get("wdl", shapes.get("value")) in ((), (1,), (3,))
+    )
+
+
 def encoding_of(network: NetworkInfo) -> Encoding:
     """A network that declares no input format, as one exported to ONNX does not, is taken to have format 1."""
-    outputs = find_outputs(network)
-    policy, value = outputs.get("policy"), outputs.get("wdl", outputs.get("value"))
-    if (
-        [spec.shape for spec in network.inputs.values()] != [SHAPE]
-        or not (policy and value)
-        or network.outputs[policy].shape != (lc0_policy.MOVES,)
-        or network.outputs[value].shape not in ((), (1,), (3,))
-    ):
+    if not fits(network):
         raise wrong_network(network, "a chess network with Lc0's inputs and outputs")
     # An older server sends no metadata, but the description has the format too.
     described = re.search(r"\(Lc0, input format (\d+)", network.description)
     input_format = int(getattr(network, "metadata", {}).get("input_format") or (described[1] if described else 1))
     if input_format not in INPUT_FORMATS:
         raise NetworkError(f"{network.description} has input format {input_format}; expected one of {INPUT_FORMATS}")
-    return Encoding(
-        input_format, next(iter(network.inputs)), policy, value, outputs.get("moves_left", outputs.get("mlh"))
-    )
+    outputs = find_outputs(network)
+    value, moves_left = outputs.get("wdl") or outputs["value"], outputs.get("moves_left", outputs.get("mlh"))
+    return Encoding(input_format, next(iter(network.inputs)), outputs["policy"], value, moves_left)
 
 
 def _before(position: Snapshot) -> Snapshot:

@@ -55,6 +55,11 @@ def read_games(
         yield from read_sgf(file, rules, komi)
 
 
+def fits(network: NetworkInfo) -> bool:
+    """Whether the network has the inputs and outputs of KataGo or Leela Zero."""
+    return KataGo.fits(network) or LeelaZero.fits(network)
+
+
 def _encoding_of(network: NetworkInfo) -> KataGo | LeelaZero:
     if KataGo.fits(network):
         return KataGo(network)

@@ -15,8 +15,11 @@ def areas(grid: Grid, own: int, other: int, suicide: bool) -> tuple[int, int]:
 
 def without_seki(grid: Grid, area: int, stones: int, empty: int, neutral: int) -> int:
     """The parts of one side's area that touch no neutral point, and have none of its stones in atari."""
-    in_atari = sum(c for c in grid.components(stones) if (grid.around(c) & empty).bit_count() == 1)
-    return area & ~grid.flood(area & (in_atari | grid.around(neutral)), area)
+    return area & ~grid.flood(area & (in_atari(grid, stones, empty) | grid.around(neutral)), area)
+
+
+def in_atari(grid: Grid, stones: int, empty: int) -> int:
+    return sum(chain for chain in grid.components(stones) if (grid.around(chain) & empty).bit_count() == 1)
 
 
 def _claims(grid: Grid, own: int, other: int, suicide: bool) -> tuple[int, int]:

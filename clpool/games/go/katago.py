@@ -21,11 +21,12 @@ import numpy as np
 
 from clpool.errors import NetworkError, RequestError
 from clpool.games.evaluation import Arrays, Evaluation, NetworkInfo, output_rows, softmax
-from clpool.games.go.area import areas, without_seki
+from clpool.games.go.area import areas, in_atari, without_seki
 from clpool.games.go.grid import PASS
 from clpool.games.go.position import Position, legal_policy
 from clpool.games.go.state import RECENT_MOVES, State
 from clpool.network.graph import Array
+from clpool.network.network import Metadata
 
 _PLANES, _FEATURES = 22, 19
 _KO_FEATURES = {"simple": (0, 0), "positional": (1, 0.5), "situational": (1, -0.5)}
@@ -52,7 +53,7 @@ class KataGo:
     def encode(self, positions: Sequence[Position]) -> dict[str, Array]:
         spatial = np.zeros((len(positions), _PLANES, *self._size), np.uint8)
         features = np.zeros((len(positions), _FEATURES), np.float32)
-        assumes_suicide = bool(getattr(self._network, "metadata", {}).get("prefer_pass_alive_under_suicide_rules"))
+        metadata = getattr(self._network, "metadata", {})
         for row, position in enumerate(positions):
             height, width = self._checked_size(position)
             state = position._state
@@ -61,7 +62,7 @@ class KataGo:
             hidden = state.rules.friendly_pass and state.rules.scoring == "area"
             hidden = hidden and state.passes == 1 and not state.pass_repeats
             moves = () if hidden else state.moves
-            spatial[row, :, :height, :width] = state.board.grid.planes(_planes(state, moves, assumes_suicide))
+            spatial[row, :, :height, :width] = state.board.grid.planes(_planes(state, moves, metadata))
             features[row] = _features(state, moves, state.pass_ends_phase and not hidden)
         return {"spatial": spatial, "global": features}
 
@@ -94,7 +95,7 @@ class KataGo:
         return height, width
 
 
-def _planes(state: State, moves: tuple[int, ...], assumes_suicide: bool) -> list[int]:
+def _planes(state: State, moves: tuple[int, ...], metadata: Metadata) -> list[int]:
     grid, mover, opponent = state.board.grid, state.turn, 1 - state.turn
     own, other = state.board.stones[mover], state.board.stones[opponent]
     empty = grid.points & ~(own | other)
@@ -114,28 +115,30 @@ def _planes(state: State, moves: tuple[int, ...], assumes_suicide: bool) -> list
         *[0] * (RECENT_MOVES - len(moves)),
         *(black[0] | white[0] for black, white in ladders),
         ladders[0][opponent][1],
-        *_scored_areas(state, own, other, assumes_suicide),
+        *_scored_areas(state, own, other, metadata),
         state.second_encore_stones[mover],
         state.second_encore_stones[opponent],
     ]
 
 
-def _scored_areas(state: State, own: int, other: int, assumes_suicide: bool) -> Sequence[int]:
+def _scored_areas(state: State, own: int, other: int, metadata: Metadata) -> Sequence[int]:
     """The points that would count for the mover and for the opponent. Territory scoring shows none until the end."""
     grid, rules = state.board.grid, state.rules
     if rules.scoring == "territory" and state.phase < 2:
         return 0, 0
-    both = areas(grid, own, other, rules.suicide or assumes_suicide)
+    both = areas(grid, own, other, rules.suicide or bool(metadata.get("prefer_pass_alive_under_suicide_rules")))
     if rules.scoring == "area" and rules.tax == "none":
         return both
     empty = grid.points & ~(own | other)
+    excludes_atari = metadata.get("prefer_exclude_territory_adjacent_to_atari")
+    excluded = empty & grid.around(in_atari(grid, own, empty) | in_atari(grid, other, empty)) if excludes_atari else 0
     scored = []
     for area, stones in zip(both, (own, other), strict=True):
         points = without_seki(grid, area, stones, empty, neutral=empty & ~sum(both))
         if rules.scoring == "area":
             points |= area & stones
         elif rules.tax == "none":
-            points |= area & ~stones
+            points |= area & ~stones & ~excluded
         scored.append(points)
     if rules.scoring == "area":
         return scored
