@@ -15,10 +15,12 @@ TRAINED = [
     "b7c96h3tfrs-test5-cnorm.bin.gz",
     "b10c384h6nbttflrs.bin.gz",
 ]
+LC0_TRANSFORMERS = ["lc0-random-t1.pb.gz", "lc0-random-bt4.pb.gz"]
 UNTRAINED = [
     "lc0-random-classical.pb.gz",
     "lc0-random-mlh.pb.gz",
     "lc0-random-attention.pb.gz",
+    *LC0_TRANSFORMERS,
     "random-b3c48nbt-v14.txt.gz",
     "lz-0k.txt.gz",
 ]
@@ -40,7 +42,7 @@ def test_fp32(name, target):
 
 
 @pytest.mark.parametrize("limit", [32, 256])
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize("name", TRAINED + LC0_TRANSFORMERS)
 def test_fp16_on_a_gpu(name, limit):
     runtime_for(Target("gpu"))
     net, inputs, expected = real(name)

@@ -82,12 +82,19 @@ class Heads:
                 self.optional[name] = partial(self._policy, name, policies.message(field), _OWN_POLICY)
         for name, field in _OTHER_VALUES.items():
             if field in values:
-                self.optional[name] = partial(self._scalar, name, values.message(field), _OWN_VALUE, "tanh")
+                self.optional[name] = partial(self._other_value, name, values.message(field))
+
+    def _other_value(self, name: str, head: Message) -> Tensor:
+        """The file declares the format of the main value head only. For another, the size of its last layer tells."""
+        logits = self._vector(name, head, _OWN_VALUE, None)
+        if logits.size not in (1, 3):
+            raise NetworkError(f"{name}: the file is damaged: a value head has 1 or 3 outputs, not {logits.size}")
+        return Softmax(0)(logits) if logits.size == 3 else activate(logits, "tanh")
 
     def _scalar(self, name: str, head: Message, fields: _ValueFields, activation: str) -> Tensor:
         return activate(self._vector(name, head, fields, 1), activation)
 
-    def _vector(self, name: str, head: Message, fields: _ValueFields, outputs: int) -> Tensor:
+    def _vector(self, name: str, head: Message, fields: _ValueFields, outputs: int | None) -> Tensor:
         """A few channels for each square, and two dense layers on all of them."""
         if self._is_transformer:
             x = dense(f"{name}.embedding", self._top, head, fields.embedding)
