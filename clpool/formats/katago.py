@@ -10,28 +10,40 @@ from clpool.formats.text import Words
 from clpool.formats.weights import check_blocks, check_count, within
 from clpool.network import layers
 from clpool.network.graph import Graph, Tensor, placeholder
-from clpool.network.network import Network
+from clpool.network.network import Metadata, Network
 from clpool.network.windows import Pair
 
 VERSIONS = range(8, 18)
 MAX_NESTING = 8
 
+# In file order, with the values that hold before version 13, which states them.
+_MULTIPLIERS = {
+    "td_score_multiplier": 20.0,
+    "score_mean_multiplier": 20.0,
+    "score_stdev_multiplier": 20.0,
+    "lead_multiplier": 20.0,
+    "variance_time_multiplier": 40.0,
+    "shortterm_value_error_multiplier": 0.25,
+    "shortterm_score_error_multiplier": 30.0,
+}
+_FEATURE_FLAGS = ("prefer_pass_alive_under_suicide_rules", "prefer_exclude_territory_adjacent_to_atari")
+
 
 def read_katago(stream: Stream, name: str, board: Pair) -> Network:
     words = Words(stream)
-    version, inputs = _header(words, board)
+    version, inputs, metadata = _header(words, board)
     read = Layers(words, version, Board(layers.take(inputs["spatial"], range(1))))
     trunk = _Trunk(read).read(inputs)
     outputs = {"policy": _policy_head(read, trunk), **_value_head(read, trunk)}
     if not words.at_end():
         raise NetworkError("the file is damaged: more data follows the value head")
     sampler = partial(samplers.katago, {key: x.shape for key, x in inputs.items()})
-    network = Network(Graph(inputs, outputs), f"{name} (KataGo version {version})", sampler)
+    network = Network(Graph(inputs, outputs), f"{name} (KataGo version {version})", sampler, metadata)
     return network.with_symmetries(board, ["spatial", "policy", "ownership"])
 
 
-def _header(words: Words, board: Pair) -> tuple[int, dict[str, Tensor]]:
-    words.word()
+def _header(words: Words, board: Pair) -> tuple[int, dict[str, Tensor], Metadata]:
+    name = words.word()
     version = words.integer()
     if version not in VERSIONS:
         age = "newer" if version > VERSIONS[-1] else "older"
@@ -41,15 +53,16 @@ def _header(words: Words, board: Pair) -> tuple[int, dict[str, Tensor]]:
     with within("header"):
         planes, features = words.integers(2)
         inputs = {"spatial": placeholder((planes, *board)), "global": placeholder((features,))}
-        if version >= 13:
-            for _ in range(7):  # the factors that an engine scales the score outputs by
-                words.positive()
+        multipliers = {key: words.positive() for key in _MULTIPLIERS} if version >= 13 else _MULTIPLIERS
+        encoder, flags = 0, dict.fromkeys(_FEATURE_FLAGS, False)
         if version >= 15:
-            if _option(words, "metadata encoder", 0, 1):
-                inputs["metadata"] = placeholder((192,))
-            _option(words, "feature flag", 0, 1)
-            _reserved(words, 6)
-    return version, inputs
+            encoder = _option(words, "metadata encoder", 0, 1)
+            flags = {key: bool(_option(words, "feature flag", 0, 1)) for key in _FEATURE_FLAGS}
+            _reserved(words, 5)
+        if encoder:
+            inputs["metadata"] = placeholder((192,))
+    metadata: Metadata = {"format": "katago", "name": name, "version": version, "metadata_encoder_version": encoder}
+    return version, inputs, {**metadata, **multipliers, **flags}
 
 
 def _option(words: Words, what: str, *known: int) -> int:

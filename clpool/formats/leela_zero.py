@@ -10,7 +10,7 @@ from clpool.formats.text import Words, decimals
 from clpool.formats.weights import check_blocks, check_variance, within
 from clpool.network import layers
 from clpool.network.graph import MAX_ELEMENTS, Array, Graph, Tensor, constant, placeholder
-from clpool.network.network import Network
+from clpool.network.network import Metadata, Network
 
 _PLANES, _WHITE_TO_MOVE = 18, 17
 _LC0_PLANES = 112
@@ -97,7 +97,8 @@ def read_leela_zero(stream: Stream, name: str) -> Network:
         white = layers.take(layers.reshape(layers.take(planes, range(_WHITE_TO_MOVE, _PLANES)), -1), range(1))
         value = layers.mul(value, layers.sub(1, layers.mul(white, 2)))
     graph = Graph({"planes": planes}, {"policy": policy, "value": value})
-    network = Network(graph, f"{name} (Leela Zero version {version})", partial(samplers.leela_zero, side))
+    metadata: Metadata = {"format": "leela_zero", "version": int(version)}
+    network = Network(graph, f"{name} (Leela Zero version {version})", partial(samplers.leela_zero, side), metadata)
     return network.with_symmetries((side, side), ["planes", "policy"])
 
 

@@ -28,7 +28,7 @@ def builtin(name: str) -> Network:
         raise NetworkError(f"{name} is past the limit of {MAX_BLOCKS:,} blocks and {MAX_WEIGHTS:,} weights")
     board = int(match[2] or 19) if match[1] else 8
     planes, moves = (18, board * board + 1) if match[1] else (112, 1858)
-    return Network(_residual_network(planes, board, blocks, channels, moves), name)
+    return Network(_residual_network(planes, board, blocks, channels, moves), name, metadata={"format": "builtin"})
 
 
 def _residual_network(planes: int, board: int, blocks: int, channels: int, moves: int) -> Graph:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from clpool.errors import NetworkError
 from clpool.network.arrays import Inputs, check_inputs
 from clpool.network.graph import Array, Graph, Tensor, TensorSpec, constant, evaluate
+from clpool.network.load_options import LoadOptions
 from clpool.network.symmetry import Symmetries, Tensors, declare
 
 Sampler = Callable[[np.random.Generator, int], Mapping[str, Array]]
@@ -35,6 +36,7 @@ class Network:
         self.inputs = {name: TensorSpec(x.shape, x.dtype) for name, x in graph.inputs.items()}
         self.outputs = {name: TensorSpec(x.shape, x.dtype) for name, x in graph.outputs.items()}
         self._symmetries: Symmetries | None = None
+        self._load_options = LoadOptions()
         self._sampler = sampler
         self._metadata = dict(metadata or {})
 

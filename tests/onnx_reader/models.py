@@ -68,7 +68,7 @@ class Model:
 
 
 def read(proto, folder=None):
-    return read_onnx(proto.SerializeToString(), folder, "test")
+    return read_onnx(proto.SerializeToString(), folder and [folder], "test")
 
 
 def random_inputs(net, rows, seed=0):

@@ -17,14 +17,15 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
-from clpool.formats.onnx.walk import OLDEST_OPSET, SUPPORTED
+from clpool.formats.onnx.operators import OPERATORS
+from clpool.formats.onnx.walk import OLDEST_OPSET
 from tests.onnx_reader.models import read
 
 MANUAL = Path(__file__).resolve().parents[2] / "docs" / "operators.md"
 
 ALL_DATA = """Add And Concat Div Einsum Equal GeGLU Greater GreaterOrEqual Less LessOrEqual MatMul Max Mean Min Mod Mul
-Or Pow Sub Sum SwiGLU Where Xor GatherElements GatherND Gather Attention"""
-DATA_INPUTS = dict.fromkeys(ALL_DATA.split(), range(99)) | {"RotaryEmbedding": (0, 3)}
+Or Pow Sub Sum SwiGLU Where Xor GatherElements GatherND Gather Attention Scan"""
+DATA_INPUTS = dict.fromkeys(ALL_DATA.split(), range(99)) | {"RotaryEmbedding": (0, 3), "Loop": range(2, 99)}
 DATA_INPUTS |= dict.fromkeys(["ConstantOfShape", "If", "Range"], ())
 
 
@@ -67,7 +68,7 @@ def cases():
     chosen = {}
     for case in found:
         graph = case.model.graph
-        if "_expanded" not in case.name and all(node.op_type in SUPPORTED and not node.domain for node in graph.node):
+        if "_expanded" not in case.name and all(node.op_type in OPERATORS and not node.domain for node in graph.node):
             inputs, outputs = (
                 {info.name: _array(value) for info, value in zip(infos, values, strict=True)}
                 for infos, values in zip((graph.input, graph.output), case.data_sets[0], strict=True)

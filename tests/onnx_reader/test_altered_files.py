@@ -15,8 +15,8 @@ from onnx import AttributeProto, numpy_helper
 
 from clpool.errors import NetworkError
 from clpool.formats.onnx import read_onnx
+from clpool.formats.onnx.operators import OPERATORS
 from clpool.formats.onnx.values import work
-from clpool.formats.onnx.walk import SUPPORTED
 from tests.onnx_reader.exports import EXPORTS
 from tests.onnx_reader.models import random_inputs
 from tests.onnx_reader.node_cases import batch_model, cases, excluded
@@ -24,7 +24,7 @@ from tests.shared import network_path
 
 EFFORT = 50 if os.environ.get("CLPOOL_TEST_FULL") else 1
 NUMBERS = [*range(-3, 7)] * 2 + [17, 64, 2**16, 2**31 - 1, 2**31, -(2**31), 2**40, 2**63 - 1, -(2**63)]
-OPERATORS = sorted(SUPPORTED)
+TYPES = sorted(OPERATORS)
 
 
 def survives(data, folder=None):
@@ -32,7 +32,7 @@ def survives(data, folder=None):
     started = time.process_time()
     net = None
     with contextlib.suppress(NetworkError):
-        net = read_onnx(data, folder, "altered")
+        net = read_onnx(data, folder and [folder], "altered")
     assert time.process_time() - started < 3
     if net and sum(work(t) for t in net._graph.outputs.values()) + sum(x.size for x in net.inputs.values()) < 3e6:
         results = net.reference(random_inputs(net, 2))
@@ -101,7 +101,7 @@ def alter_structure(rng, original):
         node, declared = rng.choice(graph.node), rng.choice(graph.input).type.tensor_type
         match rng.randrange(14):
             case 0:
-                node.op_type = rng.choice(OPERATORS)
+                node.op_type = rng.choice(TYPES)
                 del node.attribute[:]
             case 1 | 2:
                 alter_list(rng, node.input, names)

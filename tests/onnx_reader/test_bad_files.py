@@ -19,7 +19,7 @@ def test_unsupported_operators_are_listed_together():
     x = m.Relu(m.Atan(x, name="third"), name="fourth", domain="com.example")
     with pytest.raises(NetworkError) as caught:
         m.read(x)
-    assert str(caught.value) == (
+    assert str(caught.value).splitlines()[0] == (
         "unsupported operators: Det (nodes 'first', 'second'); Atan (node 'third'); com.example.Relu (node 'fourth')"
     )
 
@@ -28,7 +28,7 @@ BAD_NODES = {
     "holds NaN": lambda m, x: m.Add(x, np.nan),
     "infinite values": lambda m, x: m.Conv(x, np.full((1, 2, 1, 1), np.inf, np.float32)),
     r"weights \[1, 3, 1, 1\] .* do not fit the input \[N, 2, 4, 4\]": lambda m, x: m.Conv(x, m.random(1, 3, 1, 1)),
-    "only SequenceAt may read": lambda m, x: m.Relu(m.SplitToSequence(x, axis=1)),
+    "a tensor, not a sequence": lambda m, x: m.Relu(m.SplitToSequence(x, axis=1)),
     "no sequence with a part 2": lambda m, x: m.SequenceAt(m.SplitToSequence(x, axis=1), 2),
     r"into parts of \[0\]": lambda m, x: m.SplitToSequence(x, 0, axis=1),
     "works across axis 0": lambda m, x: m.SplitToSequence(x),
@@ -67,7 +67,6 @@ def test_bad_node_is_named(message):
     [
         ([["N", 3, "height", "width"]], r"only the batch may vary in size, but the shape is \[N, 3, height, width\]"),
         ([None], "a stated shape"),
-        ([[]], "a batch axis"),
         ([["N", 0]], "no elements"),
         ([["N", 2**20, 2**20]], "past the limit"),
         ([[2, 3], [4, 3]], "'x0' has 2, 'x1' has 4"),
@@ -80,7 +79,7 @@ def test_bad_inputs(shapes, message):
         m.read(m.Relu("x0"))
 
 
-@pytest.mark.parametrize(("opset", "message"), [(8, "opset 8 is older"), (99, "opset 99 is newer")])
+@pytest.mark.parametrize(("opset", "message"), [(6, "opset 6 is older"), (99, "opset 99 is newer")])
 def test_opset_out_of_range(opset, message):
     m = Model(opset)
     with pytest.raises(NetworkError, match=message):

@@ -152,13 +152,6 @@ def test_branch_on_a_shape(width):
     assert_matches_onnx_runtime(m.proto(m.If(narrow, then_branch=branch("Neg"), else_branch=branch("Exp"))))
 
 
-@pytest.mark.parametrize(("sizes", "options"), [([2], {}), ([[1, 3, 1]], {}), ([], {}), ([], {"keepdims": 0})])
-def test_chunks_of_an_unoptimised_pytorch_export(sizes, options):
-    m = Model()
-    parts = m.SplitToSequence(m.input(5, 3), *sizes, axis=1, **options)
-    assert_matches_onnx_runtime(m.proto(m.SequenceAt(parts, 1), m.SequenceAt(parts, -1)))
-
-
 def test_padding_of_bools_has_a_number_for_its_fill():
     m = Model()
     y = m.Pad(m.input(2, dtype=bool), [0, 1, 0, 0], True)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from clpool.errors import NetworkError
-from clpool.formats.onnx.walk import SUPPORTED
+from clpool.formats.onnx.operators import OPERATORS
 from tests.onnx_reader.models import read
 from tests.onnx_reader.node_cases import (
     agrees,
@@ -29,8 +29,8 @@ def included(operator):
     return [case for case in cases().values() if case.operator == operator and not excluded(case.name)]
 
 
-# The package has no case for these two that keeps its sequence inside the model; test_exports.py has some.
-@pytest.mark.parametrize("operator", sorted(SUPPORTED - {"SplitToSequence", "SequenceAt"}))
+# The package has no case that keeps its sequence inside the model; test_control.py has some.
+@pytest.mark.parametrize("operator", sorted(name for name in OPERATORS if "Sequence" not in name))
 def test_cases_pass_as_one_position(operator):
     assert included(operator)
     assert [case.name for case in included(operator) if not passes(case)] == []
@@ -55,6 +55,8 @@ def test_cases_pass_with_their_first_axis_as_the_batch_unless_refused(batch):
             net = read(model)
         except NetworkError:
             continue
+        if any(spec.shape == inputs[name].shape for name, spec in net.inputs.items()):
+            continue  # it is read as a model with no batch axis
         accepted += 1
         for name, rows in net.reference(inputs).items():
             expected = case.outputs[name]
@@ -68,7 +70,7 @@ def test_cases_pass_with_their_first_axis_as_the_batch_unless_refused(batch):
 
 
 def test_manual_lists_the_supported_operators():
-    assert sorted(name for row in manual_table("Supported operators") for name in row) == sorted(SUPPORTED)
+    assert sorted(name for row in manual_table("Supported operators") for name in row) == sorted(OPERATORS)
 
 
 def test_manual_excludes_only_cases_that_fail():

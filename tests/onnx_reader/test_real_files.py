@@ -13,7 +13,7 @@ FILES = ["maia-1500.onnx", "connect4-resnet.onnx", "go9-se-batch1.onnx", "gomoku
 
 def read(name):
     path = network_path(name)
-    return read_onnx(path.read_bytes(), path.parent, name)
+    return read_onnx(path.read_bytes(), [path.parent], name)
 
 
 @pytest.mark.parametrize("name", FILES)

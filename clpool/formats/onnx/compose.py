@@ -162,6 +162,15 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     return Value(_with(layers.concat([_without(x, spare) for x in tensors], _shifted(axis, spare)), spare), batch)
 
 
+def stack(parts: Sequence[Value], axis: int) -> Value:
+    """Along a new axis."""
+    return concat([unsqueeze(x, axis) for x in parts], axis)
+
+
+def unstack(x: Value, axis: int) -> list[Value]:
+    return [squeeze(take(x, range(index, index + 1), axis), axis) for index in range(x.shape[axis])]
+
+
 def matmul(a: Value, b: Value) -> Value:
     """As numpy.matmul."""
     if not a.rank or not b.rank:

@@ -1,55 +1,48 @@
-"""Parses a model, and settles what one position is at its inputs and outputs."""
+"""Parses a model, picks its outputs, and finds the reading of its batch under which it is a function of a position."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
-from onnx import IR_VERSION, ModelProto, ValueInfoProto
+from onnx import IR_VERSION, ModelProto
 
 from clpool.errors import NetworkError
-from clpool.formats.onnx.node import Result
-from clpool.formats.onnx.storage import Storage, graph_type
-from clpool.formats.onnx.values import Batch, BatchOfOneOnly, Empty, Value
+from clpool.formats.onnx.inputs import Input, declared_dims, named_extents, read_input
+from clpool.formats.onnx.node import Known
+from clpool.formats.onnx.refusals import Refusal, explain, is_sampled
+from clpool.formats.onnx.storage import Storage
+from clpool.formats.onnx.values import BatchOfOneOnly, Empty, Value
 from clpool.formats.onnx.walk import Walk
 from clpool.formats.weights import within
+from clpool.log import log
 from clpool.network import layers
-from clpool.network.graph import Graph, Tensor, check_shape, placeholder
-from clpool.network.network import Network
+from clpool.network.graph import Graph, Tensor
+from clpool.network.load_options import LoadOptions, check_names
+from clpool.network.network import Metadata, Network
+
+_NO_OPTIONS = LoadOptions()
 
 
-@dataclass(frozen=True)
-class _Input:
-    position: Tensor
-    axis: int
-    size: int | None
-    """The extent of the batch's axis, where it is fixed."""
-
-    def value(self, tracked: bool) -> Value:
-        """Beside inputs with a symbolic batch, one with a batch of 1 has an entry for each position too."""
-        shape = self.position.shape
-        tensor = layers.reshape(self.position, *shape[: self.axis], 1, *shape[self.axis :])
-        return Value(tensor, Batch(self.axis, size=None if self.size == 1 else self.size) if tracked else None)
-
-
-def read_onnx(data: bytes, folder: Path | None, description: str) -> Network:
-    """The network in a serialised ONNX model. External data may lie in `folder` or below; None refuses it."""
+def read_onnx(
+    data: bytes, folders: Sequence[Path] | None, description: str, options: LoadOptions = _NO_OPTIONS
+) -> Network:
+    """The network in a serialised ONNX model. External data may lie in `folders` or below them."""
     model = _parse(data)
-    stored = {tensor.name for tensor in model.graph.initializer}
-    inputs = {}
-    walk = Walk(model, Storage(folder))
-    for info in model.graph.input:
-        if info.name not in stored:
-            with within(f"input {info.name!r}"):
-                inputs[info.name] = _input(info)
-    sizes = {x.size for x in inputs.values()}
-    if len(sizes) > 1 and sizes != {None, 1}:
-        found = ", ".join(f"{name!r} has {x.size or 'any number'}" for name, x in inputs.items())
-        raise NetworkError(f"every input needs the same number of positions on its first axis, but {found}")
+    declared = [info.name for info in model.graph.output]
+    inner = {name for node in model.graph.node for name in node.output}
+    check_names("outputs", (name for name in options.outputs or () if name not in inner), declared)
+    inputs, others = _inputs(model, options)
+    reading = _Reading(model, folders or (), others, options.outputs or declared, options.outputs is None)
     try:
-        graph = _graph(model, walk, inputs, tracked=sizes != {1})
-    except BatchOfOneOnly:
-        graph = _graph(model, Walk(model, Storage(folder)), inputs, tracked=False)
-    return Network(graph, description)
+        graph, left_out = reading.batched(inputs)
+    except NetworkError:
+        if not _may_lack_batch_axis(model, inputs):
+            raise
+        graph, left_out = reading.graph({n: x if n in options.shapes else x.whole() for n, x in inputs.items()}, False)
+    if left_out:
+        log().warning("outputs_left_out", network=description, outputs=left_out, remedy="name the others in outputs=")
+    return Network(graph, description, metadata=_metadata(model))
 
 
 def _parse(data: bytes) -> ModelProto:
@@ -71,35 +64,92 @@ def _parse(data: bytes) -> ModelProto:
     return model
 
 
-def _input(info: ValueInfoProto) -> _Input:
-    """The batch is the one axis without a fixed extent, or else the first."""
-    declared = info.type.tensor_type
-    if not declared.shape.dim:
-        raise NetworkError("it must be a tensor with a stated shape and a batch axis")
-    dims = declared.shape.dim
-    free = [axis for axis, dim in enumerate(dims) if not dim.HasField("dim_value") or dim.dim_value < 0]
-    if len(free) > 1:
-        shape = ", ".join(str(dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?") for dim in dims)
-        raise NetworkError(f"only the batch may vary in size, but the shape is [{shape}]; export with the others fixed")
-    axis = free[0] if free else 0
-    check_shape(tuple(1 if i in free else dim.dim_value for i, dim in enumerate(dims)))
-    position = placeholder((dim.dim_value for i, dim in enumerate(dims) if i != axis), graph_type(declared.elem_type))
-    return _Input(position, axis, None if free else dims[0].dim_value)
+def _metadata(model: ModelProto) -> Metadata:
+    own = {str(entry.key): str(entry.value) for entry in model.metadata_props}
+    opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    producer = {"producer": str(model.producer_name), "producer_version": str(model.producer_version)}
+    return {**own, "format": "onnx", "opset": opset, **producer}
 
 
-def _graph(model: ModelProto, walk: Walk, inputs: dict[str, _Input], tracked: bool) -> Graph:
-    results = walk.outputs({name: x.value(tracked) for name, x in inputs.items()})
-    outputs = {}
-    for info, result in zip(model.graph.output, results, strict=True):
-        with within(f"output {info.name!r}"):
-            outputs[info.name] = _position(result, tracked)
-    return Graph({name: x.position for name, x in inputs.items()}, outputs)
+def _inputs(model: ModelProto, options: LoadOptions) -> tuple[dict[str, Input], dict[str, Empty | Refusal]]:
+    """The network's inputs, and the model's other ones: those without elements, and those that cannot be read."""
+    stored = {tensor.name for tensor in model.graph.initializer}
+    infos = [info for info in model.graph.input if info.name not in stored]
+    check_names("shapes", options.shapes, [info.name for info in infos])
+    extents = named_extents(infos, options.shapes)
+    inputs: dict[str, Input] = {}
+    others: dict[str, Empty | Refusal] = {}
+    for info in infos:
+        try:
+            found = read_input(info, options, extents)
+        except NetworkError as error:
+            others[info.name] = Refusal(reason=f"input {info.name!r}: {error}")
+        else:
+            if isinstance(found, Input):
+                inputs[info.name] = found
+            else:
+                others[info.name] = found
+    return inputs, others
 
 
-def _position(result: Result, tracked: bool) -> Tensor:
+def _may_lack_batch_axis(model: ModelProto, inputs: Mapping[str, Input]) -> bool:
+    """Whether the inputs' shapes are fixed, and no output is declared to begin with the first extent of them all."""
+    sizes = {x.size for x in inputs.values() if x.axis is not None}
+    outputs = [declared_dims(info) for info in model.graph.output]
+    if None in sizes or sizes <= {1} or None in outputs:
+        return False
+    return len(sizes) > 1 or not any(dims and dims[0] in sizes for dims in outputs)
+
+
+@dataclass(frozen=True)
+class _Reading:
+    model: ModelProto
+    folders: Sequence[Path]
+    other_inputs: Mapping[str, Empty | Refusal]
+    outputs: Sequence[str]
+    may_leave_out: bool
+
+    def batched(self, inputs: Mapping[str, Input]) -> tuple[Graph, dict[str, str]]:
+        sizes = {name: x.size for name, x in inputs.items() if x.axis is not None}
+        if len(distinct := set(sizes.values())) > 1 and distinct != {None, 1}:
+            found = ", ".join(f"{name!r} has {size or 'any number'}" for name, size in sizes.items())
+            raise NetworkError(
+                f"every input needs the same number of positions on its first axis, but {found};"
+                " for an input with no batch axis, give its whole shape in shapes="
+            )
+        try:
+            return self.graph(inputs, tracked=bool(distinct - {1}))
+        except BatchOfOneOnly:
+            return self.graph(inputs, tracked=False)
+
+    def graph(self, inputs: Mapping[str, Input], tracked: bool) -> tuple[Graph, dict[str, str]]:
+        """The graph, and the reason for each output that it leaves out. `tracked` is False for a batch of 1."""
+        values = {name: x.value(tracked) for name, x in inputs.items()}
+        walk = Walk(self.model, Storage(self.folders))
+        results = dict(zip(self.outputs, walk.outputs({**values, **self.other_inputs}, self.outputs), strict=True))
+        left_out = {name: reason for name, x in results.items() if (reason := _reason_to_leave_out(x))}
+        if not self.may_leave_out or len(left_out) == len(results):
+            left_out = {}
+        kept = {name: x for name, x in results.items() if name not in left_out}
+        if refusals := [x for x in kept.values() if isinstance(x, Refusal)]:
+            raise NetworkError(explain(refusals))
+        outputs = {}
+        for name, result in kept.items():
+            with within(f"output {name!r}"):
+                outputs[name] = _position(result, tracked)
+        return Graph({name: x.position for name, x in inputs.items()}, outputs), left_out
+
+
+def _reason_to_leave_out(result: Known | Refusal) -> str:
+    if isinstance(result, Refusal) and is_sampled(result):
+        return "it is sampled at random"
+    return "it has no elements" if isinstance(result, Empty) else ""
+
+
+def _position(result: Known | Refusal, tracked: bool) -> Tensor:
     """An output without its batch axis. One that has none, or shares it with other things, keeps its shape."""
-    if isinstance(result, Empty):
-        raise NetworkError("it has no elements")
+    if not isinstance(result, Value):
+        raise NetworkError("it has no elements" if isinstance(result, Empty) else "it is a sequence, not a tensor")
     if result.by_size is not None or result.drift is not None:
         raise NetworkError("it mixes positions with each other: it depends on their number or their order")
     if tracked and result.batch is None:

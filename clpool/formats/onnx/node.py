@@ -6,15 +6,18 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, defs, helper
+from onnx import AttributeProto, GraphProto, defs, helper
 
 from clpool.errors import NetworkError
 from clpool.formats.onnx.storage import Storage
-from clpool.formats.onnx.values import BATCH_SIZES, Empty, Extent, Value, elements
+from clpool.formats.onnx.values import BATCH_SIZES, Empty, Extent, NoElements, Parts, Value, elements
 from clpool.network.graph import FLOAT, Array
 
 Result = Value | Empty
-Translator = Callable[["Node"], Result | Sequence[Result]]
+Known = Result | Parts
+Translator = Callable[["Node"], Known | Sequence[Known]]
+Subgraph = Callable[[Sequence[Known]], list[Known]]
+"""Translates a subgraph once more, for these inputs."""
 
 OPERATORS: dict[str, Translator] = {}
 
@@ -43,10 +46,11 @@ class Node:
         self,
         op_type: str,
         opset: int,
-        inputs: Sequence[Result | None],
+        inputs: Sequence[Known | None],
         outputs: Sequence[str],
         attributes: Mapping[str, AttributeProto],
         storage: Storage,
+        enter: Callable[[GraphProto], Subgraph],
     ) -> None:
         self.type = op_type
         self.opset = opset
@@ -54,9 +58,10 @@ class Node:
         self.outputs = outputs
         self.given = attributes
         self.storage = storage
+        self._enter = enter
         self.operands: list[Value] = []
         """The inputs that the translator has asked for as tensors, and not as lists of numbers."""
-        schema = _schema(op_type, opset)
+        self.schema = schema = _schema(op_type, opset)
         self._declared = schema.attributes
         for what, count, low, high in (
             ("inputs", len(inputs), schema.min_input, schema.max_input),
@@ -72,6 +77,14 @@ class Node:
                 raise NetworkError(f"attribute {name!r} is not a valid {kind.name}")
         if missing := [name for name, rule in self._declared.items() if rule.required and name not in attributes]:
             raise NetworkError(f"it lacks the attribute {missing[0]!r}")
+
+    def with_inputs(self, inputs: Sequence[Known | None]) -> "Node":
+        return Node(self.type, self.opset, inputs, self.outputs, self.given, self.storage, self._enter)
+
+    def subgraph(self, name: str, outputs: int) -> Subgraph:
+        if len((graph := self.attribute(name)).output) != outputs:
+            raise NetworkError(f"its {name} must have {outputs} outputs, not {len(graph.output)}")
+        return self._enter(graph)
 
     def attribute(self, name: str, otherwise: Any = None) -> Any:
         """The node's own value, else the schema's default, else `otherwise`."""
@@ -93,14 +106,27 @@ class Node:
     def wants(self, index: int) -> bool:
         return index < len(self.outputs) and bool(self.outputs[index])
 
-    def maybe_empty(self, index: int) -> Result:
+    def argument(self, index: int) -> Known:
         if index >= len(self.inputs) or (x := self.inputs[index]) is None:
             raise NetworkError(f"input {index} is missing")
         return x
 
+    def parts(self, index: int) -> tuple[Result, ...]:
+        if not isinstance(x := self.argument(index), Parts):
+            raise NetworkError(f"input {index} must be a sequence")
+        return x.items
+
+    def maybe_empty(self, index: int) -> Result:
+        if isinstance(x := self.argument(index), Parts):
+            raise NetworkError(f"input {index} must be a tensor, not a sequence")
+        return x
+
     def input(self, index: int) -> Value:
         if isinstance(x := self.maybe_empty(index), Empty):
-            raise NetworkError(f"input {index}, of shape {list(x.shape)}, has no elements")
+            raise NoElements(f"input {index}, of shape {list(x.extents)}, has no elements")
+        return self.operand(x)
+
+    def operand(self, x: Value) -> Value:
         self.operands.append(x)
         return x
 

@@ -51,7 +51,7 @@ def translate_numbered(node: Node) -> Result:
 
 
 def _translate(node: Node, inputs: list[Value]) -> Value:
-    result = OPERATORS[node.type](Node(node.type, node.opset, inputs, node.outputs, node.given, node.storage))
+    result = OPERATORS[node.type](node.with_inputs(inputs))
     if not isinstance(result, Value):
         raise _refusal()
     return result

@@ -2,14 +2,15 @@
 
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from clpool.errors import NetworkError
-from clpool.formats.onnx.values import Empty, Value, check_rank
-from clpool.network.graph import FLOAT, MAX_WEIGHTS, Array, DType, Shape, check_shape, constant
+from clpool.formats.onnx.values import Empty, Extent, Value, check_rank
+from clpool.network.graph import FLOAT, MAX_WEIGHTS, Array, DType, Shape, Tensor, check_shape, constant, static_value
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 _SIGNED = (TensorProto.INT8, TensorProto.INT16, TensorProto.INT32, TensorProto.INT64)
@@ -27,18 +28,18 @@ def graph_type(code: int) -> DType:
 
 
 class Storage:
-    """Reads the stored tensors of one model. External data may lie in `folder` or below it."""
+    """Reads the stored tensors of one model. External data may lie in `folders` or below them."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self._folders = [Path(os.path.realpath(folder)) for folder in folders]
         self._elements = 0
-        self._names: set[str] = set()
+        self._weights: dict[str, Tensor] = {}
 
     def read(self, proto: TensorProto, name: str = "") -> Value | Empty:
         """With a name, finite floats become a weight. Masks hold infinities, and stay plain constants."""
         shape, dtype = tuple(proto.dims), graph_type(proto.data_type)
         if 0 in shape and min(shape) == 0:
-            return Empty(shape, dtype)
+            return Empty(tuple(map(Extent, shape)), dtype)
         check_rank(len(shape))
         check_shape(shape)
         self._elements += math.prod(shape)
@@ -52,10 +53,13 @@ class Storage:
         low, high = array.min(), array.max()
         if np.isnan(low):
             raise NetworkError("it holds NaN values")
-        if np.isinf(low) or np.isinf(high) or name in self._names:
+        if np.isinf(low) or np.isinf(high) or not name:
             return Value(constant(array))
-        self._names.add(name)
-        return Value(constant(array, name))
+        if (known := self._weights.get(name)) is None:
+            self._weights[name] = constant(array, name)
+            return Value(self._weights[name])
+        # A Constant node in a loop or a function is read each time that it runs, and is still one weight.
+        return Value(known if np.array_equal(static_value(known), array) else constant(array))
 
     def _external(self, proto: TensorProto, shape: Shape) -> Array:
         entries = {entry.key: entry.value for entry in proto.external_data}
@@ -83,13 +87,14 @@ class Storage:
     def _locate(self, location: object) -> Path:
         if not isinstance(location, str) or not location or "\0" in location:
             raise NetworkError(f"its external data has no usable file name: {location!r}")
-        if self._folder is None:
+        if not self._folders:
             raise NetworkError(
                 f"it needs the external data file {location!r}, and this model has no folder;"
                 " to send a model to a server, save it as one file or send what clpool.load returns"
             )
-        path = Path(os.path.realpath(self._folder / location))
-        if not path.is_relative_to(os.path.realpath(self._folder)):
+        paths = [Path(os.path.realpath(folder / location)) for folder in self._folders]
+        path = next(filter(os.path.exists, paths), paths[0])
+        if not any(map(path.is_relative_to, self._folders)):
             raise NetworkError(f"the external data file {location!r} lies outside the model's folder")
         return path
 

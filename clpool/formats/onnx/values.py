@@ -4,6 +4,7 @@ A model whose batch is fixed at 1 is a function of one position as it stands, so
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,12 +21,21 @@ MAX_WORK = 1 << 26
 MAX_COUNT = 1 << 20
 """The longest range of numbers that the reader writes out."""
 
+MAX_PARTS = 1 << 12
+"""The most tensors in a sequence."""
+MAX_STEPS = 1 << 10
+"""The most turns of a loop, or steps of a recurrent layer. Each is written out."""
+
 BATCH_SIZES = np.array([*range(1, 18), 64, 255, 4096], np.int64)
 """Shape arithmetic on a symbolic batch is carried out for each of these sizes."""
 
 
 class BatchOfOneOnly(NetworkError):
     """The inputs declare a batch of any size, but a node has the size 1 baked in."""
+
+
+class NoElements(NetworkError):
+    """A translator has met a tensor with no elements, and leaves its node to `translate_empty`."""
 
 
 @dataclass(frozen=True)
@@ -105,8 +115,33 @@ class Value:
 class Empty:
     """A tensor with no elements. Graphs have none, but shape arithmetic makes them and joins them to others."""
 
-    shape: Shape
+    extents: tuple[Extent, ...]
     dtype: DType
+
+    def __post_init__(self) -> None:
+        check_rank(len(self.extents))
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(extent.units for extent in self.extents)
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A sequence of tensors."""
+
+    items: tuple[Value | Empty, ...]
+
+    def __post_init__(self) -> None:
+        if len(self.items) > MAX_PARTS:
+            raise NetworkError(f"a sequence is past the limit of {MAX_PARTS:,} parts")
+
+    @classmethod
+    def of(cls, items: Iterable["Value | Empty | Parts"]) -> "Parts":
+        items = list(items)
+        if len(tensors := tuple(x for x in items if not isinstance(x, Parts))) < len(items):
+            raise NetworkError("a sequence cannot hold sequences")
+        return cls(tensors)
 
 
 def check_rank(rank: int) -> None:

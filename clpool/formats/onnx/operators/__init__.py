@@ -4,11 +4,13 @@ from clpool.formats.onnx.node import OPERATORS
 from clpool.formats.onnx.operators import (  # noqa: F401
     attention,
     constants,
+    control,
     elementwise,
     indexing,
     norms,
     products,
     reductions,
+    sequences,
     shapes,
     windows,
 )

@@ -23,7 +23,7 @@ def stored(node: Node) -> Result:
     if kind not in ("value_float", "value_floats", "value_int", "value_ints"):
         raise NetworkError(f"a {kind} is not supported")
     array = np.array(value, FLOAT if "float" in kind else INT64)
-    return Value(constant(array)) if array.size else Empty(array.shape, array.dtype)
+    return Value(constant(array)) if array.size else Empty((Extent(0),), array.dtype)
 
 
 @translates("ConstantOfShape")
@@ -33,20 +33,19 @@ def filled(node: Node) -> Result:
         raise NetworkError("its value must be one number")
     extents = node.extents(0)
     if Extent(0) in extents:
-        return Empty(tuple(extent.units for extent in extents), fill.dtype)
+        return Empty(tuple(extents), fill.dtype)
     return expand(Value(constant(fill.tensor.value.reshape(()))), extents)
 
 
 def _numbers(extents: list[Extent], *shape: int) -> Result:
     if not extents:
-        return Empty((0,), INT64)
+        return Empty((Extent(0),), INT64)
     columns = [extent.units * BATCH_SIZES**extent.scaled for extent in extents]
     return from_sizes(np.stack(columns, 1).reshape(len(BATCH_SIZES), *shape))
 
 
 def _extents(node: Node) -> list[Extent]:
-    x = node.maybe_empty(0)
-    extents = [Extent(n) for n in x.shape] if isinstance(x, Empty) else x.extents
+    extents = list(node.maybe_empty(0).extents)
     if max(abs(math.prod(extent.units for extent in extents)), *(abs(e.units) for e in extents), 0) >> 48:
         raise NetworkError(f"a shape of {extents} is past the limit")
     return extents
@@ -83,7 +82,7 @@ def steps(node: Node) -> Result:
         raise NetworkError(f"a range from {start} to {limit} in steps of {delta} is past the limit")
     count = math.ceil((limit - start) / delta)
     if count < 1:
-        return Empty((0,), dtype)
+        return Empty((Extent(0),), dtype)
     with np.errstate(all="ignore"):
         first, step = node.known(0), node.known(2)
         return Value(constant((first + np.arange(count).astype(dtype) * step).astype(dtype, copy=False)))

@@ -78,7 +78,7 @@ def power(node: Node) -> Result:
 def cast(node: Node) -> Result:
     dtype = graph_type(node.attribute("to")) if node.type == "Cast" else node.maybe_empty(1).dtype
     x = node.maybe_empty(0)
-    return Empty(x.shape, dtype) if isinstance(x, Empty) else compose.cast(node.input(0), dtype)
+    return Empty(x.extents, dtype) if isinstance(x, Empty) else compose.cast(node.input(0), dtype)
 
 
 @translates("Clip")

@@ -12,6 +12,7 @@ from clpool.formats.onnx.node import Node, Result, translates
 from clpool.formats.onnx.values import (
     Empty,
     Extent,
+    NoElements,
     Value,
     counting,
     elements,
@@ -25,13 +26,12 @@ from clpool.network.graph import INT64, Shape, Tensor
 from clpool.network.movement import Pad
 
 _FAR = 10**9  # what tf2onnx writes for "to the end"; other exporters write more
-_MAX_PARTS = 1 << 12
 
 
 def _part(x: Value, indices: range, axis: int) -> Result:
     """On the batch's axis, `indices` count in a batch of one, and must cover whole copies of the batch."""
     if not indices:
-        return Empty((*x.shape[:axis], 0, *x.shape[axis + 1 :]), x.dtype)
+        return Empty((*x.extents[:axis], Extent(0), *x.extents[axis + 1 :]), x.dtype)
     if x.batch is None or x.batch.axis != axis:
         return compose.take(x, indices, axis)
     inner = x.shape[axis] // x.batch.outer
@@ -55,20 +55,19 @@ def _bound(x: Value, axis: int, extent: Extent) -> int:
 
 @translates("Slice")
 def cut(node: Node) -> Result:
-    x: Result = node.input(0)
+    x = node.input(0)
     starts, ends = node.extents(1, "starts"), node.extents(2, "ends")
-    axes = wrap_axes(node.integers(3, "axes") or list(range(len(starts))), len(x.shape))
+    axes = wrap_axes(node.integers(3, "axes") or list(range(len(starts))), x.rank)
     steps = node.integers(4) or [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
         raise NetworkError(f"starts {starts}, ends {ends}, axes {axes} and steps {steps} do not fit each other")
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
-        if isinstance(x, Empty):
-            indices = range(x.shape[axis])[start.units : end.units : step]
-            x = Empty((*x.shape[:axis], len(indices), *x.shape[axis + 1 :]), x.dtype)
-        else:
-            extent = x.shape[axis]
-            first = max(_bound(x, axis, start), -extent)  # ONNX clamps it to the first element, also going backwards
-            x = _part(x, range(extent)[first : _bound(x, axis, end) : max(-extent - 1, min(step, extent + 1))], axis)
+        extent = x.shape[axis]
+        first = max(_bound(x, axis, start), -extent)  # ONNX clamps it to the first element, also going backwards
+        part = _part(x, range(extent)[first : _bound(x, axis, end) : max(-extent - 1, min(step, extent + 1))], axis)
+        if isinstance(part, Empty):
+            raise NoElements("its result has no elements")
+        x = part
     return x
 
 
@@ -88,29 +87,16 @@ def split(node: Node) -> list[Result]:
     return [_part(x, range(start, stop), axis) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
-@translates("SplitToSequence")
-def split_to_sequence(node: Node) -> list[Result]:
-    """One number is the length of every part but the last, and a list has the length of each."""
-    x = node.input(0)
-    axis = x.axis(node.attribute("axis"))
-    keep_apart(x, axis)
-    extent, sizes = x.shape[axis], node.integers(1) if node.has(1) else [1]
-    if not (node.has(1) and node.maybe_empty(1).shape) and sizes[0] > 0:
-        if extent > _MAX_PARTS * sizes[0]:
-            raise NetworkError(f"splitting {x} is past the limit of {_MAX_PARTS:,} parts")
-        sizes = [min(sizes[0], extent - start) for start in range(0, extent, sizes[0])]
-    if sum(sizes) != extent or min(sizes) < 1:
-        raise NetworkError(f"cannot split axis {axis} of {x} into parts of {sizes}")
-    parts = [compose.take(x, range(start, stop), axis) for start, stop in pairwise(accumulate(sizes, initial=0))]
-    return [part if node.has(1) or node.attribute("keepdims") else compose.squeeze(part, axis) for part in parts]
-
-
 @translates("Concat")
 def concat(node: Node) -> Result:
     parts = [node.input(i) for i, x in enumerate(node.inputs) if not isinstance(x, Empty)]
     if not parts:
-        return node.maybe_empty(0)
-    first, axis = parts[0], parts[0].axis(node.attribute("axis"))
+        raise NoElements("its inputs have no elements")
+    return join(parts, parts[0].axis(node.attribute("axis")))
+
+
+def join(parts: list[Value], axis: int) -> Value:
+    first = parts[0]
     if first.batch is None or first.batch.axis != axis:
         return compose.concat(parts, axis)
     # Copies of the batch, one after another: the symmetries of a board, say.
@@ -123,10 +109,7 @@ def concat(node: Node) -> Result:
 @translates("Gather")
 def gather(node: Node) -> Result:
     x = node.input(0)
-    axis = x.axis(node.attribute("axis"))
-    if isinstance(indices := node.maybe_empty(1), Empty):
-        return Empty((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
-    return compose.gather(x, node.input(1), axis)
+    return compose.gather(x, node.input(1), x.axis(node.attribute("axis")))
 
 
 def _coordinate(shape: Shape, axis: int) -> Value:

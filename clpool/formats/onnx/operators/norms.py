@@ -26,10 +26,13 @@ def _channels(x: Value) -> int:
 
 @translates("BatchNormalization")
 def batch_norm(node: Node) -> Result:
-    if node.attribute("training_mode") or any(node.outputs[1:]):
-        raise NetworkError("it mixes positions with each other: it is in training mode; export in evaluation mode")
+    """In training mode it takes the statistics of the batch, which mixes no positions only in a batch of 1."""
     x = node.real(0)
     scale, shift, mean, variance = (_vector(node, i, _channels(x) if x.rank > 1 else 1) for i in range(1, 5))
+    if node.attribute("training_mode", any(node.outputs[1:])):
+        if x.batch is not None or x.rank < 3:
+            raise NetworkError("it mixes positions with each other: it is in training mode")
+        return _on_channels(compose.normalize(x, [0, *range(2, x.rank)], node.attribute("epsilon"), True), scale, shift)
     if variance.tensor.value is not None:
         check_variance(variance.tensor, node.attribute("epsilon"))
     factor = apply("div", scale, apply("sqrt", apply("add", variance, node.attribute("epsilon"))))

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 from clpool.errors import NetworkError
 from clpool.formats.onnx import compose
-from clpool.formats.onnx.node import Node, Result, translates
-from clpool.formats.onnx.values import Batch, BatchOfOneOnly, Empty, Extent, Value, check_rank, wrap_axes
+from clpool.formats.onnx.node import Known, Node, Result, translates
+from clpool.formats.onnx.values import Batch, BatchOfOneOnly, Extent, NoElements, Value, check_rank, wrap_axes
 from clpool.network import layers
 from clpool.network.pointwise import broadcast_shape
 
 
 @translates("Identity")
-def identity(node: Node) -> Result:
-    return node.maybe_empty(0)
+def identity(node: Node) -> Known:
+    return node.argument(0)
 
 
 @translates("Reshape")
@@ -102,6 +102,8 @@ def expand(x: Value, target: list[Extent]) -> Value:
 
 @translates("Expand")
 def expand_node(node: Node) -> Result:
+    if Extent(0) in node.extents(1):
+        raise NoElements("it makes no copies")
     return expand(node.input(0), node.extents(1))
 
 
@@ -120,7 +122,7 @@ def tile(node: Node) -> Result:
     if len(repeats) != x.rank:
         raise NetworkError(f"cannot tile {x} by {repeats}")
     if Extent(0) in repeats:
-        return Empty(tuple(n * times.units for n, times in zip(x.shape, repeats, strict=True)), x.dtype)
+        raise NoElements("it makes no copies")
     for axis, times in enumerate(repeats):
         x = repeat(x, axis, times)
     return x
