@@ -55,10 +55,10 @@ def test_the_public_names_are_the_promised_ones():
 def test_the_engines_use_only_the_public_interface():
     for path in (ROOT / "scripts" / "engines").glob("*.py"):
         source = path.read_text()
-        assert set(re.findall(r"\bclpool\.(\w+)", source)) <= set(clpool.__all__), path
-        assert not re.search(r"from clpool\b|\b(pool|result|network)\._", source), path
+        assert set(re.findall(r"\bclpool\.(\w+)", source)) <= {*clpool.__all__, "games"}, path
+        assert not re.search(r"from clpool\b(?!\.games)|\b(pool|result|network)\._", source), path
         imported = {alias.name for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Import) for alias in n.names}
-        assert ("chess" in imported) == (path.name == "uci.py")
+        assert ("chess" in imported) == (path.name in ("uci.py", "mate.py"))
 
 
 def test_the_docs_link_to_files_and_headings_that_exist():

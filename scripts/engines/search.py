@@ -35,7 +35,7 @@ Evaluate = Callable[[Sequence[Any]], Awaitable[Iterable[Evaluation]]]
 class Node:
     """`total` sums the values of the visits, for the player who made `move`. `pending` visits count as losses."""
 
-    __slots__ = "children", "move", "pending", "position", "prior", "total", "untried", "visits"
+    __slots__ = "children", "move", "pending", "plies_to_mate", "position", "prior", "total", "untried", "visits"
 
     def __init__(self, position: Position, move: Move = None, prior: float = 1.0) -> None:
         self.position, self.move, self.prior = position, move, prior
@@ -43,14 +43,16 @@ class Node:
         self.total = 0.0
         self.children: list[Node] = []
         self.untried: list[tuple[float, Move]] = []  # the likeliest last
+        # Known once the tree proves a forced win: odd if the player to move wins, and even if that player loses.
+        self.plies_to_mate: int | None = 0 if position.outcome == -1 else None
 
     @property
     def value(self) -> float:
         return self.total / (self.visits or 1)
 
     def best(self) -> "Node":
-        """The child to play: a win on the spot, the most visited, or before any visit the likeliest."""
-        return max(self.children or [self._try()], key=lambda c: (c.position.outcome == -1, c.visits, c.value, c.prior))
+        """The child to play: the quickest proven win, the most visited that is not proven to lose, or the likeliest."""
+        return max(self.children or [self._try()], key=_merit)
 
     def after(self, move: Move) -> "Node":
         """The tree to search once `move` has been played, with what is already known of it."""
@@ -88,6 +90,23 @@ def _first(pair: tuple[float, Move]) -> float:
     return pair[0]
 
 
+def _merit(child: Node) -> tuple[float, ...]:
+    if (plies := child.plies_to_mate) is None:
+        return 0, child.visits, child.value, child.prior
+    return (-1, plies) if plies % 2 else (1, -plies)
+
+
+def _prove(path: list[Node]) -> None:
+    """Pass a decided game up the path, as far as it is forced."""
+    for node in reversed(path[:-1]):
+        if (plies := node.best().plies_to_mate) is None:
+            return
+        if plies % 2 and node.untried:  # every move so far loses, so the next is worth a visit, however unlikely
+            node._try()
+            return
+        node.plies_to_mate = plies + 1
+
+
 def descend(root: Node, walks: int) -> list[list[Node]]:
     """Paths to leaves that need an evaluation, each under a virtual loss. It stops at a leaf that already has one."""
     paths = []
@@ -98,6 +117,8 @@ def descend(root: Node, walks: int) -> list[list[Node]]:
         if node.pending:
             break
         if node.position.outcome is not None:
+            if node.plies_to_mate == 0 and not node.visits:
+                _prove(path)
             _back_up(path, node.position.outcome, pending=0)
             continue
         for node in path:

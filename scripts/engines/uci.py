@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""A UCI chess engine for Lc0 networks. It needs python-chess (`pip install chess`), which is under the GPL."""
+"""A UCI chess engine for Lc0 networks. It needs clpool's `chess` extra, and python-chess is under the GPL."""
 
 import argparse
 import contextlib
@@ -7,102 +7,82 @@ import gc
 import itertools
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import chess
-import lc0
-import numpy as np
 import trio
-from search import Evaluation, Node, search
+from mate import MateSearch
+from search import Evaluate, Evaluation, Node, search
 
 import clpool
+from clpool.games.chess import encode, evaluate, play
 
 MOVE_OVERHEAD = 0.05
 """Seconds that the clock may lose between this process and the GUI."""
 NUMBERS = ("nodes", "depth", "mate", "movetime", "wtime", "btime", "winc", "binc", "movestogo")
+COMMANDS = (
+    "uci",
+    "debug",
+    "isready",
+    "setoption",
+    "register",
+    "ucinewgame",
+    "position",
+    "go",
+    "stop",
+    "ponderhit",
+    "quit",
+)
+GREETING = """id name clpool
+id author the clpool authors
+option name Ponder type check default false
+option name UCI_Chess960 type check default false
+uciok"""
 
 
 class Position:
-    """A board, and the way back through the game that led to it."""
+    """A board as the search wants it. Moves are text, as in UCI."""
 
-    __slots__ = "board", "key", "outcome", "previous", "repetitions", "snapshot"
+    __slots__ = "board", "outcome"
 
-    def __init__(self, board: chess.Board, previous: "Position | None" = None) -> None:
-        self.board, self.previous = board, previous
-        white, black = _pieces(board)
-        self.key = white, black, board.turn, board.castling_rights, board.has_legal_en_passant()
-        earlier = itertools.islice(self.history(), 2, board.halfmove_clock + 1, 2)
-        self.repetitions: int = next((p.repetitions + 1 for p in earlier if p.key == self.key), 0)
-        self.snapshot = lc0.Snapshot(white, black, self.repetitions > 0)
+    def __init__(self, board: chess.Board) -> None:
+        self.board, quiet_plies = board, board.halfmove_clock
         self.outcome: float | None = None
-        if not board.legal_moves:
+        if not any(board.legal_moves):
             self.outcome = -1.0 if board.is_check() else 0.0
-        elif self.repetitions >= 2 or board.halfmove_clock >= 100 or board.is_insufficient_material():
+        elif quiet_plies >= 100 or board.is_insufficient_material() or (quiet_plies >= 8 and board.is_repetition()):
             self.outcome = 0.0
 
-    def play(self, move: chess.Move) -> "Position":
-        board = self.board.copy(stack=False)
-        board.push(move)
-        return Position(board, self)
-
-    def history(self) -> Iterator["Position"]:
-        position: Position | None = self
-        while position is not None:
-            yield position
-            position = position.previous
-
-    def planes(self) -> np.ndarray:
-        recent = list(itertools.islice(self.history(), lc0.HISTORY))
-        snapshots, oldest = [position.snapshot for position in recent], recent[-1].board
-        if len(recent) < lc0.HISTORY and oldest.board_fen() != chess.STARTING_BOARD_FEN:
-            snapshots += [_before(oldest)] * (lc0.HISTORY - len(recent))
-        return lc0.planes(snapshots, self.board.turn, self.board.clean_castling_rights(), self.board.halfmove_clock)
-
-    def priors(self, logits: np.ndarray) -> list[tuple[float, chess.Move]]:
-        board, moves, indices = self.board, list(self.board.legal_moves), []
-        for move in moves:
-            source, target = move.from_square, move.to_square
-            if board.is_castling(move):
-                target = source | 7 if target > source else source & 56
-            promotion = chess.piece_symbol(move.promotion) if move.promotion else ""
-            indices.append(lc0.policy_index(source, target, promotion, board.turn))
-        weights = np.exp((legal := logits[indices]) - legal.max())
-        return list(zip((weights / weights.sum()).tolist(), moves, strict=True))
+    def play(self, move: str) -> "Position":
+        return Position(play(self.board, move))
 
 
-def _pieces(board: chess.Board) -> list[tuple[int, ...]]:
-    kinds = board.pawns, board.knights, board.bishops, board.rooks, board.queens, board.kings
-    return [tuple([kind & board.occupied_co[color] for kind in kinds]) for color in (chess.WHITE, chess.BLACK)]
-
-
-def _before(board: chess.Board) -> lc0.Snapshot:
-    """Stands for the unknown past of a FEN: the same board, with a pawn's double step taken back."""
-    board = board.copy(stack=False)
-    if board.has_legal_en_passant():
-        passed, step = board.ep_square, -8 if board.turn == chess.WHITE else 8
-        board.set_piece_at(passed - step, board.remove_piece_at(passed + step))
-    white, black = _pieces(board)
-    return lc0.Snapshot(white, black, False)
-
-
-def read_position(words: list[str], old: Node | None = None) -> Node:
-    """The arguments of `position`. The part of the `old` tree that lies under it is kept."""
+def read_position(words: list[str], chess960: bool) -> chess.Board:
+    """The arguments of `position`."""
     split = words.index("moves") if "moves" in words else len(words)
     if words[:1] not in (["startpos"], ["fen"]):
         raise ValueError("expected startpos or fen")
-    board = chess.Board(" ".join(words[1:split])) if words[0] == "fen" else chess.Board()
-    if any(len(board.pieces(chess.KING, color)) != 1 for color in chess.COLORS) or board.was_into_check():
-        raise ValueError(f"{board.fen()} is not a legal position")
-    node, kept = Node(Position(board)), _game(old.position) if old else None
-    for played, text in enumerate(words[split + 1 :], 1):
-        if old and kept and played == len(kept) and _game(node.position) == kept:
-            node = old
-        node = node.after(node.position.board.parse_uci(text))
-    return node
+    board = chess.Board(" ".join(words[1:split]) if words[0] == "fen" else chess.STARTING_FEN, chess960=chess960)
+    for move in words[split + 1 :]:
+        board.push_uci(move)
+    return board
 
 
-def _game(position: Position) -> list[object]:
-    return [(p.key, p.board.halfmove_clock) for p in position.history()]
+def subtree(tree: Node | None, board: chess.Board) -> Node:
+    """The part of an earlier search's tree that lies under `board`, or else a new tree."""
+    old = tree.position.board if tree else None
+    if old and (old.chess960, old.root(), old.move_stack) == (
+        board.chess960,
+        board.root(),
+        board.move_stack[: len(old.move_stack)],
+    ):
+        for move in board.move_stack[len(old.move_stack) :]:
+            tree = next((child for child in tree.children if child.move == move.uci()), None) if tree else None
+        if tree and tree.position.outcome is None:
+            return tree
+    position = Position(board)
+    position.outcome = None  # play on in a draw that the GUI has not claimed
+    return Node(position)
 
 
 def thinking_time(limits: dict[str, int], white_moves: bool) -> float:
@@ -124,99 +104,170 @@ def say(line: str) -> None:
     print(line, flush=True)
 
 
+class Go:
+    """One `go` command, from its arrival to its `bestmove`. `board` is None after a bad `position`."""
+
+    def __init__(self, words: list[str], board: chess.Board | None, new_game: bool) -> None:
+        self.board, self.new_game = board, new_game
+        self.limits = {name: int(text) for name, text in itertools.pairwise(words) if name in NUMBERS}
+        self.infinite = "infinite" in words or not self.limits
+        if self.infinite:
+            self.limits = {}
+        listed = words[words.index("searchmoves") :] if "searchmoves" in words else []
+        self.only = [move for move in board.legal_moves if move.uci() in listed] if board else []
+        self.stop = trio.CancelScope()
+        self.ponderhit = trio.Event()
+        self.abandoned = trio.Event()
+        """Set once the GUI has moved on or gone, so that no `stop` is to be expected."""
+        if "ponder" not in words:
+            self.ponderhit.set()
+        self.mate_line: list[chess.Move] | None = None
+        self.started, self.inherited = 0.0, 0
+
+    def abandon(self) -> None:
+        self.abandoned.set()
+        if self.infinite or not self.ponderhit.is_set():
+            self.stop.cancel()
+
+    async def run(self, root: Node | None, evaluate: Evaluate, options: argparse.Namespace) -> None:
+        """Searches from `root`, which is None if there is no move to make."""
+        if root:
+            self.started, self.inherited = trio.current_time(), root.visits
+            await search(root, evaluate, 1)  # it cannot be stopped: even with no time left, the move is a sound one
+            only = {move.uci() for move in self.only}
+            root.untried = [(prior, move) for prior, move in root.untried if not only or move in only]
+        elif self.board:
+            say(f"info depth 0 score {'mate 0' if self.board.is_check() else 'cp 0'}")
+        with self.stop:
+            if root:
+                await self.think(root, evaluate, options)
+            # UCI allows no answer before `stop` or `ponderhit`, even with nothing left to search.
+            await (trio.sleep_forever() if self.infinite else self.ponderhit.wait())
+        line = self.report(root) if root else ["0000"]
+        say(f"bestmove {' ponder '.join(line[:2])}")
+
+    async def think(self, root: Node, evaluate: Evaluate, options: argparse.Namespace) -> None:
+        """Returns once any limit is reached."""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self.keep_time, nursery.cancel_scope)
+            nursery.start_soon(self.watch, root, nursery.cancel_scope)
+            if "mate" in self.limits:
+                nursery.start_soon(self.find_mate, nursery.cancel_scope)
+            visits = min(self.limits.get("nodes", math.inf), options.max_nodes)
+            await search(root, evaluate, visits, tasks=options.tasks, leaves=options.leaves)
+            if "mate" in self.limits and "nodes" not in self.limits:  # `find_mate` needs no room in the tree
+                await self.abandoned.wait()
+            nursery.cancel_scope.cancel()
+
+    async def keep_time(self, thinking: trio.CancelScope) -> None:
+        started = self.started
+        if not self.ponderhit.is_set():
+            await self.ponderhit.wait()
+            started = trio.current_time()
+        thinking.deadline = started + thinking_time(self.limits, self.board.turn)
+
+    async def watch(self, root: Node, thinking: trio.CancelScope) -> None:
+        depth = self.limits.get("depth", math.inf)
+        for tick in itertools.count(1):
+            await trio.sleep(0.05)
+            line, mate = principal_variation(root), root.plies_to_mate
+            is_deep = len(line) >= depth or (depth < math.inf and line[-1].position.outcome is not None)
+            if is_deep or (mate is not None and mate % 2 == 1 and mate < 2 * self.limits.get("mate", 0)):
+                thinking.cancel()
+            elif tick % 10 == 0:
+                self.report(root)
+
+    async def find_mate(self, thinking: trio.CancelScope) -> None:
+        """The tree follows likely moves, so it can miss a mate that this search finds."""
+        self.mate_line = await MateSearch(self.board).attack(self.limits["mate"], self.only)
+        if not self.mate_line:
+            say(f"info string there is no mate in {self.limits['mate']}")
+            await self.abandoned.wait()
+        thinking.cancel()
+
+    def report(self, root: Node) -> list[str]:
+        """Prints the best line, and returns its moves."""
+        best, *_ = nodes = principal_variation(root)
+        line, seconds = [node.move for node in nodes], trio.current_time() - self.started
+        if self.mate_line:
+            line, score = [move.uci() for move in self.mate_line], f"mate {len(self.mate_line) // 2 + 1}"
+        elif (plies := best.plies_to_mate) is not None:
+            score = f"mate {'-' if plies % 2 else ''}{plies // 2 + 1}"
+        else:
+            value = min(max(best.value if best.visits else -root.value, -0.999), 0.999)
+            # On the logistic scale where four pawns give odds of ten to one.
+            score = f"cp {round(400 * math.log10((1 + value) / (1 - value)))}"
+        say(
+            f"info depth {len(line)} time {seconds * 1000:.0f} nodes {root.visits}"
+            f" nps {(root.visits - self.inherited) / max(seconds, 1e-3):.0f} score {score} pv {' '.join(line)}"
+        )
+        return line
+
+
 class Engine:
+    """No command waits for a search, so `stop` and `isready` are always heard. Searches run one after another."""
+
     def __init__(self, pool: clpool.Pool, options: argparse.Namespace) -> None:
         self.pool, self.options = pool, options
         if (options.network or len(pool.networks) > 1) and options.network not in pool.networks:
             raise ValueError(f"expected --network to name one of {list(pool.networks)}")
         self.name = options.network or next(iter(pool.networks))
-        self.heads = lc0.head_names(pool.networks[self.name])
-        self.root: Node | None = read_position(["startpos"])
-        self.thinking = trio.Lock()
-        self.limit = trio.CancelScope()
-        self.endless = False
+        self.board: chess.Board | None = self.checked(chess.Board())
+        self.chess960 = self.new_game = False
+        self.tree: Node | None = None
+        self.unanswered: list[Go] = []
+
+    def checked(self, board: chess.Board) -> chess.Board:
+        encode(self.pool.networks[self.name], board)  # refuses an illegal position, and a network for another game
+        return board
 
     async def evaluate(self, positions: Sequence[Position]) -> list[Evaluation]:
-        planes = np.stack([position.planes() for position in positions])
-        result = await self.pool.forward(planes, network=self.name, outputs=self.heads)
-        policy, value = (result[name] for name in self.heads)
-        values = value[:, 0] - value[:, 2] if value.shape[1] == 3 else value[:, 0]
-        return [(p.priors(logits), v) for p, logits, v in zip(positions, policy, values.tolist(), strict=True)]
+        answers = await evaluate(self.pool, [position.board for position in positions], network=self.name)
+        return [(zip(x.policy.values(), x.policy, strict=True), x.win - x.loss) for x in answers]
 
-    async def obey(self, commands: trio.MemoryReceiveChannel[list[str]]) -> None:
+    async def serve(self, commands: trio.MemoryReceiveChannel[list[str]]) -> None:
         async with trio.open_nursery() as nursery:
             async for command, *words in commands:
-                if command in ("stop", "ponderhit", "quit") or (self.endless and command in ("go", "position")):
-                    self.limit.cancel()
                 try:
-                    if command == "isready":
-                        say("readyok")
-                    elif command == "go":
-                        await nursery.start(self.go, words)
-                    elif command in ("position", "ucinewgame"):
-                        async with self.thinking:
-                            old, self.root = self.root, None  # after a bad one, `go` must not answer for the last
-                            self.root = read_position(words, old) if command == "position" else self.start()
-                except ValueError as error:
+                    self.obey(command, words, nursery)
+                except (ValueError, clpool.RequestError) as error:
                     say(f"info string bad {command}: {error}")
-            if self.endless:  # the input has ended, so no `stop` can come
-                self.limit.cancel()
+            for go in self.unanswered:
+                go.abandon()
 
-    @staticmethod
-    def start() -> Node:
-        return read_position(["startpos"])
+    def obey(self, command: str, words: list[str], nursery: trio.Nursery) -> None:
+        match command:
+            case "isready":
+                say("readyok")
+            case "setoption" if (option := " ".join(words).lower()).startswith("name uci_chess960 value "):
+                self.chess960 = option.endswith("true")
+            case "ucinewgame":
+                self.board, self.new_game = chess.Board(chess960=self.chess960), True
+            case "position":
+                self.board = None  # after a bad one, `go` must not answer for the one before
+                self.board = self.checked(read_position(words, self.chess960))
+            case "go":
+                new, self.new_game = Go(words, self.board, self.new_game), False
+                if self.unanswered:
+                    self.unanswered[-1].abandon()
+                else:
+                    nursery.start_soon(self.answer_all)
+                self.unanswered.append(new)
+            case "ponderhit":
+                for go in self.unanswered:
+                    go.ponderhit.set()
+            case "stop" | "quit":
+                for go in self.unanswered:
+                    go.stop.cancel()
 
-    async def go(self, words: list[str], task_status: trio.TaskStatus[None]) -> None:
-        limits = {name: int(text) for name, text in itertools.pairwise(words) if name in NUMBERS}
-        async with self.thinking:
-            started, root = trio.current_time(), self.root
-            if root is None or not root.position.board.legal_moves:
-                task_status.started()
-                say("bestmove 0000")
-                return
-            only = set(words[words.index("searchmoves") + 1 :]) if "searchmoves" in words else set()
-            if only or root.position.outcome is not None:
-                root = Node(root.position)
-                root.position.outcome = None  # a draw that the GUI has not claimed
-            self.endless = not limits or "infinite" in words or "ponder" in words
-            limits = {} if self.endless else limits
-            self.limit = trio.CancelScope(deadline=started + thinking_time(limits, root.position.board.turn))
-            task_status.started()
-
-            inherited = root.visits
-            await search(root, self.evaluate, 1)  # outside the limit: even with no time left, the move is a sound one
-            root.untried = [(prior, move) for prior, move in root.untried if move.uci() in only] or root.untried
-            visits = min(limits.get("nodes", math.inf), self.options.max_nodes)
-            depth = limits.get("depth", 2 * limits.get("mate", math.inf))
-            with self.limit:
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self.watch, root, depth, started, inherited)
-                    await search(root, self.evaluate, visits, tasks=self.options.tasks, leaves=self.options.leaves)
-                    if not self.endless:
-                        self.limit.cancel()
-            self.report(root, started, inherited)
-            say(f"bestmove {root.best().move.uci()}")
-
-    async def watch(self, root: Node, depth: float, started: float, inherited: int) -> None:
-        for tick in itertools.count(1):
-            await trio.sleep(0.05)
-            line = principal_variation(root)
-            if len(line) >= depth or (depth < math.inf and line[-1].position.outcome is not None):
-                self.limit.cancel()
-            elif tick % 10 == 0:
-                self.report(root, started, inherited)
-
-    @staticmethod
-    def report(root: Node, started: float, inherited: int) -> None:
-        line, seconds = principal_variation(root), trio.current_time() - started
-        value = min(max(line[0].value if line[0].visits else -root.value, -0.999), 0.999)
-        # On the logistic scale where four pawns give odds of ten to one.
-        score = "mate 1" if line[0].position.outcome == -1 else f"cp {400 * math.log10((1 + value) / (1 - value)):.0f}"
-        say(
-            f"info depth {len(line)} time {seconds * 1000:.0f} nodes {root.visits}"
-            f" nps {(root.visits - inherited) / max(seconds, 1e-3):.0f} score {score}"
-            f" pv {' '.join(node.move.uci() for node in line)}"
-        )
+    async def answer_all(self) -> None:
+        while self.unanswered:
+            go, root = self.unanswered[0], None
+            if go.board and any(go.board.legal_moves):
+                root = subtree(None if go.new_game or go.only else self.tree, go.board)
+            self.tree = None if go.only else root
+            await go.run(root, self.evaluate, self.options)
+            del self.unanswered[0]
 
 
 async def listen(commands: trio.MemorySendChannel[list[str]]) -> None:
@@ -225,11 +276,12 @@ async def listen(commands: trio.MemorySendChannel[list[str]]) -> None:
     stdin = open(0, encoding="utf-8-sig", errors="replace", closefd=False)  # noqa: SIM115
     with commands:
         while line := await trio.to_thread.run_sync(stdin.readline, abandon_on_cancel=True):
-            if (words := line.split()) == ["uci"]:
-                say("id name clpool\nid author the clpool authors\nuciok")
+            words = list(itertools.dropwhile(lambda word: word not in COMMANDS, line.split()))  # as UCI asks
+            if words[:1] == ["uci"]:
+                say(GREETING)
             elif words:
                 commands.send_nowait(words)
-            if words == ["quit"]:
+            if words[:1] == ["quit"]:
                 return
 
 
@@ -242,7 +294,7 @@ async def run(options: argparse.Namespace) -> None:
         else:
             opening = clpool.open_pool(options.weights, devices=options.devices)
         async with opening as pool:
-            await Engine(pool, options).obey(commands)
+            await Engine(pool, options).serve(commands)
 
 
 def positive(text: str) -> int:

@@ -1,14 +1,12 @@
-"""The chess engine: against Lc0's own encoding and moves, and under python-chess's UCI client."""
+"""The chess engine: against Lc0's own moves, under python-chess's UCI client, and command by command."""
 
 import subprocess
 import sys
 import time
 
-import lc0
 import numpy as np
 import pytest
 
-from clpool.formats.lc0 import policy as lc0_policy
 from tests.engines.scripts import ENGINES
 from tests.serve.servers import ServerThread
 from tests.shared import SHARED, network_path
@@ -18,19 +16,17 @@ pytest.importorskip("chess", reason="needs python-chess")
 import chess
 import chess.engine
 import uci
+from mate import MateSearch
 
 COMMAND = [sys.executable, str(ENGINES / "uci.py")]
 NET = "builtin:chess-1x16"
+MATE_IN_TWO = "kbK5/pp6/1P6/8/8/8/8/R7 w - - 0 1"
 
 
 def golden(name):
     network_path(name)
     with np.load(SHARED / "golden" / f"{name.split('.')[0]}.npz") as arrays:
         return dict(arrays)
-
-
-def planes(command):
-    return uci.read_position(command.split()).position.planes()
 
 
 def talk(script, *arguments):
@@ -53,36 +49,12 @@ def engine():
         assert engine.returncode.result(60) == 0
 
 
-def test_the_planes_are_lc0s():
-    games = golden("maia-1500.pb.gz")
-    np.testing.assert_array_equal(
-        [planes(f"startpos moves {moves}") for moves in games["meta.moves"]], games["in.planes"]
-    )
-
-
 @pytest.mark.parametrize("name", ["maia-1500.pb.gz", "maia-1500.onnx", "meangirl-8.pb.gz"])
 def test_one_node_gives_lc0s_move(name):
     games = golden(name)
     script = "".join(f"ucinewgame\nposition startpos moves {moves}\ngo nodes 1\n" for moves in games["meta.moves"])
     status, lines, _ = talk(script, "--weights", network_path(name), "--devices", "numpy")
     assert (status, [line.split()[1] for line in lines if line.startswith("bestmove")]) == (0, list(games["meta.best"]))
-
-
-def test_the_planes_of_black_of_a_repetition_and_of_a_fen():
-    x = planes("startpos moves e2e4")
-    assert (x[0, 1].all(), x[6, 4, 4], x[13 + 6, 6, 4], x[26:104].any(), x[104:109].all()) == (True, 1, 1, False, True)
-    x = planes("startpos moves g1f3 g8f6 f3g1 f6g8")
-    assert (x[12].all(), x[25].any(), x[108].any(), x[109, 0, 0]) == (True, False, False, 4)
-    x = planes("fen 4k2r/8/8/3pP3/8/8/8/R3K3 w Qk d6 0 9")
-    assert x[104:108, 0, 0].tolist() == [1, 0, 0, 1]
-    assert [np.argwhere(x[13 * past + 6]).tolist() for past in range(8)] == [[[4, 3]]] + [[[6, 3]]] * 7
-
-
-def test_the_policy_order_is_the_readers():
-    assert [lc0.policy_index(*move, True) for move in lc0_policy.moves()] == list(range(1858))
-    position = uci.read_position(["fen", "r3k3/8/8/8/8/8/p7/7K", "b", "q", "-", "0", "1"]).position
-    for index, move in [(97, "e8c8"), (1401, "a2a1n"), (1792, "a2a1q")]:
-        assert max(position.priors(np.eye(1858)[index]), key=lambda pair: pair[0])[1].uci() == move
 
 
 def test_a_game_on_the_clock_keeps_its_tree_and_plays_legal_moves(engine):
@@ -127,31 +99,93 @@ def test_the_clock_is_never_overdrawn(limits, white, seconds):
     assert uci.thinking_time(limits, white) == pytest.approx(seconds)
 
 
-def test_bad_commands_are_named_and_the_engine_goes_on(server):
-    script = [
-        "position startpos moves e2e5",
-        "go nodes 1",
-        "position fen 8/8/8/8/8/8/8/8 w - - 0 1",
-        "nonsense",
-        "position startpos moves f2f3 e7e5 g2g4 d8h4",
-        "go nodes x",
-        "go movetime 0",
-        "position startpos moves" + " g1f3 g8f6 f3g1 f6g8" * 2,
-        "go wtime -5 btime 0",
-    ]
-    status, lines, _ = talk("\r\n".join(script), *server)
-    starts = [
-        "bad position: illegal uci: 'e2e5'",
-        "0000",
-        "not a legal position",
-        "bad go",
-        "0000",
-        "depth",
-        "bestmove",
-    ]
-    assert (status, len(lines)) == (0, len(starts))
-    assert [start for start, line in zip(starts, lines, strict=True) if start not in line] == []
-    assert chess.Board().parse_uci(lines[-1].split()[1])
+class Dialogue:
+    def __init__(self, process):
+        self.process = process
+
+    def until(self, start, *commands):
+        """Sends the commands, and returns the lines up to the first that starts so."""
+        print(*commands, sep="\n", file=self.process.stdin, flush=True)
+        lines = []
+        while not (lines and lines[-1].startswith(start)):
+            lines.append(self.process.stdout.readline())
+            assert lines[-1], lines
+        return "".join(lines)
+
+    def is_silent(self, *commands):
+        """Whether the engine keeps its move to itself through several round trips."""
+        return "bestmove" not in "".join(self.until("readyok", *sent, "isready") for sent in [commands, *[()] * 20])
+
+
+@pytest.fixture(scope="module")
+def gui(server):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*COMMAND, *server], **pipes) as process:
+        yield Dialogue(process)
+
+
+def test_ponderhit_starts_the_clock_and_does_not_stop_the_search(gui):
+    assert "bestmove" not in gui.until("info", "position startpos moves e2e4", "go ponder movetime 200")
+    started = time.monotonic()
+    gui.until("bestmove", "ponderhit")
+    assert time.monotonic() - started >= 0.2
+    assert gui.is_silent("ucinewgame", "go ponder nodes 1")
+    assert "nodes 1 " in gui.until("bestmove", "ponderhit")
+
+
+def test_an_infinite_search_of_a_finished_game_waits_for_stop(gui):
+    assert gui.is_silent("position startpos moves f2f3 e7e5 g2g4 d8h4", "go infinite")
+    assert gui.until("bestmove", "stop") == "bestmove 0000\n"
+
+
+@pytest.mark.parametrize("search", ["go infinite", "go movetime 600000"])
+def test_a_new_game_during_a_search_blocks_neither_isready_nor_stop(gui, search):
+    assert gui.is_silent("position startpos moves e2e4", search, "ucinewgame", "position startpos")
+    move = gui.until("bestmove", "unknown stop").splitlines()[-1].split()[1]
+    assert move[1] in "78"  # Black's
+
+
+def test_go_mate_ends_with_a_mate_or_with_stop(gui):
+    answer = gui.until("bestmove", f"position fen {MATE_IN_TWO}", "go mate 2")
+    assert ("score mate 2 pv a1a6 " in answer, "bestmove a1a6 ponder " in answer) == (True, True)
+    assert "bestmove" not in gui.until("info string there is no mate in 1", "position startpos", "go mate 1")
+    assert "bestmove" not in gui.until("info depth")
+    assert "score cp" in gui.until("bestmove", "stop")
+
+
+async def test_the_exhaustive_search_finds_the_shortest_mate_and_no_stalemate():
+    board = chess.Board("r5rk/5p1p/5R2/4B3/8/8/7P/7K w - - 0 1")
+    assert await MateSearch(board).attack(2) is None
+    line = await MateSearch(board).attack(4)
+    assert (len(line), board.variation_san(line)[:7], board.variation_san(line)[-1]) == (5, "1. Ra6+", "#")
+    stalemates = chess.Board("7k/8/8/6Q1/8/8/8/K7 w - - 0 1")
+    assert await MateSearch(stalemates).attack(2, [chess.Move.from_uci("g5g6")]) is None
+
+
+def test_the_tree_proves_mates_for_either_side(engine):
+    board = chess.Board(MATE_IN_TWO)
+    sacrifice = chess.Move.from_uci("a1a6")
+    found = engine.analyse(board, chess.engine.Limit(nodes=1500), root_moves=[sacrifice])
+    assert found["score"].white().mate() == 2
+    board.push(sacrifice)
+    assert engine.analyse(board, chess.engine.Limit(nodes=1500))["score"].black().mate() == -1
+
+
+def test_chess960_castling(engine):
+    board, castling = chess.Board("4k3/8/8/8/8/8/8/1R3KR1 w GB - 0 1", chess960=True), chess.Move.from_uci("f1b1")
+    assert engine.play(board, chess.engine.Limit(nodes=20), root_moves=[castling]).move == castling
+
+
+def test_bad_commands_are_named_and_the_engine_goes_on(gui):
+    for command, cause in [
+        ("position startpos moves e2e5", "bad position: illegal uci: 'e2e5'"),
+        ("position fen 8/8/8/8/8/8/8/8 w - - 0 1", "not a legal position"),
+        ("go nodes x", "bad go"),
+    ]:
+        answer = gui.until("bestmove", "nonsense", command, "go nodes 1")
+        assert (cause in answer, answer.endswith("bestmove 0000\n")) == (True, True)
+    drawn = "position startpos moves" + " g1f3 g8f6 f3g1 f6g8" * 2
+    assert chess.Board().parse_uci(gui.until("bestmove", drawn, "go wtime -5 btime 0").splitlines()[-1].split()[1])
 
 
 def test_a_byte_order_mark_does_not_hide_the_first_command(server):
@@ -161,7 +195,7 @@ def test_a_byte_order_mark_does_not_hide_the_first_command(server):
 
 def test_the_wrong_network_is_refused(server):
     for arguments, cause in [
-        ((*server[:3], "go"), "not an Lc0 network"),
+        ((*server[:3], "go"), "not a chess network"),
         (server[:2], "--network"),
         (("--weights", "missing.pb.gz"), "missing.pb.gz"),
     ]:
