@@ -83,12 +83,19 @@ def split_games(lines: Iterable[str]) -> Iterator[GameText]:
             if movetext.startswith("["):
                 if re.match(r"\[\s*(fen|variant)\b", movetext, re.IGNORECASE):
                     game.error = f"cannot read the tag {movetext!r}"
-            elif game.tags or game.lines or _FIRST_MOVE.match(movetext) or _ANY_CASE.match(movetext):  # not a heading
+            elif game.lines or _starts_movetext(movetext, has_tags=bool(game.tags)):
                 depth += movetext.count("(") - movetext.count(")")
                 game.add(movetext)
     if in_comment:
         game.error = "a comment has no closing brace"
     yield from _finished(game, depth)
+
+
+def _starts_movetext(text: str, has_tags: bool) -> bool:
+    """Whether a line is more than a heading above a game, or a remark among its tags."""
+    if has_tags:
+        return bool(_ANY_CASE.search(text) or _RESULT.search(text) or re.match(r"[(]|\d+\s*\.|0-0", text))
+    return bool(_FIRST_MOVE.match(text) or _ANY_CASE.match(text))
 
 
 def _finished(game: GameText, depth: int) -> Iterator[GameText]:

@@ -40,9 +40,10 @@ def summary(module, text):
         PGN.replace("\n", "\n\n").replace(" 3.", "\n\n3."),
         PGN.replace("e5", "e5!? $1 {Also\n\n[%clk 0:01] 1. d4 (} (1... c5 2. Nf3 (2. c3) d6) ; Sf3\n"),
         PGN.replace("Nf3", "♘f3").replace("O-O", "0-0").replace(". ", "."),
+        PGN.replace('Réti"]', 'Réti"] and friends'),
         MOVETEXT,
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_pgn_as_it_is_saved(text):
     assert summary(chess, text) == [CHESS_MOVES]
