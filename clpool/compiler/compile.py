@@ -88,6 +88,7 @@ class Compiler:
             executed_flops=sum(round(function.op.flops / function.saving) for function in kernel.functions),
             traffic=sum(buffer.bytes for buffer in outer if buffer is not kernel.workspace),
             weight_bytes=sum(buffer.bytes for buffer in constants),
+            constants=tuple(self._offsets[buffer] for buffer in constants),
         )
 
 

@@ -1,13 +1,23 @@
-"""Graph-to-graph rewrites. Static tensors stay unevaluated: lowering folds each into one constant."""
+"""Graph-to-graph rewrites. Static tensors stay unevaluated: lowering folds each into one constant.
+
+Folding moves a result by a few units in its last place. It is left out wherever that could matter: with constants so
+large or small that they round or overflow the operand, and ahead of a comparison or a rounding.
+"""
 
 from collections.abc import Callable
+
+import numpy as np
 
 from clpool.network import layers
 from clpool.network.graph import FLOAT, Graph, Tensor, in_order, static_value
 from clpool.network.movement import Reshape, Transpose
-from clpool.network.pointwise import Apply
+from clpool.network.pointwise import Apply, Cast
 from clpool.network.reductions import Attention, MatMul, Softmax
 from clpool.network.windows import Conv
+
+_LARGEST_SHIFT = 256.0  # adding this much rounds an operand by 2e-5, a small part of the fp32 tolerance
+_SCALES = (2.0**-10, 2.0**12)  # a scale's largest element; between these, ordinary weights stay in fp16's range
+_STEPS = frozenset({"floor", "ceil", "round", "sign", "fmod", "equal", "less", "less_equal"})
 
 
 def is_weight(tensor: Tensor) -> bool:
@@ -15,13 +25,27 @@ def is_weight(tensor: Tensor) -> bool:
     return any(x.name for x in in_order([tensor]))
 
 
+def ahead_of_steps(graph: Graph) -> set[Tensor]:
+    """The tensors that reach a comparison or a rounding with no further layer between, so that their last bits count.
+
+    A layer's result may be among them; its operands are not.
+    """
+    found: set[Tensor] = set()
+    for tensor in reversed(graph.tensors):
+        op = tensor.op
+        step = (isinstance(op, Apply) and op.function in _STEPS) or (isinstance(op, Cast) and op.dtype != FLOAT)
+        if step or (tensor in found and not isinstance(op, Conv | MatMul | Attention)):
+            found.update(x for x in tensor.inputs if x.dtype == FLOAT)
+    return found
+
+
 def simplify(graph: Graph) -> Graph:
     """Fold scales and shifts into the layers before them, and recognise activations and attention spelled out."""
     readers, outputs = graph.readers(), set(graph.outputs.values())
-    rewriter = _Rewriter()
+    rewriter, exact = _Rewriter(), ahead_of_steps(graph)
 
     def replace(new: Tensor, old: Tensor) -> Tensor:
-        if not new.static and new.dtype == FLOAT:
+        if not new.static and new.dtype == FLOAT and old not in exact:
             rules: tuple[Callable[[Tensor], Tensor | None], ...] = (
                 rewriter.fold_scale,
                 rewriter.fold_shift,
@@ -52,6 +76,15 @@ def _with_static(tensor: Tensor, function: str) -> tuple[Tensor, Tensor] | None:
     return (x, layers.div(1, c)) if (function, tensor.op.function) == ("mul", "div") else None
 
 
+def _foldable(tensor: Tensor, function: str) -> tuple[Tensor, Tensor] | None:
+    """As `_with_static`, where the constant is of ordinary size."""
+    if found := _with_static(tensor, function):
+        low, high = _SCALES if function == "mul" else (0, _LARGEST_SHIFT)
+        if low <= np.abs(static_value(found[1])).max() <= high:
+            return found
+    return None
+
+
 def _long_axes(tensor: Tensor) -> list[int]:
     return [extent for extent in tensor.shape if extent > 1]
 
@@ -78,23 +111,23 @@ class _Rewriter:
         self.shared: set[Tensor] = set()
 
     def fold_shift(self, tensor: Tensor) -> Tensor | None:
-        outer = _with_static(tensor, "add")
-        if outer and outer[0] not in self.shared and (inner := _with_static(outer[0], "add")):
+        outer = _foldable(tensor, "add")
+        if outer and outer[0] not in self.shared and (inner := _foldable(outer[0], "add")):
             return layers.add(inner[0], layers.add(inner[1], outer[1]))
         return None
 
     def fold_scale(self, tensor: Tensor) -> Tensor | None:
-        found = _with_static(tensor, "mul")
+        found = _foldable(tensor, "mul")
         return self._scaled(*found) if found else None
 
     def _scaled(self, x: Tensor, c: Tensor) -> Tensor | None:
         """x * c with no multiplication of its own, if c can go into x's weights."""
         if x in self.shared:
             return None
-        if shifted := _with_static(x, "add"):
+        if shifted := _foldable(x, "add"):
             inner = self._scaled(shifted[0], c)
             return layers.add(inner, layers.mul(shifted[1], c)) if inner else None
-        if scaled := _with_static(x, "mul"):
+        if scaled := _foldable(x, "mul"):
             return layers.mul(scaled[0], layers.mul(scaled[1], c))
         match x.op:
             case Conv() if _only_along(c, x, 0):

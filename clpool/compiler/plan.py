@@ -60,6 +60,8 @@ class Launch:
     traffic: int
     """Bytes of global memory that one position reads and writes."""
     weight_bytes: int
+    constants: tuple[int, ...] = ()
+    """The offsets of the weights that it reads. Each lies at a fixed distance from the nearest base before it."""
 
     def groups(self, rows: int) -> int:
         return sum(work.groups(rows) for work in self.work)

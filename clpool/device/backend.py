@@ -1,6 +1,8 @@
 """What a device process needs of a runtime, and the NumPy runtime that serves where OpenCL does not."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,12 +22,31 @@ class Executor(Protocol):
 
 
 class Loaded(Protocol):
+    rows_at_once: int
+    """A larger batch goes through the device in parts."""
+
     @property
     def family(self) -> str: ...
     @property
     def batch_limits(self) -> tuple[int, ...]: ...
     def executor(self) -> Executor: ...
     def close(self) -> None: ...
+
+
+class Variant(Protocol):
+    """One way to run a network. `build_seconds` is a guess, and 0 once all is built; `load` builds what is not."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def family(self) -> str: ...
+    @property
+    def precision(self) -> Precision: ...
+    @property
+    def quick(self) -> bool: ...
+    def build_seconds(self, max_batch: int) -> float: ...
+    def build(self, max_batch: int, *, background: bool) -> None: ...
+    def load(self, max_batch: int) -> Loaded: ...
 
 
 class Pin(Protocol):
@@ -37,8 +58,10 @@ class Backend(Protocol):
     def prefers_fp16(self) -> bool: ...
     @property
     def default_queues(self) -> int: ...
+    @property
+    def launch_seconds(self) -> float: ...
     def default_max_batch(self, graph: Graph) -> int: ...
-    def load(self, graph: Graph, *, precision: Precision, max_batch: int, kernels: Any) -> Loaded: ...
+    def variants(self, graph: Graph, precision: Precision, kernels: str) -> Sequence[Variant]: ...
     def pin(self, memory: Array) -> Pin: ...
 
 
@@ -57,6 +80,7 @@ class NumpyRuntime:
 
     prefers_fp16 = False
     default_queues = 1
+    launch_seconds = math.inf
 
     def default_max_batch(self, graph: Graph) -> int:
         return int(np.clip(2e10 // max(1, graph.flops), 1, 256))  # some tenths of a second at most
@@ -64,8 +88,29 @@ class NumpyRuntime:
     def load(self, graph: Graph, *, precision: Precision, max_batch: int, kernels: Any) -> "NumpyLoaded":
         return NumpyLoaded(Network(graph, "on NumPy"), max_batch)
 
+    def variants(self, graph: Graph, precision: Precision, kernels: str) -> Sequence[Variant]:
+        return [NumpyVariant(precision, lambda n: self.load(graph, precision=precision, max_batch=n, kernels=kernels))]
+
     def pin(self, memory: Array) -> Pin:
         return memory.data
+
+
+@dataclass(frozen=True)
+class NumpyVariant:
+    precision: Precision
+    loader: Callable[[int], Loaded]
+    name: str = "NumPy reference"
+    family: str = "numpy"
+    quick: bool = True
+
+    def build_seconds(self, max_batch: int) -> float:
+        return 0
+
+    def build(self, max_batch: int, *, background: bool) -> None:
+        """There is nothing to build."""
+
+    def load(self, max_batch: int) -> Loaded:
+        return self.loader(max_batch)
 
 
 class NumpyLoaded:
@@ -74,6 +119,7 @@ class NumpyLoaded:
     def __init__(self, network: Network, max_batch: int) -> None:
         self.network = network
         self.batch_limits = (max_batch,)
+        self.rows_at_once = max_batch
 
     def executor(self) -> "NumpyExecutor":
         return NumpyExecutor(self.network)

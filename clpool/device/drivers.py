@@ -1,14 +1,10 @@
 """Starts child processes with the environment that OpenCL drivers need."""
 
-import contextlib
 import os
 import sys
-import tempfile
 from importlib import metadata
-from pathlib import Path
 
-from clpool.device.disk import cache_folder
-from clpool.ipc import system
+from clpool.device.disk import writable_folder
 from clpool.ipc.child import Child, working_folder
 
 _PATH_VARIABLES = ("CLPOOL_CACHE", "POCL_CACHE_DIR", "XDG_CACHE_HOME", "CUDA_CACHE_PATH", "TMPDIR")
@@ -60,31 +56,9 @@ def driver_environment() -> dict[str, str]:
         wanted["GPU_DEVICE_ORDINAL"] = indices
     if library := _intel_runtime():
         wanted["OCL_ICD_FILENAMES"] = library
-    if "POCL_CACHE_DIR" not in os.environ and (folder := _pocl_cache()):
-        wanted["POCL_CACHE_DIR"] = str(folder)
+    if not os.access(os.path.expanduser("~"), os.W_OK):  # NVIDIA's driver would compile every binary anew
+        wanted["CUDA_CACHE_PATH"] = os.path.join(working_folder(), writable_folder(), "nvidia")
     return {name: value for name, value in wanted.items() if name not in os.environ}
-
-
-def _pocl_cache() -> Path | None:
-    """Another place for PoCL's cache, if it cannot write to its usual one. It offers no device without a cache."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pocl")
-    if _writable(usual):
-        return None
-    if _writable(beside_ours := working_folder() / cache_folder() / "pocl"):
-        return beside_ours
-    with contextlib.suppress(OSError):
-        return system.private_folder("pocl")
-    return None
-
-
-def _writable(path: Path) -> bool:
-    """Whether the folder is writable, or could be made."""
-    existing = next((folder for folder in (path, *path.parents) if os.path.exists(folder)), path)
-    try:
-        tempfile.TemporaryFile(dir=existing).close()
-    except OSError:
-        return False
-    return True
 
 
 def _intel_runtime() -> str | None:

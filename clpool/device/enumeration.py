@@ -6,7 +6,6 @@ Each step is announced before it is taken, so that the parent knows whom to blam
 import contextlib
 import ctypes
 import hashlib
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
@@ -14,20 +13,26 @@ import numpy as np
 import pyopencl as cl
 
 from clpool.device.discovery import Address, DeviceInfo, DeviceType, Step
-from clpool.device.disk import cache_folder
+from clpool.device.disk import isolate_pocl, writable_folder
+from clpool.device.programs import BUILD_OPTIONS
 from clpool.errors import DeviceError
 from clpool.ipc.child import Channel
 
 _DEVICE_UUID_KHR = 0x106A
 _DEVICE_PCI_BUS_INFO_KHR = 0x410F
 _PLATFORM_NOT_FOUND_KHR = -1001
-_TEST_KERNEL = "kernel void square(global int *x) { x[get_global_id(0)] *= x[get_global_id(0)]; }"
+# Built as the real kernels are. `static` is new in OpenCL C 1.2, for drivers that ignore the option.
+_TEST_KERNEL = """
+static inline int squared(const int x) { return x * x; }
+kernel void square(global int *x) { x[get_global_id(0)] = squared(x[get_global_id(0)]); }
+"""
 
 
 def main(channel: Channel) -> None:
     """Sends a Step before each risk, a DeviceInfo or a complaint after it, and None at the end."""
     fatal: Mapping[Step, str]
     fatal, trust_cache = channel.receive()
+    isolate_pocl()
     for (name, twin), platform in _platforms():
         if (step := Step(name, twin, None)) in fatal:
             channel.send(f"{name} failed while listing its devices: {fatal[step]}")
@@ -50,10 +55,17 @@ def main(channel: Channel) -> None:
 
 def find(address: Address) -> cl.Device:
     """The device that an enumeration saw at `address`."""
+    isolate_pocl()
     for key, platform in _platforms():
         if key == (address.platform, address.twin) and address.place < len(devices := platform.get_devices()):
             return devices[address.place]
     raise DeviceError(f"{address.platform} no longer lists the device")
+
+
+def address_of(device: cl.Device) -> Address:
+    """Where another process finds this device."""
+    key, platform = next((key, platform) for key, platform in _platforms() if platform == device.platform)
+    return Address(*key, platform.get_devices().index(device))
 
 
 def _platforms() -> Iterator[tuple[tuple[str, int], cl.Platform]]:
@@ -125,7 +137,7 @@ def _pci_address(device: cl.Device, extensions: list[str]) -> str | None:
 def _test_device(device: cl.Device, info: DeviceInfo, trust_cache: bool) -> str | None:
     """Why the device does not work, if so. A success is remembered for that device and driver: it takes seconds."""
     identity = (device.platform.version, info.name, info.device_version, info.driver_version, info.pci_address)
-    marker = cache_folder() / "proven" / hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+    marker = writable_folder() / "proven" / hashlib.sha256(repr((identity, BUILD_OPTIONS)).encode()).hexdigest()[:32]
     with contextlib.suppress(OSError):
         if trust_cache and marker.exists():
             return None
@@ -135,8 +147,7 @@ def _test_device(device: cl.Device, info: DeviceInfo, trust_cache: bool) -> str 
     try:
         context = cl.Context([device])
         queue = cl.CommandQueue(context)
-        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            kernel = cl.Kernel(cl.Program(context, _TEST_KERNEL).build(), "square")
+        kernel = cl.Kernel(cl.Program(context, _TEST_KERNEL).build(BUILD_OPTIONS), "square")
         buffer = cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=numbers)
         kernel(queue, numbers.shape, (1,), buffer)
         cl.enqueue_copy(queue, squares, buffer)

@@ -11,11 +11,14 @@ from pyopencl import invoker
 
 from clpool.compiler.plan import Launch, Plan
 from clpool.device.programs import Programs
+from clpool.device.weights import WeightLayout
 from clpool.errors import DeviceError
 from clpool.network.graph import Array
 
 _MAX_BUFFER = (1 << 31) - 1  # kernels index with 32-bit integers
-_NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.INVALID_BUFFER_SIZE)
+_NO_MEMORY_AT_LAUNCH = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+# From a launch, OUT_OF_RESOURCES means too many registers or too much local memory, which no smaller batch cures.
+_NO_MEMORY = (*_NO_MEMORY_AT_LAUNCH, cl.status_code.OUT_OF_RESOURCES, cl.status_code.INVALID_BUFFER_SIZE)
 
 # For each kernel object, pyopencl compiles a Python caller and keeps its text for good, searching all the earlier ones
 # for a free name. So every swap would be slower than the last. The function is private, and a release may drop it.
@@ -27,13 +30,42 @@ class OutOfMemory(DeviceError):
     """The device cannot hold a network's buffers for this `max_batch`."""
 
 
+class WorkGroupTooLarge(DeviceError):
+    """A built kernel allows fewer work-items in a group than it was planned for."""
+
+    def __init__(self, launch: Launch, allowed: int) -> None:
+        super().__init__(f"{launch.label} needs {launch.threads} work-items in a group, and may have {allowed}")
+        self.allowed = allowed
+
+
 @contextmanager
-def _allocating(device: cl.Device, what: str) -> Iterator[None]:
+def _setting_up(device: cl.Device, what: str, no_memory: Sequence[int] = _NO_MEMORY) -> Iterator[None]:
     try:
         yield
     except cl.Error as error:
-        kind = OutOfMemory if isinstance(error, cl.MemoryError) or error.code in _NO_MEMORY else DeviceError
+        kind = OutOfMemory if error.code in no_memory else DeviceError
         raise kind(f"{device.name} could not set up {what}: {error}") from None
+
+
+def check_memory(device: cl.Device, plan: Plan) -> None:
+    """Drivers allocate lazily, and a CPU runtime would take the whole machine down before it failed."""
+    largest, needed = max(plan.buffer_bytes), sum(plan.buffer_bytes) + plan.weight_bytes
+    if largest > min(_MAX_BUFFER, device.max_mem_alloc_size) or 2 * needed > device.global_mem_size + plan.weight_bytes:
+        raise OutOfMemory(
+            f"batches of {plan.schedules[-1].limit} need {needed >> 20} MB, with one buffer of {largest >> 20} MB,"
+            f" which is too much for {device.name}"
+        )
+
+
+def _check_limits(device: cl.Device, program: cl.Program, launch: Launch) -> None:
+    # NVIDIA reports 256 work-items for every kernel, and less local memory than there is. It refuses at the build.
+    if "cl_nv_device_attribute_query" in device.extensions:
+        return
+    kernel, info = cl.Kernel(program, "run"), cl.kernel_work_group_info
+    if (allowed := kernel.get_work_group_info(info.WORK_GROUP_SIZE, device)) < launch.threads:
+        raise WorkGroupTooLarge(launch, allowed)
+    if (used := kernel.get_work_group_info(info.LOCAL_MEM_SIZE, device)) > device.local_mem_size:
+        raise DeviceError(f"{launch.label} needs {used} bytes of local memory, and there are {device.local_mem_size}")
 
 
 class Loaded:
@@ -43,24 +75,22 @@ class Loaded:
         self.context, self.plan = context, plan
         self.family = plan.target
         self.batch_limits = tuple(schedule.limit for schedule in plan.schedules)
+        self.rows_at_once = self.batch_limits[-1]
         (device,) = context.devices
-        largest, needed = max(plan.buffer_bytes), sum(plan.buffer_bytes) + plan.weight_bytes
-        # Drivers allocate lazily, and a CPU runtime would take the whole machine down before it failed.
-        if (
-            largest > min(_MAX_BUFFER, device.max_mem_alloc_size)
-            or 2 * needed > device.global_mem_size + plan.weight_bytes
-        ):
-            raise OutOfMemory(
-                f"batches of {self.batch_limits[-1]} need {needed >> 20} MB, with one buffer of {largest >> 20} MB,"
-                f" which is too much for {device.name}"
-            )
-        self.programs = {x.source: programs[x.source] for schedule in plan.schedules for x in schedule.launches}
-        with _allocating(device, "the weights"):
+        check_memory(device, plan)
+        launches = {launch.source: launch for schedule in plan.schedules for launch in schedule.launches}
+        self.programs = {source: programs[source] for source in launches}
+        with _setting_up(device, "a kernel", ()):
+            for source, launch in launches.items():
+                _check_limits(device, self.programs[source], launch)
+        self.layout = WeightLayout(plan, device.max_mem_alloc_size)
+        with _setting_up(device, "the weights"):
             queue = cl.CommandQueue(context)
-            self.weights = cl.Buffer(context, cl.mem_flags.READ_ONLY, max(plan.weight_bytes, 1))
+            self.weights = [cl.Buffer(context, cl.mem_flags.READ_ONLY, max(b.size, 1)) for b in self.layout.buffers]
             copies = [
-                cl.enqueue_copy(queue, self.weights, array, dst_offset=offset, is_blocking=False)
-                for offset, array in plan.weights
+                cl.enqueue_copy(queue, weights, array, dst_offset=offset, is_blocking=False)
+                for weights, buffer in zip(self.weights, self.layout.buffers, strict=True)
+                for offset, array in buffer.arrays
             ]
             for copy in copies:
                 copy.wait()
@@ -69,7 +99,8 @@ class Loaded:
         return Executor(self, profiling)
 
     def close(self) -> None:
-        self.weights.release()
+        for buffer in self.weights:
+            buffer.release()
 
 
 class _Bound:
@@ -80,9 +111,10 @@ class _Bound:
         self.kernel = cl.Kernel(loaded.programs[launch.source], "run")
         self.local_size = (launch.threads,)
         self.global_size = (0,)
+        weights, bases = loaded.layout.place(launch)
         self._arguments: list[cl.Buffer | np.uint32] = [
-            loaded.weights,
-            *map(np.uint32, launch.bases),
+            loaded.weights[weights],
+            *map(np.uint32, bases),
             *(buffers[i] for i in launch.buffers),
         ]
         if launch.persistent:
@@ -104,8 +136,8 @@ class Executor:
 
     def __init__(self, loaded: Loaded, profiling: bool) -> None:
         (self._device,) = loaded.context.devices
-        self._plan = loaded.plan
-        with _allocating(self._device, "a queue's buffers"):
+        self._loaded, self._plan = loaded, loaded.plan
+        with _setting_up(self._device, "a queue's buffers"):
             properties = cast(Any, cl.command_queue_properties.PROFILING_ENABLE if profiling else 0)
             self._queue = cl.CommandQueue(loaded.context, properties=properties)
             self._buffers = [cl.Buffer(loaded.context, cl.mem_flags.READ_WRITE, n) for n in self._plan.buffer_bytes]
@@ -115,34 +147,50 @@ class Executor:
             ]
         self._fitted: list[tuple[int, list[int]] | None] = [None] * len(self._schedules)
         # A transfer's event blocks, with the GIL held, when it is dropped: each is kept until it has completed.
+        # So is every launch's, since a queue may go on after a command has failed.
         self._events: list[cl.Event] = []
 
     def warm_up(self) -> None:
         """Make the driver allocate every buffer and prepare every kernel now."""
-        with _allocating(self._device, "a queue's buffers"):
-            for buffer in self._buffers:
-                cl.enqueue_fill_buffer(self._queue, buffer, np.zeros(1, np.uint8), 0, buffer.size)
+        queue, zero = self._queue, np.zeros(1, np.uint8)
+        with _setting_up(self._device, "a queue's buffers"):
+            cl.wait_for_events(
+                [cl.enqueue_fill_buffer(queue, buffer, zero, 0, buffer.size) for buffer in self._buffers]
+            )
+        with _setting_up(self._device, "a kernel", _NO_MEMORY_AT_LAUNCH):
+            events = []
             for bound in {bound.launch.source: bound for schedule in self._schedules for bound in schedule}.values():
                 bound.fit(1, [1] * len(self._buffers))
-                cl.enqueue_nd_range_kernel(self._queue, bound.kernel, bound.global_size, bound.local_size)
+                events.append(cl.enqueue_nd_range_kernel(queue, bound.kernel, bound.global_size, bound.local_size))
+                queue.flush()
             self._fitted = [None] * len(self._schedules)
-            self._queue.finish()
+            cl.wait_for_events(events)
 
     def start(self, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> None:
         """Enqueue one batch. The arrays are in C order, and must be left alone until `wait` has returned."""
-        queue, events = self._queue, self._events
+        most = self._loaded.rows_at_once
         try:
-            for buffer, array in zip(self._buffers, inputs, strict=False):
-                events.append(cl.enqueue_copy(queue, buffer, array, is_blocking=False))
-            for bound in self._fit(len(inputs[0]), [array.itemsize for array in inputs]):
-                last = cl.enqueue_nd_range_kernel(queue, bound.kernel, bound.global_size, bound.local_size)
-            events.append(last)
-            for buffer, target in zip(self._buffers[len(inputs) :], outputs, strict=False):
-                if target is not None:
-                    events.append(cl.enqueue_copy(queue, target, buffer, is_blocking=False))
-            queue.flush()
+            if most == self._loaded.batch_limits[-1]:
+                return self._enqueue(inputs, outputs, slow=False)
+            for first in range(0, len(inputs[0]), most):
+                part = slice(first, first + most)
+                self._enqueue([x[part] for x in inputs], [None if y is None else y[part] for y in outputs], slow=True)
         except cl.Error as error:
             raise DeviceError(f"{self._device.name} refused a batch: {error}") from None
+
+    def _enqueue(self, inputs: Sequence[Array], outputs: Sequence[Array | None], *, slow: bool) -> None:
+        """On a `slow` device each launch is flushed, so that the system's watchdog times it alone."""
+        queue, events = self._queue, self._events
+        for buffer, array in zip(self._buffers, inputs, strict=False):
+            events.append(cl.enqueue_copy(queue, buffer, array, is_blocking=False))
+        for bound in self._fit(len(inputs[0]), [array.itemsize for array in inputs]):
+            events.append(cl.enqueue_nd_range_kernel(queue, bound.kernel, bound.global_size, bound.local_size))
+            if slow:
+                queue.flush()
+        for buffer, target in zip(self._buffers[len(inputs) :], outputs, strict=False):
+            if target is not None:
+                events.append(cl.enqueue_copy(queue, target, buffer, is_blocking=False))
+        queue.flush()
 
     def done(self) -> bool:
         return not self._events or self._events[-1].command_execution_status <= cl.command_execution_status.COMPLETE
@@ -150,7 +198,7 @@ class Executor:
     def wait(self) -> None:
         try:
             if self._events:
-                self._events[-1].wait()
+                cl.wait_for_events(self._events)  # which fails if any of them did
         except cl.Error as error:
             raise DeviceError(f"{self._device.name} failed in a batch: {error}") from None
         self._events.clear()

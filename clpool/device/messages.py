@@ -1,8 +1,8 @@
 """What a pool and its device processes say to each other.
 
-On the control channel each command has one reply, in order, and a Mismatch or an Upgraded may come at any time. A
-process that meets any other trouble prints it and exits. Each queue has a socket of its own, for fixed-size notices
-answered in order.
+On the control channel each command has one reply, in order, and a Mismatch, a Notice or an Upgraded may come at any
+time. A process that meets any other trouble prints it and exits. Each queue has a socket of its own, for fixed-size
+notices answered in order.
 """
 
 import struct
@@ -20,7 +20,8 @@ RUN = struct.Struct("<IHHIf")
 """Run a batch: the resident's key, the input slot, the output slot, the rows, and how long to spin for the next."""
 
 DONE = struct.Struct("<d?")
-"""A batch has ended: its share of the device's time in seconds, and whether every output is finite."""
+"""A batch has ended: its share of the device's time in seconds, and False if an output has a NaN, or an infinity
+that cannot be a mask (see `arrays.suspect_rows`)."""
 
 BATCHES_PER_QUEUE = 2
 """One that runs, and one that waits in the socket, so that a queue never waits for the pool."""
@@ -49,6 +50,8 @@ class Load:
     precision: Precision | Literal["auto"]
     max_batch: int | Literal["auto"]
     kernels: str
+    skip: int = 0
+    """How many of the best kernel variants to pass over, for a network that keeps taking the process down."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,19 @@ class Unload:
     """Sent only when none of its batches is in flight. The reply is None."""
 
     key: int
+
+
+@dataclass(frozen=True)
+class SelfTest:
+    """Run again, on every queue, the samples that this network passed at load. The reply is SelfTested."""
+
+    key: int
+
+
+@dataclass(frozen=True)
+class SelfTested:
+    problem: str | None
+    """What the device now gets wrong. With None it is sound, and a bad result was its input's doing."""
 
 
 @dataclass(frozen=True)
@@ -93,3 +109,13 @@ class Mismatch:
 
     key: int
     reason: str
+    device_fault: bool = True
+    """Whether the device then failed its self-test too. If not, the position is too hard for this precision."""
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something that the network's user should be warned of. No result is wrong."""
+
+    key: int
+    text: str

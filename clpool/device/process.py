@@ -11,8 +11,9 @@ from collections.abc import Callable
 import numpy as np
 
 from clpool.device.checks import Auditor
-from clpool.device.instance import ModelInstance, install
-from clpool.device.messages import Connect, Load, Ready, Refused, Start, Unload
+from clpool.device.disk import isolate_pocl
+from clpool.device.loader import Loader
+from clpool.device.messages import Connect, Load, Ready, Refused, SelfTest, SelfTested, Start, Unload
 from clpool.device.queues import Meter, Queue
 from clpool.errors import DeviceError, Error, NetworkError
 from clpool.ipc.child import Channel, unpack
@@ -33,6 +34,7 @@ def main_with_opencl(channel: Channel) -> None:
 
         import clpool.device.runtime  # noqa: F401
 
+        isolate_pocl()
         pyopencl.get_platforms()
     main(channel)
 
@@ -60,18 +62,20 @@ class _Process:
     def __init__(self, channel: Channel) -> None:
         start: Start = channel.receive()
         self._channel = channel
-        self._backend, self._out_of_memory = start.opener(start.device)
-        self._queues = self._backend.default_queues if start.queues == "auto" else start.queues
+        backend, out_of_memory = start.opener(start.device)
+        queues = backend.default_queues if start.queues == "auto" else start.queues
         self._sleeps = start.device.type in ("gpu", "accelerator")
-        self._instances: dict[int, ModelInstance] = {}
-        self._auditor = Auditor(start.audit_interval, channel.send)
+        self._loader = Loader(backend, out_of_memory, queues, channel.send)
+        self._instances = self._loader.instances
+        self._auditor = Auditor(start.audit_interval, self._instances, channel.send)
+        _start_thread(self._loader.upgrade_forever)
         _start_thread(self._auditor.run)
-        channel.send(self._queues)
+        channel.send(queues)
 
     def obey(self) -> None:
         while True:
             command, files = self._channel.receive_with_files()
-            reply = None
+            reply: Ready | Refused | SelfTested | None = None
             match command:
                 case Connect():
                     meter = Meter()
@@ -81,18 +85,18 @@ class _Process:
                 case Load():
                     reply = self._load(command, *files)
                 case Unload(key):
-                    del self._auditor.samples[key]
-                    self._instances.pop(key).close()
+                    self._loader.unload(key)
+                case SelfTest(key):
+                    reply = SelfTested(self._instances[key].self_test())
             self._channel.send(reply)
+            if isinstance(command, Load):
+                self._loader.start_upgrade(command.key)
 
     def _load(self, command: Load, packed: int, slots: int) -> Ready | Refused:
         try:
-            self._instances[command.key], self._auditor.samples[command.key], ready = install(
-                self._backend, self._out_of_memory, unpack(packed), command, slots, self._queues
-            )
+            return self._loader.load(command, unpack(packed), slots)
         except (DeviceError, NetworkError) as error:
             return Refused(str(error), isinstance(error, NetworkError))
         finally:
             os.close(packed)
             os.close(slots)
-        return ready

@@ -1,17 +1,31 @@
 """Builds programs, and keeps their binaries by source, options, device and driver."""
 
 import hashlib
+import os
 import re
 import warnings
 from contextlib import suppress
+from pathlib import Path
 
 import pyopencl as cl
 
-from clpool.device.disk import cache_folder, write_atomically
+from clpool.device.disk import cache_folder, prune, writable_folder, write_atomically
 from clpool.errors import DeviceError
 
+BUILD_OPTIONS = ["-cl-std=CL1.2", "-w"]  # some drivers print their warnings on the host's standard error
+
+CACHE_BYTES = 512 << 20
+"""Past this, the binaries that were used longest ago are deleted."""
+
+# pyopencl and the drivers add these to every build's options.
+_OPTION_VARIABLES = (
+    "PYOPENCL_BUILD_OPTIONS",
+    "POCL_EXTRA_BUILD_FLAGS",
+    "AMD_OCL_BUILD_OPTIONS",
+    "AMD_OCL_BUILD_OPTIONS_APPEND",
+)
+_PRUNE_EVERY = 16 << 20  # bytes written
 _FORMAT = b"clpool binary 1\n"
-_OPTIONS = ["-cl-std=CL1.2", "-w"]  # some drivers print their warnings on the host's standard error
 _HIDDEN = "//@@"  # marks PTX that only the retargeted build may see; see kernels/nvidia/ptx.cl
 
 # Intel's runtime reports every success as a warning. This module is only ever loaded in clpool's own processes.
@@ -30,38 +44,73 @@ class Programs:
     def __init__(self, context: cl.Context, device: cl.Device) -> None:
         self._context = context
         self._device = device
+        self._identity = identity(device)
         self._built: dict[str, cl.Program] = {}
+        self._until_pruning = 0
 
     def __getitem__(self, source: str) -> cl.Program:
-        if source not in self._built:
-            self._built[source] = self._load(source)
+        if not self.restore(source):
+            self.build(source)
         return self._built[source]
 
-    def _load(self, source: str) -> cl.Program:
-        key = "\0".join([source, *_OPTIONS, identity(self._device)])
-        path = cache_folder() / "programs" / hashlib.sha256(key.encode()).hexdigest()[:40]
-        with suppress(OSError, cl.Error):
-            stored = path.read_bytes()
-            binary = stored[len(_FORMAT) + 32 :]
-            if stored == _sealed(binary):  # a driver may crash on a damaged binary
-                return self._from_binary(binary)
+    def has(self, source: str) -> bool:
+        """Whether the program can be had without compiling it."""
+        return source in self._built or self._stored(source) is not None
+
+    def restore(self, source: str) -> bool:
+        """Whether the program is ready, once it is taken from the cache folder if need be."""
+        with suppress(DeviceError):
+            if source not in self._built and (binary := self._stored(source)) is not None:
+                self.adopt(source, binary)
+        return source in self._built
+
+    def adopt(self, source: str, binary: bytes) -> None:
+        """Take a binary that `build` gave, perhaps in another process."""
         try:
-            program = cl.Program(self._context, source)
-            program.build(_OPTIONS)
+            self._built[source] = cl.Program(self._context, [self._device], [binary]).build(BUILD_OPTIONS)
+        except cl.Error as error:
+            raise DeviceError(f"{self._device.name} could not load a kernel: {error}") from None
+
+    def build(self, source: str) -> bytes:
+        """Compile the program, store its binary, and return that."""
+        try:
+            program = cl.Program(self._context, source).build(BUILD_OPTIONS)
             binary = bytes(program.binaries[0])
-            if _HIDDEN.encode() + b"wgmma" in binary:
-                binary = re.sub(rb"\.target sm_90\b", b".target sm_90a", binary.replace(_HIDDEN.encode(), b""))
-                program = self._from_binary(binary)
         except cl.Error as error:
             raise DeviceError(f"{self._device.name} could not build a kernel: {error}") from None
+        if _HIDDEN.encode() + b"wgmma" in binary:
+            binary = re.sub(rb"\.target sm_90\b", b".target sm_90a", binary.replace(_HIDDEN.encode(), b""))
+            self.adopt(source, binary)
+        else:
+            self._built[source] = program
         with suppress(OSError):
-            write_atomically(path, _sealed(binary))
-        return program
+            self._store(source, binary)
+        return binary
 
-    def _from_binary(self, binary: bytes) -> cl.Program:
-        program = cl.Program(self._context, [self._device], [binary])
-        program.build(_OPTIONS)
-        return program
+    def _path(self, folder: Path, source: str) -> Path:
+        added = [f"{name}={os.environ[name]}" for name in _OPTION_VARIABLES if os.environ.get(name)]
+        key = "\0".join([source, *BUILD_OPTIONS, *added, self._identity])
+        return folder / "programs" / hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()[:40]
+
+    def _stored(self, source: str) -> bytes | None:
+        for folder in dict.fromkeys([cache_folder(), writable_folder()]):
+            path = self._path(folder, source)
+            with suppress(OSError):
+                stored = path.read_bytes()
+                binary = stored[len(_FORMAT) + 32 :]
+                if stored == _sealed(binary):  # a driver may crash on a damaged binary
+                    with suppress(OSError):
+                        os.utime(path)
+                    return binary
+        return None
+
+    def _store(self, source: str, binary: bytes) -> None:
+        path = self._path(writable_folder(), source)
+        write_atomically(path, _sealed(binary))
+        self._until_pruning -= len(binary)
+        if self._until_pruning < 0:
+            self._until_pruning = _PRUNE_EVERY
+            prune(path.parent, CACHE_BYTES)
 
 
 def _sealed(binary: bytes) -> bytes:

@@ -11,7 +11,6 @@ from clpool.device.checks import Auditor
 from clpool.device.instance import ModelInstance
 from clpool.device.messages import DONE, RUN
 from clpool.ipc import system
-from clpool.network.arrays import all_finite
 from clpool.network.graph import Array
 
 _SHORT_SECONDS = 400e-6  # a sleep overshoots by a good part of this, so a shorter batch is waited for outright
@@ -60,7 +59,9 @@ class Queue:
         spin = 0.0
         while notice := self._receive(spin):
             key, input_slot, output_slot, rows, spin = RUN.unpack(notice)
-            self._run_batch(self._residents[key], input_slot, output_slot, rows)
+            resident = self._residents[key]
+            with resident.locks[self._index]:
+                self._run_batch(resident, input_slot, output_slot, rows)
 
     def _receive(self, spin: float) -> bytes:
         """A notice, or nothing once the pool is gone. Notices are written whole, so they are read whole."""
@@ -89,10 +90,7 @@ class Queue:
         ended = time.perf_counter()
         seconds = self._meter.read(ended, -1) - reading
 
-        finite = True
-        for output in outputs:
-            if output is not None and not all_finite(output):
-                finite = False
+        finite = not resident.suspect(outputs)
         if ended >= self._auditor.due and finite:
             self._offer(resident, inputs, outputs, random.randrange(rows))
         self._connection.send(DONE.pack(seconds, finite))
@@ -104,7 +102,6 @@ class Queue:
         network, at = resident.network, slice(row, row + 1)
         self._auditor.offer(
             resident.key,
-            resident.precision,
             {name: x[at].copy() for name, x in zip(network.inputs, inputs, strict=True)},
             {name: y[at].copy() for name, y in zip(network.outputs, outputs, strict=True) if y is not None},
         )

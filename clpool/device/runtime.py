@@ -1,18 +1,23 @@
 """One OpenCL device, with a context of its own, on which networks can be loaded."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import pyopencl as cl
 
-from clpool.compiler.compile import Compiler
+from clpool.device.builders import Builders
 from clpool.device.executor import Loaded
 from clpool.device.executor import OutOfMemory as OutOfMemory
 from clpool.device.probe import probe
 from clpool.device.programs import Programs, identity
 from clpool.device.tuning import database
+from clpool.device.variants import KernelVariant, variants
 from clpool.errors import DeviceError
 from clpool.network.accuracy import Precision
 from clpool.network.graph import Array, Graph
+
+_LAUNCH_SECONDS = 0.5  # Windows resets a display's GPU that has been busy with one piece of work for two seconds
 
 
 class Pin:
@@ -39,10 +44,13 @@ class Runtime:
         try:
             self.context = cl.Context([device])
             self.programs = Programs(self.context, device)
-            self.caps = probe(self.context, self.programs)
+            self.builders = Builders(self.programs, device)
+            caps = probe(self.context, self.programs)
+            self.caps = replace(caps, max_threads=min(caps.max_threads, device.max_work_item_sizes[0]))
         except cl.Error as error:
             raise DeviceError(f"{device.name} could not be opened: {error}") from None
         self.prefers_fp16 = not self.caps.is_cpu
+        self.launch_seconds = math.inf if self.caps.is_cpu else _LAUNCH_SECONDS
         self.default_queues = 2 if self.caps.is_cpu else 3  # one batch fills the gaps and the tail of another
 
     def default_max_batch(self, graph: Graph) -> int:
@@ -51,12 +59,12 @@ class Runtime:
         flops = self.caps.compute_units * 5e10
         return max(min(wanted, int(flops / max(graph.flops, 1))), min(wanted, self.caps.compute_units))
 
+    def variants(self, graph: Graph, precision: Precision, kernels: str) -> list[KernelVariant]:
+        return variants(self, graph, precision, kernels)
+
     def load(self, graph: Graph, precision: Precision = "fp32", max_batch: int = 256, kernels: str = "auto") -> Loaded:
-        """Compile, build and upload, as tuned. May be called on one thread while others run batches."""
-        compiler = Compiler(graph, self.caps, precision, kernels)
-        key = self.tuning_key(graph, precision, compiler.target.name)
-        plan = compiler.plan(compiler.batch_limits(max_batch), database.shipped(key) | database.stored(key))
-        return Loaded(self.context, self.programs, plan)
+        """The best kernels, as tuned, with no check and no fallback."""
+        return self.variants(graph, precision, kernels)[0].load(max_batch)
 
     def tuning_key(self, graph: Graph, precision: Precision, family: str) -> database.Key:
         return database.Key(

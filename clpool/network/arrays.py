@@ -56,6 +56,12 @@ def all_finite(array: Array) -> bool:
     return bool(np.isfinite(array).all())
 
 
+def suspect_rows(output: Array, maskable: bool) -> Array:
+    """For each position, whether it holds a NaN, or an infinity that cannot be a mask."""
+    bad = np.isnan(output) if maskable else ~np.isfinite(output)
+    return np.asarray(bad.reshape(len(output), -1).any(axis=1))
+
+
 def _check_array(name: str, spec: TensorSpec, given: ArrayLike) -> Array:
     try:
         array = np.asarray(given)
