@@ -195,8 +195,11 @@ class _Hopeless(DeviceError):
 
 
 def _too_slow(variant: Variant, quick: Variant, max_batch: int) -> bool:
-    seconds = variant.build_seconds(max_batch)
-    return seconds > _PATIENCE_SECONDS and quick.build_seconds(max_batch) < _WORTHWHILE * seconds
+    try:
+        seconds = variant.build_seconds(max_batch)
+        return seconds > _PATIENCE_SECONDS and quick.build_seconds(max_batch) < _WORTHWHILE * seconds
+    except DeviceError:
+        return False  # and the variant meets the same error in its turn
 
 
 def _fell_back(failed: Variant, error: Exception, used: Variant) -> str:

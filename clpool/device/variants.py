@@ -12,6 +12,7 @@ from clpool.device.builders import Builders
 from clpool.device.executor import Loaded, WorkGroupTooLarge, check_memory
 from clpool.device.programs import Programs
 from clpool.device.tuning import database
+from clpool.errors import DeviceError, Error
 from clpool.network.accuracy import Precision
 from clpool.network.graph import Graph
 
@@ -63,10 +64,15 @@ class KernelVariant:
 
     def _plan(self, max_batch: int) -> Plan:
         if self._planned is None or self._planned[0] != max_batch:
-            compiler = Compiler(self._graph, self._caps, self.precision, self.family, quick=self.quick)
             key = self._device.tuning_key(self._graph, self.precision, self.family)
             tuning = {} if self.quick else database.shipped(key) | database.stored(key)
-            self._planned = max_batch, compiler.plan(compiler.batch_limits(max_batch), tuning)
+            try:
+                compiler = Compiler(self._graph, self._caps, self.precision, self.family, quick=self.quick)
+                self._planned = max_batch, compiler.plan(compiler.batch_limits(max_batch), tuning)
+            except (Error, MemoryError):
+                raise
+            except Exception as error:  # a simpler variant may well have a plan
+                raise DeviceError(f"no plan for the {self.name} suits this device ({error!r})") from error
         return self._planned[1]
 
 
