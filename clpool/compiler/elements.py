@@ -4,12 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from clpool.compiler.expand import Taps
 from clpool.compiler.symbols import Index, Node, clamp, flatten, literal, lookup, node, unflatten, within
 from clpool.network.graph import Tensor, constant, static_value
 from clpool.network.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
 from clpool.network.pointwise import Apply, Cast
-from clpool.network.windows import Window
+from clpool.network.windows import Taps, Window
 
 Point = tuple[Index, ...]
 Reader = Callable[[Tensor, Point], Node]

@@ -11,20 +11,10 @@ from dataclasses import dataclass
 from clpool.compiler.ops import HALF, Buffer, ceil_div
 from clpool.compiler.symbols import Index, Node, Substitution, clamp, variable
 from clpool.network.graph import BOOL, FLOAT, DType
+from clpool.network.pointwise import FUNCTIONS
 
 _LANE = "lane"
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "equal": "==", "less": "<", "less_equal": "<=", "and": "&", "or": "|"}
-_INTEGER_FORMS = {
-    "div": "{1} == 0 ? 0 : {1} + 1 == 0 ? -{0} : {0} / {1}",  # a CPU traps on both x / 0 and INT_MIN / -1
-    "fmod": "{1} == 0 || {1} + 1 == 0 ? 0 : {0} % {1}",
-    "max": "max({0}, {1})",
-    "min": "min({0}, {1})",
-    "neg": "-{0}",
-    "abs": "abs({0})",
-    "sign": "({0} > 0) - ({0} < 0)",
-    "not": "!{0}",
-    "xor": "{0} ^ {1}",
-}
 
 
 def c_type(dtype: DType, width: int = 1) -> str:
@@ -222,7 +212,4 @@ def _form(value: Node, operands: list[str]) -> str:
         return "{} ? {} : {}".format(*operands)
     if value.dtype == FLOAT or value.op in _INFIX:
         return _float_form(value.op, "float", operands)
-    form = _INTEGER_FORMS[value.op]
-    if value.dtype.kind == "u":
-        form = form.replace("{1} + 1 == 0", "0")
-    return form.format(*operands)
+    return FUNCTIONS[value.op].integer_code.format(*operands)

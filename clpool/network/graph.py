@@ -48,7 +48,10 @@ class TensorSpec:
 
 
 class Operator(ABC):
-    """A function of tensors. Subclasses are frozen dataclasses that hold its attributes."""
+    """A function of tensors. Subclasses are frozen dataclasses that hold its attributes.
+
+    A new operator is one class with `infer`, `reference` and `expand`, listed in operators.py.
+    """
 
     @abstractmethod
     def infer(self, *inputs: "Tensor") -> TensorSpec:
@@ -57,6 +60,10 @@ class Operator(ABC):
     @abstractmethod
     def reference(self, *inputs: Array) -> Array:
         """The result, from NumPy. Arrays lead with a batch axis, of length 1 where all positions share them."""
+
+    def expand(self, *inputs: "Tensor") -> "Tensor | None":
+        """The result in terms of primitives, which the compiler has kernels for. None for a primitive itself."""
+        return None
 
     def flops(self, result: "Tensor") -> int:
         """Twice the multiply-adds for one position. Only products count."""

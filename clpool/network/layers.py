@@ -3,60 +3,23 @@
 Operands may be tensors, arrays or numbers. Axes may be negative, and never count the batch.
 """
 
-import math
-from collections.abc import Iterable, Sequence
-from typing import Any
-
-import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
-
 from clpool.errors import NetworkError
-from clpool.network.graph import FLOAT, Tensor, constant, element_type
-from clpool.network.movement import Concat, Reshape, Slice, Transpose
-from clpool.network.pointwise import Apply, Cast
-from clpool.network.reductions import MatMul, Reduce
+from clpool.network.graph import Tensor
+from clpool.network.movement import axis_of, concat, reshape, take, transpose
+from clpool.network.pointwise import Operand, add, apply, cast, div, mul, sub, tensor
+from clpool.network.reductions import MatMul, reduce
 from clpool.network.windows import Conv, Pair, Window
 
-Operand = Tensor | ArrayLike
+__all__ = ["Operand", "add", "apply", "axis_of", "cast", "concat", "div", "mul"]
+__all__ += ["reduce", "reshape", "sub", "take", "tensor", "transpose"]
 
 _PLAIN_ACTIVATIONS = ("relu", "tanh", "sigmoid", "silu", "mish", "gelu", "gelu_tanh", "softplus")
 _COMPOSED_ACTIVATIONS = ("identity", "leaky_relu", "relu6", "elu", "selu", "hard_sigmoid", "hard_swish")
 ACTIVATIONS = _PLAIN_ACTIVATIONS + _COMPOSED_ACTIVATIONS
 
 
-def tensor(x: Operand, dtype: DTypeLike = FLOAT) -> Tensor:
-    return x if isinstance(x, Tensor) else constant(np.asarray(x, dtype))
-
-
-def apply(function: str, *operands: Operand) -> Tensor:
-    """A pointwise function. Numbers and arrays take the type of the tensors beside them."""
-    values = operands[1:] if function == "where" else operands
-    dtype = next((x.dtype for x in values if isinstance(x, Tensor)), FLOAT)
-    return Apply(function)(*(tensor(x, dtype) for x in operands))
-
-
-def add(x: Operand, y: Operand) -> Tensor:
-    return apply("add", x, y)
-
-
-def sub(x: Operand, y: Operand) -> Tensor:
-    return apply("sub", x, y)
-
-
-def mul(x: Operand, y: Operand) -> Tensor:
-    return apply("mul", x, y)
-
-
-def div(x: Operand, y: Operand) -> Tensor:
-    return apply("div", x, y)
-
-
 def clip(x: Tensor, low: Operand, high: Operand) -> Tensor:
     return apply("min", apply("max", x, low), high)
-
-
-def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
-    return x if x.dtype == element_type(dtype) else Cast(element_type(dtype))(x)
 
 
 def activation(x: Tensor, name: str, alpha: float | None = None) -> Tensor:
@@ -79,41 +42,6 @@ def activation(x: Tensor, name: str, alpha: float | None = None) -> Tensor:
         case _ if name in _PLAIN_ACTIVATIONS:
             return apply(name, x)
     raise NetworkError(f"unknown activation {name!r}; use one of {', '.join(ACTIVATIONS)}")
-
-
-def axis_of(x: Tensor, axis: int) -> int:
-    if not -x.rank <= axis < x.rank:
-        raise NetworkError(f"a position of shape {list(x.shape)} has no axis {axis}")
-    return axis % x.rank
-
-
-def reshape(x: Tensor, *shape: int) -> Tensor:
-    """One extent may be -1. A reshape of a reshape reads the original."""
-    known = math.prod(n for n in shape if n != -1)
-    target = tuple(int(x.size // known if n == -1 and known else n) for n in shape)
-    if isinstance(x.op, Reshape):
-        x = x.inputs[0]
-    return x if target == x.shape else Reshape(target)(x)
-
-
-def transpose(x: Tensor, *order: int) -> Tensor:
-    return x if order == tuple(range(x.rank)) else Transpose(order)(x)
-
-
-def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
-    return parts[0] if len(parts) == 1 else Concat(axis_of(parts[0], axis))(*parts)
-
-
-def take(x: Tensor, indices: range, axis: int = 0) -> Tensor:
-    axis = axis_of(x, axis)
-    return x if indices == range(x.shape[axis]) else Slice(axis, indices)(x)
-
-
-def reduce(kind: Any, x: Tensor, axes: Iterable[int], *, keep: bool = False) -> Tensor:
-    """`kind` is one of Reduce's. Without `keep`, the reduced axes are dropped."""
-    reduced = tuple(sorted(axis_of(x, axis) for axis in axes))
-    y = Reduce(kind, reduced)(x)
-    return y if keep else reshape(y, *(n for axis, n in enumerate(x.shape) if axis not in reduced))
 
 
 def per_channel(values: Operand, x: Tensor) -> Tensor:

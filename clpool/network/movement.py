@@ -1,6 +1,7 @@
 """Operators that move elements and compute nothing. Axes are never negative."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -140,3 +141,31 @@ class Pad(Operator):
         if self.mode == "constant":
             return np.pad(inputs[0], widths, constant_values=self.fill)
         return np.pad(inputs[0], widths, self.mode)
+
+
+def axis_of(x: Tensor, axis: int) -> int:
+    if not -x.rank <= axis < x.rank:
+        raise NetworkError(f"a position of shape {list(x.shape)} has no axis {axis}")
+    return axis % x.rank
+
+
+def reshape(x: Tensor, *shape: int) -> Tensor:
+    """One extent may be -1. A reshape of a reshape reads the original."""
+    known = math.prod(n for n in shape if n != -1)
+    target = tuple(int(x.size // known if n == -1 and known else n) for n in shape)
+    if isinstance(x.op, Reshape):
+        x = x.inputs[0]
+    return x if target == x.shape else Reshape(target)(x)
+
+
+def transpose(x: Tensor, *order: int) -> Tensor:
+    return x if order == tuple(range(x.rank)) else Transpose(order)(x)
+
+
+def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    return parts[0] if len(parts) == 1 else Concat(axis_of(parts[0], axis))(*parts)
+
+
+def take(x: Tensor, indices: range, axis: int = 0) -> Tensor:
+    axis = axis_of(x, axis)
+    return x if indices == range(x.shape[axis]) else Slice(axis, indices)(x)

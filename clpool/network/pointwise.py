@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from clpool.errors import NetworkError
-from clpool.network.graph import BOOL, FLOAT, Array, DType, Operator, Shape, Tensor, TensorSpec
+from clpool.network.graph import BOOL, FLOAT, Array, DType, Operator, Shape, Tensor, TensorSpec, constant, element_type
+
+Operand = Tensor | ArrayLike
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
@@ -41,22 +44,25 @@ def _divide(x: Array, y: Array) -> Array:
 class Function:
     arity: int
     meaning: Callable[..., Array]
-    takes: Literal["f", "fiu", "fiub", "b"] = "f"
+    takes: Literal["f", "fiu", "fiub", "iu", "iub", "b"] = "f"
     """The NumPy kinds that its operands may have. They all have one type, but for the condition of `where`."""
     compares: bool = False
+    integer_code: str = ""
+    """OpenCL C for integer operands, where C has no infix operator. For floats it is OP_NAME in kernels/common.cl."""
 
 
 FUNCTIONS = {
     "add": Function(2, np.add, "fiu"),
     "sub": Function(2, np.subtract, "fiu"),
     "mul": Function(2, np.multiply, "fiu"),
-    "div": Function(2, _divide, "fiu"),
-    "fmod": Function(2, np.fmod, "fiu"),
-    "max": Function(2, np.maximum, "fiu"),
-    "min": Function(2, np.minimum, "fiu"),
-    "neg": Function(1, np.negative, "fiu"),
-    "abs": Function(1, np.abs, "fiu"),
-    "sign": Function(1, np.sign, "fiu"),
+    # A CPU traps on both x / 0 and INT_MIN / -1.
+    "div": Function(2, _divide, "fiu", integer_code="{1} == 0 ? 0 : {1} < 0 && {1} == -1 ? -{0} : {0} / {1}"),
+    "fmod": Function(2, np.fmod, "fiu", integer_code="{1} == 0 || ({1} < 0 && {1} == -1) ? 0 : {0} % {1}"),
+    "max": Function(2, np.maximum, "fiu", integer_code="max({0}, {1})"),
+    "min": Function(2, np.minimum, "fiu", integer_code="min({0}, {1})"),
+    "neg": Function(1, np.negative, "fiu", integer_code="-{0}"),
+    "abs": Function(1, np.abs, "fiu", integer_code="abs({0})"),
+    "sign": Function(1, np.sign, "fiu", integer_code="({0} > 0) - ({0} < 0)"),
     "pow": Function(2, np.power),
     "sqrt": Function(1, np.sqrt),
     "exp": Function(1, np.exp),
@@ -80,10 +86,15 @@ FUNCTIONS = {
     "equal": Function(2, np.equal, "fiub", compares=True),
     "less": Function(2, np.less, "fiu", compares=True),
     "less_equal": Function(2, np.less_equal, "fiu", compares=True),
-    "not": Function(1, np.logical_not, "b"),
-    "and": Function(2, np.logical_and, "b"),
-    "or": Function(2, np.logical_or, "b"),
-    "xor": Function(2, np.logical_xor, "b"),
+    "not": Function(1, np.logical_not, "b", integer_code="!{0}"),
+    "and": Function(2, np.bitwise_and, "iub"),
+    "or": Function(2, np.bitwise_or, "iub"),
+    "xor": Function(2, np.bitwise_xor, "iub", integer_code="{0} ^ {1}"),
+    # A count that is negative, or the type's width or more, shifts every bit out.
+    "shift_left": Function(2, np.left_shift, "iu", integer_code="(ulong){1} < 64 ? (ulong){0} << {1} : 0"),
+    "shift_right": Function(
+        2, np.right_shift, "iu", integer_code="(ulong){1} < 8 * sizeof({0}) ? {0} >> {1} : -({0} < 0)"
+    ),
     "where": Function(3, np.where, "fiub"),
 }
 
@@ -119,3 +130,34 @@ class Cast(Operator):
 
     def reference(self, *inputs: Array) -> Array:
         return inputs[0].astype(self.dtype)
+
+
+def tensor(x: Operand, dtype: DTypeLike = FLOAT) -> Tensor:
+    return x if isinstance(x, Tensor) else constant(np.asarray(x, dtype))
+
+
+def apply(function: str, *operands: Operand) -> Tensor:
+    """A pointwise function. Numbers and arrays take the type of the tensors beside them."""
+    values = operands[1:] if function == "where" else operands
+    dtype = next((x.dtype for x in values if isinstance(x, Tensor)), FLOAT)
+    return Apply(function)(*(tensor(x, dtype) for x in operands))
+
+
+def add(x: Operand, y: Operand) -> Tensor:
+    return apply("add", x, y)
+
+
+def sub(x: Operand, y: Operand) -> Tensor:
+    return apply("sub", x, y)
+
+
+def mul(x: Operand, y: Operand) -> Tensor:
+    return apply("mul", x, y)
+
+
+def div(x: Operand, y: Operand) -> Tensor:
+    return apply("div", x, y)
+
+
+def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
+    return x if x.dtype == element_type(dtype) else Cast(element_type(dtype))(x)

@@ -1,14 +1,15 @@
 """Operators that combine whole axes: reductions, normalisations and matrix products. Axes are never negative."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from clpool.errors import NetworkError
 from clpool.network.graph import FLOAT, Array, Operator, Tensor, TensorSpec
-from clpool.network.movement import check_axes
-from clpool.network.pointwise import align, broadcast_shape
+from clpool.network.movement import Broadcast, Slice, axis_of, check_axes, reshape, transpose
+from clpool.network.pointwise import add, align, apply, broadcast_shape, div, mul, sub
 
 
 def _check_float(*inputs: Tensor) -> None:
@@ -36,6 +37,14 @@ class Reduce(Operator):
     def reference(self, *inputs: Array) -> Array:
         return np.asarray(getattr(np, self.kind)(inputs[0], tuple(axis + 1 for axis in self.axes), keepdims=True))
 
+    def expand(self, *inputs: Tensor) -> Tensor | None:
+        return _mean(inputs[0], self.axes) if self.kind == "mean" else None
+
+
+def _mean(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    total = Reduce("sum", axes)(x)
+    return mul(total, total.size / x.size)
+
 
 @dataclass(frozen=True)
 class Softmax(Operator):
@@ -51,6 +60,13 @@ class Softmax(Operator):
         x = inputs[0] - inputs[0].max(self.axis + 1, keepdims=True)
         total = np.exp(x).sum(self.axis + 1, keepdims=True)
         return np.asarray(x - np.log(total) if self.log else np.exp(x) / total)
+
+    def expand(self, *inputs: Tensor) -> Tensor:
+        # The differences are written twice: computing them again is cheaper than storing them.
+        (x,) = inputs
+        peak = Reduce("max", (self.axis,))(x)
+        total = Reduce("sum", (self.axis,))(apply("exp", sub(x, peak)))
+        return sub(sub(x, peak), apply("log", total)) if self.log else mul(apply("exp", sub(x, peak)), div(1, total))
 
 
 @dataclass(frozen=True)
@@ -71,6 +87,12 @@ class Normalize(Operator):
         if self.center:
             x = x - x.mean(axes, keepdims=True)
         return np.asarray(x / np.sqrt((x * x).mean(axes, keepdims=True) + self.epsilon))
+
+    def expand(self, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        mean = _mean(x, self.axes) if self.center else None
+        first, second = (sub(x, mean), sub(x, mean)) if mean else (x, x)
+        return mul(second, div(1, apply("sqrt", add(_mean(mul(first, first), self.axes), self.epsilon))))
 
 
 @dataclass(frozen=True)
@@ -120,6 +142,18 @@ class Attention(Operator):
         k, v = (x.repeat(q.shape[1] // x.shape[1], 1) for x in (k, v))
         return np.asarray(Softmax(2).reference(self.scale * (q @ k.swapaxes(2, 3)) + sum(bias)) @ v)
 
+    def expand(self, *inputs: Tensor) -> Tensor:
+        """For a target with no attention kernel."""
+        q, k, v, *bias = inputs
+        shared, scores_shape = k.shape[0], (*q.shape[:2], k.shape[1])
+        scores = MatMul()(reshape(q, shared, -1, q.shape[2]), transpose(k, 0, 2, 1))
+        scores = mul(reshape(scores, *scores_shape), self.scale)
+        scores = add(scores, bias[0]) if bias else scores
+        # Dividing after the second product touches far fewer elements than dividing the weights.
+        weights = apply("exp", sub(scores, Reduce("max", (2,))(scores)))
+        mixed = MatMul()(reshape(weights, shared, -1, k.shape[1]), v)
+        return mul(reshape(mixed, *q.shape[:2], -1), div(1, Reduce("sum", (2,))(weights)))
+
     def flops(self, result: Tensor) -> int:
         q, k = result.inputs[:2]
         return 2 * (q.size + result.size) * k.shape[1]
@@ -148,3 +182,26 @@ class Rotary(Operator):
         a, b = (x[..., 0::2], x[..., 1::2]) if self.interleaved else np.split(x, 2, -1)
         turned = np.stack([a * cos - b * sin, a * sin + b * cos], -1 if self.interleaved else -2)
         return turned.reshape(*turned.shape[:-2], -1)
+
+    def expand(self, *inputs: Tensor) -> Tensor:
+        """x * cos + (x with each pair swapped) * (-sin, sin)."""
+        x, cos, sin = inputs
+        pairs = x.shape[-1] // 2
+        split, side = ((pairs, 2), -1) if self.interleaved else ((2, pairs), -2)
+
+        def per_channel(table: Tensor, signs: tuple[int, int]) -> Tensor:
+            table = Broadcast((*table.shape[:-1], pairs))(table)
+            lead = table.shape[:-1]
+            column = reshape(table, *lead, *((pairs, 1) if self.interleaved else (1, pairs)))
+            return reshape(mul(column, np.reshape(signs, (2,) if self.interleaved else (2, 1))), *lead, -1)
+
+        paired = reshape(x, *x.shape[:-1], *split)
+        swapped = reshape(Slice(paired.rank + side, range(1, -1, -1))(paired), *x.shape)
+        return add(mul(x, per_channel(cos, (1, 1))), mul(swapped, per_channel(sin, (-1, 1))))
+
+
+def reduce(kind: Any, x: Tensor, axes: Iterable[int], *, keep: bool = False) -> Tensor:
+    """`kind` is one of Reduce's. Without `keep`, the reduced axes are dropped."""
+    reduced = tuple(sorted(axis_of(x, axis) for axis in axes))
+    y = Reduce(kind, reduced)(x)
+    return y if keep else reshape(y, *(n for axis, n in enumerate(x.shape) if axis not in reduced))

@@ -9,7 +9,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from clpool.errors import NetworkError
-from clpool.network.graph import FLOAT, INT64, Array, Operator, Tensor, TensorSpec, check_shape
+from clpool.network.graph import FLOAT, INT64, Array, Operator, Tensor, TensorSpec, check_shape, constant
+from clpool.network.movement import reshape
+from clpool.network.pointwise import add, apply, div, mul
+from clpool.network.reductions import Reduce, reduce
 
 Pair = tuple[int, int]
 
@@ -66,6 +69,21 @@ class Window:
         for i, j in np.ndindex(self.size):
             view = x[..., i * self.dilation[0] :: self.stride[0], j * self.dilation[1] :: self.stride[1]]
             yield view[..., : places[0], : places[1]]
+
+
+@dataclass(frozen=True)
+class Taps(Operator):
+    """A view of a map as (channels, height, width, taps): what a window sees at each place."""
+
+    window: Window
+    fill: float
+
+    def infer(self, *inputs: Tensor) -> TensorSpec:
+        (x,) = inputs
+        return TensorSpec((x.shape[0], *self.window.infer(x), self.window.taps), x.dtype)
+
+    def reference(self, *inputs: Array) -> Array:
+        return np.stack(list(self.window.views(inputs[0], self.fill)), -1)
 
 
 @dataclass(frozen=True)
@@ -135,6 +153,16 @@ class Pool(Operator):
             return np.where(total == 0, 0, sum(self.window.views(x * x, 0)) / total)
         return np.asarray(total / self.counts(*x.shape[2:]))
 
+    def expand(self, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        if self.kind == "max":
+            return reduce("max", Taps(self.window, -np.inf)(x), [3])
+        total = reduce("sum", Taps(self.window, 0)(x), [3])
+        if self.kind == "stochastic":
+            taps = Taps(self.window, 0)(x)
+            return apply("where", apply("equal", total, 0), 0, div(reduce("sum", mul(taps, taps), [3]), total))
+        return div(total, self.counts(*x.shape[1:]))
+
 
 @dataclass(frozen=True)
 class MaxPoolIndices(Operator):
@@ -151,6 +179,15 @@ class MaxPoolIndices(Operator):
         best = np.argmax(list(self.window.views(x, -np.inf)), 0)
         indices = np.arange(x[0].size).reshape(1, *x.shape[1:])
         return np.asarray(np.take_along_axis(np.array(list(self.window.views(indices, 0))), best[None], 0)[0])
+
+    def expand(self, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        channels, height, width = x.shape
+        points = np.arange(height * width, dtype=INT64).reshape(height, width)
+        sources = constant(np.stack(list(self.window.views(points, x.size)), -1))
+        taps = Taps(self.window, -np.inf)(x)
+        first = reduce("min", apply("where", apply("equal", taps, Reduce("max", (3,))(taps)), sources, x.size), [3])
+        return add(first, np.arange(channels).reshape(-1, 1, 1) * points.size)
 
 
 @dataclass(frozen=True)
@@ -179,3 +216,9 @@ class LocalResponseNorm(Operator):
         squares = (x * x).reshape(*x.shape[:2], -1) if self.across_channels else x * x
         mean = np.reshape(sum(self.window.views(squares, 0)), x.shape) / self.window.taps
         return np.asarray(x / (self.bias + self.alpha * mean) ** self.beta)
+
+    def expand(self, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        taps = Taps(self.window, 0)(reshape(x, 1, x.shape[0], -1) if self.across_channels else x)
+        total = reshape(reduce("sum", mul(taps, taps), [3]), *x.shape)
+        return mul(x, apply("pow", add(mul(total, self.alpha / self.window.taps), self.bias), -self.beta))

@@ -16,10 +16,10 @@ import numpy as np
 
 from clpool.errors import NetworkError
 from clpool.formats import load, load_bytes
-from clpool.network import movement, pointwise, reductions, windows
 from clpool.network.builtin import PREFIX
 from clpool.network.graph import FLOAT, Array, Graph, Operator, Tensor, constant, element_type, placeholder
 from clpool.network.network import Network
+from clpool.network.operators import NAMES, OPERATORS
 from clpool.serve.calls import Call
 
 GRAPH_VERSION = 1
@@ -27,12 +27,6 @@ GRAPH_VERSION = 1
 
 _SAMPLE_ROWS = 16
 _REMEDY = "send a file, or use the same release of clpool at both ends"
-_OPERATORS = {
-    name: kind
-    for module in (movement, pointwise, reductions, windows)
-    for name, kind in vars(module).items()
-    if isinstance(kind, type) and kind in Operator.__subclasses__()
-}
 
 
 class _Stored(msgspec.Struct):
@@ -115,7 +109,7 @@ def _describe(network: Network, data: list[bytes | memoryview]) -> _Graph:
         if tensor.op is not None:
             attributes = msgspec.to_builtins(tensor.op, enc_hook=_to_plain)
             inputs = [places[x] for x in tensor.inputs]
-            nodes.append(_Node(operator=type(tensor.op).__name__, attributes=_spell_out(attributes), inputs=inputs))
+            nodes.append(_Node(operator=NAMES[type(tensor.op)], attributes=_spell_out(attributes), inputs=inputs))
         elif tensor.value is not None:
             nodes.append(_Node(value=store(tensor.value), name=tensor.name))
         else:
@@ -195,7 +189,7 @@ def _rebuild(graph: _Graph, data: memoryview) -> Network:
 
 
 def _operator(node: _Node) -> Operator:
-    kind = _OPERATORS.get(node.operator)
+    kind = OPERATORS.get(node.operator)
     if kind is None or not node.attributes.keys() <= {field.name for field in dataclasses.fields(cast(Any, kind))}:
         raise NetworkError(f"the server has no operator {node.operator!r} with {list(node.attributes)}; {_REMEDY}")
     return msgspec.convert(node.attributes, kind, strict=False, dec_hook=_from_plain)

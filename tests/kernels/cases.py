@@ -10,7 +10,8 @@ from clpool.network.movement import Broadcast, Gather, Pad, Slice
 from clpool.network.network import Network
 from clpool.network.pointwise import FUNCTIONS
 from clpool.network.reductions import Attention, Normalize, Rotary, Softmax
-from clpool.network.windows import LocalResponseNorm, MaxPoolIndices, Pool, Window
+from clpool.network.selection import Scatter, TopIndices
+from clpool.network.windows import LocalResponseNorm, MaxPoolIndices, Pool, Taps, Window
 
 
 class Sheet:
@@ -101,6 +102,17 @@ def reductions(s):
     s["rms norm"] = Normalize((0,), 1e-5, center=False)(x)
 
 
+def selections(s):
+    x, updates, long = s.input(2, 7, 3), s.input(2, 5, 3), layers.apply("round", layers.mul(s.input(200), 2))
+    fixed, given = constant(s.rng.integers(-7, 7, (2, 5, 3))), s.input(1, 5, 1, dtype=np.int64)
+    for reduction in ("none", "add", "max"):
+        s[f"scatter {reduction}"] = Scatter(reduction)(x, fixed, updates)
+        s[f"scatter {reduction} at run time"] = Scatter(reduction)(x, given, updates)
+    s["scatter one"] = Scatter()(x, layers.take(given, range(1), 1), layers.take(updates, range(1), 1))
+    s["sort"] = TopIndices(1, 7, largest=False)(x)
+    s["few of many, with ties"] = TopIndices(0, 3)(long)
+
+
 def windows(s):
     x = s.input(5, 9, 8)
     shapes = {
@@ -112,6 +124,7 @@ def windows(s):
             s[f"{kind} {name}"] = Pool(kind, window)(x)
         s[f"stochastic {name}"] = Pool("stochastic", window)(layers.apply("relu", x))
         s[f"indices {name}"] = MaxPoolIndices(window)(x)
+        s[f"taps {name}"] = Taps(window, 1.5)(x)
     for across in (True, False):
         s[f"lrn {across}"] = LocalResponseNorm(3, 0.5, across_channels=across)(x)
     s["depthwise"] = s.conv(x, 5, groups=5)
@@ -162,7 +175,7 @@ def tower(s, channels=32, board=(6, 7), blocks=3):
     s["value"] = s.dense(layers.reshape(s.conv(x, 3, (1, 1)), -1), 400)
 
 
-SHEETS = [pointwise, movement, reductions, windows, convolutions, products, tower]
+SHEETS = [pointwise, movement, reductions, selections, windows, convolutions, products, tower]
 
 
 def sheet(fill, *arguments):

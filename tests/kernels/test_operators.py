@@ -12,6 +12,7 @@ import pytest
 from clpool.compiler.targets.portable.target import Portable
 from clpool.network import layers
 from clpool.network.graph import Operator
+from clpool.network.operators import NAMES
 from tests.kernels.cases import SHEETS, Sheet, convolutions, products, sheet, tower
 from tests.runtimes import Target, assert_close, run_on
 
@@ -35,7 +36,7 @@ def check(cases, target, precision, rows=3, **options):
 
 def test_the_cases_cover_every_operator():
     covered = {type(tensor.op) for fill in SHEETS for tensor in sheet(fill).network()._graph.tensors}
-    assert {op for op in Operator.__subclasses__() if op.__module__.startswith("clpool.network")} <= covered
+    assert {op for op in Operator.__subclasses__() if op.__module__.startswith("clpool.")} == set(NAMES) <= covered
 
 
 @pytest.mark.parametrize(("target", "precision"), WAYS, ids=str)
