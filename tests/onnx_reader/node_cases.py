@@ -24,7 +24,8 @@ from tests.onnx_reader.models import read
 MANUAL = Path(__file__).resolve().parents[2] / "docs" / "operators.md"
 
 ALL_DATA = """Add And Concat Div Einsum Equal GeGLU Greater GreaterOrEqual Less LessOrEqual MatMul Max Mean Min Mod Mul
-Or Pow Sub Sum SwiGLU Where Xor GatherElements GatherND Gather Attention Scan"""
+Or Pow Sub Sum SwiGLU Where Xor GatherElements GatherND Gather Attention Scan BitShift BitwiseAnd BitwiseOr
+BitwiseXor Scatter ScatterElements ScatterND"""
 DATA_INPUTS = dict.fromkeys(ALL_DATA.split(), range(99)) | {"RotaryEmbedding": (0, 3), "Loop": range(2, 99)}
 DATA_INPUTS |= dict.fromkeys(["ConstantOfShape", "If", "Range"], ())
 

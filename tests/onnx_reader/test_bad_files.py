@@ -34,7 +34,7 @@ BAD_NODES = {
     "works across axis 0": lambda m, x: m.SplitToSequence(x),
     "negative variance": lambda m, x: m.BatchNormalization(x, *[[1.0, -1.0]] * 4),
     "weights must be constant": lambda m, x: m.Conv(x, x),
-    "one or two spatial axes": lambda m, x: m.Conv(m.Unsqueeze(x, [2]), m.random(1, 2, 1, 1, 1)),
+    "one to three spatial axes": lambda m, x: m.Conv(m.Unsqueeze(x, [2, 3]), m.random(1, 2, 1, 1, 1, 1)),
     "window does not fit": lambda m, x: m.MaxPool(x, kernel_shape=[5, 5]),
     "auto_pad='SAME' is not supported": lambda m, x: m.MaxPool(x, kernel_shape=[2, 2], auto_pad="SAME"),
     "lacks the attribute 'kernel_shape'": lambda m, x: m.MaxPool(x),

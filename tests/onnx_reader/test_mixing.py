@@ -40,6 +40,11 @@ MIXERS = {
     "batch as channels": lambda m, x: m.Conv(m.Unsqueeze(x, [0]), m.random(1, ROWS, 1, 1)),
     "batch as height": lambda m, x: m.MaxPool(m.Unsqueeze(m.Transpose(x, perm=[1, 0, 2]), [0]), kernel_shape=[2, 2]),
     "batch as tokens": lambda m, x: m.Attention(*[m.Transpose(x, perm=[1, 0, 2])] * 3, q_num_heads=2, kv_num_heads=2),
+    "top of the batch": lambda m, x: m.TopK(x, [1], axis=0, outputs=2)[0],
+    "write to the first row": lambda m, x: m.ScatterND(x, [[0]], m.random(1, 4, 6)),
+    "write across rows": lambda m, x: m.ScatterElements(x, m.Cast(x, to=7), x),
+    "batch as steps": lambda m, x: m.RNN(x, m.random(1, 2, 6), m.random(1, 2, 2), hidden_size=2),
+    "resized batch": lambda m, x: m.Resize(x, "", [2.0, 1.0, 1.0]),
     "row of its own": lambda m, x: m.Add(x, m.random(ROWS, 1, 6)),
 }
 SYMBOLIC_MIXERS = {

@@ -1,8 +1,8 @@
 """Indices that number the positions, as in `x[arange(len(x)), squares]`.
 
 Exporters use them to have each position index its own rows. Such a value is held as it is for the first position,
-with its `drift`: what each later position adds. Only linear operators keep that exact, and only a gather that
-drifts by exactly one position's rows may consume it.
+with its `drift`: what each later position adds. Only linear operators keep that exact, and only a gather or a scatter
+that drifts by exactly one position's rows may consume it.
 """
 
 from dataclasses import replace
@@ -12,10 +12,11 @@ import numpy as np
 from clpool.errors import NetworkError
 from clpool.formats.onnx import compose
 from clpool.formats.onnx.node import OPERATORS, Node, Result
-from clpool.formats.onnx.values import Value, elements, mixing
+from clpool.formats.onnx.values import Value, elements, line_up, mixing
 from clpool.network.graph import constant, placeholder
 
-_MOVES = ("Cast", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze")
+_MOVES: tuple[str, ...] = ("Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Tile")
+_MOVES += ("Transpose", "Unsqueeze")
 _SUMS = ("Add", "Concat", "Sub")
 
 
@@ -35,6 +36,8 @@ def translate_numbered(node: Node) -> Result:
         raise _refusal()
     if node.type in ("Gather", "GatherND") and drifting == [False, True]:
         return _own_rows(node, *values)
+    if node.type == "ScatterND" and drifting == [False, True, False]:
+        return _own_writes(node, *values)
     if node.type == "Max":  # PyTorch takes it only to learn the shape that indices broadcast to
         first = _translate(node, values)
         return replace(first, drift=placeholder(first.shape, first.dtype))
@@ -62,6 +65,21 @@ def _drift(x: Value) -> Value:
 
 
 def _own_rows(node: Node, x: Value, indices: Value) -> Value:
+    _check_drift(node, x, indices)
+    return _translate(node, [Value(x.tensor), Value(indices.tensor, indices.batch)])
+
+
+def _own_writes(node: Node, x: Value, indices: Value, updates: Value) -> Value:
+    _check_drift(node, x, indices)
+    last = indices.rank - 1
+    if not indices.has_batch_on(*range(last)) or updates.has_batch_on(*range(last, updates.rank)):
+        raise mixing(x)
+    (at, new), _ = line_up([indices, updates], [[*range(last), -1], list(range(updates.rank))])
+    return Value(_translate(node, [Value(x.tensor), Value(at), Value(new)]).tensor, x.batch)
+
+
+def _check_drift(node: Node, x: Value, indices: Value) -> None:
+    """Each position must reach exactly its own rows of `x`."""
     if x.batch is None or indices.drift is None or not indices.drift.static:
         raise _refusal()
     # For each of the numbers that make up one index, the axis that it counts along.
@@ -74,4 +92,3 @@ def _own_rows(node: Node, x: Value, indices: Value) -> Value:
         raise mixing(x)
     if indices.tensor.static and ((elements(indices.tensor) < 0) & on_batch).any():
         raise mixing(x)
-    return _translate(node, [Value(x.tensor), Value(indices.tensor, indices.batch)])

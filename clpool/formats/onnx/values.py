@@ -13,7 +13,7 @@ import numpy as np
 from clpool.errors import NetworkError
 from clpool.network import layers
 from clpool.network.graph import Array, DType, Shape, Tensor, constant, in_order, placeholder, static_value
-from clpool.network.windows import Conv, LocalResponseNorm, MaxPoolIndices, Pool
+from clpool.network.windows import Conv, LocalResponseNorm, MaxPoolIndices, Pool, Taps
 
 MAX_RANK = 16
 MAX_WORK = 1 << 26
@@ -180,7 +180,7 @@ def work(tensor: Tensor) -> int:
     """Roughly what it costs to compute a tensor with NumPy, from its graph's constants and inputs."""
     total = 0
     for t in in_order([tensor]):
-        if isinstance(t.op, Conv | Pool | MaxPoolIndices | LocalResponseNorm):
+        if isinstance(t.op, Conv | Pool | MaxPoolIndices | LocalResponseNorm | Taps):
             window = t.op.window
             padding = math.prod(
                 1 + sum(sides) for sides in zip(window.before, window.after, window.stride, strict=True)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
+import numpy as np
+
 from clpool.errors import NetworkError
 from clpool.formats.onnx import compose
 from clpool.formats.onnx.compose import apply
@@ -18,6 +20,7 @@ _SAME_NAME = (
     *("Not", "Or", "Round", "Sigmoid", "Sign", "Sin", "Softplus", "Sqrt", "Sub", "Tanh", "Where", "Xor"),
 )
 _FUNCTIONS = {name: name.lower() for name in _SAME_NAME} | {"LessOrEqual": "less_equal"}
+_FUNCTIONS |= {"BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor"}
 _MIRRORED = {"Greater": "less", "GreaterOrEqual": "less_equal"}
 _VARIADIC = {"Max": "max", "Min": "min", "Sum": "add", "Mean": "add"}
 
@@ -40,6 +43,19 @@ def mirrored(node: Node) -> Result:
 def variadic(node: Node) -> Result:
     total = reduce(lambda x, y: apply(_VARIADIC[node.type], x, y), _inputs(node))
     return apply("div", compose.cast(total, FLOAT), len(node.inputs)) if node.type == "Mean" else total
+
+
+@translates("BitwiseNot")
+def complement(node: Node) -> Result:
+    x = node.input(0)
+    if x.dtype == FLOAT:
+        raise NetworkError("its input must hold integers")
+    return apply("xor", x, Value(constant(~np.zeros((), x.dtype))))
+
+
+@translates("BitShift")
+def shift(node: Node) -> Result:
+    return apply(f"shift_{node.choice('direction', 'LEFT', 'RIGHT').lower()}", *_inputs(node))
 
 
 @translates("Mod")

@@ -10,6 +10,7 @@ from clpool.errors import NetworkError
 from clpool.formats.onnx import compose
 from clpool.formats.onnx.node import Node, Result, translates
 from clpool.formats.onnx.values import (
+    MAX_COUNT,
     Empty,
     Extent,
     NoElements,
@@ -123,16 +124,30 @@ def _in_range(indices: Value, extent: int) -> Value:
         raise NetworkError(f"indices must be signed integers, not {indices.dtype}")
     if indices.tensor.static and not -extent <= (known := elements(indices.tensor)).min() <= known.max() < extent:
         raise NetworkError(f"indices from {known.min()} to {known.max()} are outside an axis of {extent}")
+    if extent <= MAX_COUNT and not indices.tensor.static:  # as a gather, so that a stray index is reported
+        return compose.gather(counting(extent), indices, 0)
     indices = compose.cast(indices, INT64)
     wrapped = compose.apply("where", compose.apply("less", indices, 0), compose.apply("add", indices, extent), indices)
     return compose.apply("min", compose.apply("max", wrapped, 0), extent - 1)
 
 
+def coordinates_of(indices: Tensor, extents: Shape) -> list[Value]:
+    """The last axis of `indices` holds a coordinate for each of these extents."""
+    columns = compose.unstack(Value(indices), indices.rank - 1)
+    return [_in_range(column, extent) for column, extent in zip(columns, extents, strict=True)]
+
+
+def flat_index(shape: Shape, coordinates: list[Value]) -> Value:
+    """The place in row-major order among the leading axes of `shape`."""
+    flat = coordinates[0]
+    for extent, coordinate in zip(shape[1:], coordinates[1:], strict=False):
+        flat = compose.apply("add", compose.apply("mul", flat, extent), coordinate)
+    return flat
+
+
 def _pick(data: Tensor, coordinates: list[Value]) -> Tensor:
     """Index the leading axes of `data` with one coordinate each, as NumPy does with arrays."""
-    flat = coordinates[0]
-    for extent, coordinate in zip(data.shape[1:], coordinates[1:], strict=False):
-        flat = compose.apply("add", compose.apply("mul", flat, extent), coordinate)
+    flat = flat_index(data.shape, coordinates)
     return compose.gather(compose.regroup(Value(data), 0, len(coordinates), -1), flat, 0).tensor
 
 
@@ -149,8 +164,12 @@ def gather_elements(node: Node) -> Result:
         alone = indices if indices.batch is None else x
         if not batch.size or alone.shape[batch.axis] == 1:
             raise NetworkError(f"it mixes positions with each other: the batches of {x} and {indices} do not line up")
-    picked = _in_range(Value(at), data.shape[axis])
-    return Value(_pick(data, [picked if i == axis else _coordinate(at.shape, i) for i in range(at.rank)]), batch)
+    return Value(take_along(data, _in_range(Value(at), data.shape[axis]), axis), batch)
+
+
+def take_along(data: Tensor, indices: Value, axis: int) -> Tensor:
+    """As numpy.take_along_axis, for indices that are in range and not negative."""
+    return _pick(data, [indices if i == axis else _coordinate(indices.shape, i) for i in range(indices.rank)])
 
 
 @translates("GatherND")
@@ -166,9 +185,7 @@ def gather_nd(node: Node) -> Result:
     if data.shape[:shared] != at.shape[:shared]:
         raise NetworkError(f"indices {indices} with {shared} shared axes do not fit {x}")
     coordinates = [_coordinate(at.shape[:-1], axis) for axis in range(shared)]
-    for i, extent in enumerate(data.shape[shared:end]):
-        coordinates.append(_in_range(compose.squeeze(compose.take(Value(at), range(i, i + 1), last), last), extent))
-    return Value(_pick(data, coordinates), batch)
+    return Value(_pick(data, [*coordinates, *coordinates_of(at, data.shape[shared:end])]), batch)
 
 
 @translates("OneHot")

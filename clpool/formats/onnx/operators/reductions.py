@@ -8,8 +8,10 @@ from clpool.errors import NetworkError
 from clpool.formats.onnx import compose
 from clpool.formats.onnx.compose import apply
 from clpool.formats.onnx.node import Node, Result, translates
-from clpool.formats.onnx.values import Value, counting, keep_apart, wrap_axes
+from clpool.formats.onnx.operators.indexing import take_along
+from clpool.formats.onnx.values import NoElements, Value, counting, keep_apart, wrap_axes
 from clpool.network.graph import FLOAT, constant
+from clpool.network.selection import TopIndices
 
 _PLAIN = {"Sum": "sum", "Prod": "prod", "Max": "max", "Min": "min"}
 _LARGEST = float(np.finfo(FLOAT).max)
@@ -58,6 +60,19 @@ def arg_extreme(node: Node) -> Result:
     candidates = apply("where", hits, counting(x.shape[axis], x.rank - axis - 1), 0 if last else x.shape[axis] - 1)
     y = compose.reduce("max" if last else "min", candidates, [axis])
     return y if node.attribute("keepdims") else compose.squeeze(y, axis)
+
+
+@translates("TopK")
+def top(node: Node) -> list[Result]:
+    x = node.input(0)
+    axis, counts = x.axis(node.attribute("axis")), node.integers(1, "k")
+    if len(counts) != 1:
+        raise NetworkError(f"it needs one k, not {counts}")
+    if counts == [0]:
+        raise NoElements("it picks no elements")
+    largest = bool(node.attribute("largest", 1))
+    indices = compose.along(x, [axis], lambda tensor, at: TopIndices(at[0], counts[0], largest)(tensor))
+    return [Value(take_along(x.tensor, Value(indices.tensor), axis), x.batch), indices]
 
 
 @translates("Softmax", "LogSoftmax")
