@@ -1,0 +1,59 @@
+"""Compiles an OpenCL program for a GPU that need not be present, and reads off its registers and spills."""
+
+import re
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+CLANG = ["clang-19", "-x", "cl", "-cl-std=CL1.2", "-pedantic-errors", "-O3", "-S"]
+ROCM_LIBRARIES = Path("/usr/lib/x86_64-linux-gnu/amdgcn/bitcode")
+
+
+class CompileError(Exception):
+    pass
+
+
+class Usage(NamedTuple):
+    registers: int
+    """32-bit registers for each work-item."""
+    spilled: int
+    """Bytes of each work-item's variables that are kept in memory."""
+
+
+def run(*command: str | Path, folder: Path) -> str:
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", timeout=600)
+    if done.returncode:
+        raise CompileError((done.stdout + done.stderr)[-3000:])
+    return done.stdout + done.stderr
+
+
+def number(pattern: str, text: str) -> int:
+    if not (found := re.search(pattern, text)):
+        raise CompileError(f"the compiler's output has no {pattern!r}")
+    return int(found[1])
+
+
+def amd(folder: Path, gpu: str) -> Usage:
+    """With LLVM, as ROCm and AMD's driver for Windows do, and with ROCm's built-in functions linked in."""
+    libraries = folder / "bitcode"
+    libraries.mkdir()
+    for library in ROCM_LIBRARIES.iterdir():
+        (libraries / library.name).symlink_to(library)
+    # This one holds only the version number. Debian 12's ROCm is older than gfx1100, which so gets RDNA 2's.
+    if not (version := libraries / f"oclc_isa_version_{gpu.removeprefix('gfx')}.bc").exists():
+        version.symlink_to(ROCM_LIBRARIES / "oclc_isa_version_1030.bc")
+    target = ["-target", "amdgcn-amd-amdhsa", f"-mcpu={gpu}", f"--rocm-device-lib-path={libraries}"]
+    run(*CLANG, *target, "-mcode-object-version=4", "kernel.cl", folder=folder)
+    assembly = (folder / "kernel.s").read_text()
+    return Usage(number(r"\.vgpr_count: *(\d+)", assembly), number(r"\.private_segment_fixed_size: *(\d+)", assembly))
+
+
+def intel(folder: Path, gpu: str) -> Usage:
+    """With the compiler of Intel's driver. A thread's 32-byte registers are shared by 8, 16 or 32 work-items."""
+    options = ["-options", "-cl-std=CL1.2", "--format", "zebin", "-output", "kernel", "-output_no_suffix"]
+    run("ocloc", "compile", "-file", "kernel.cl", "-device", gpu, *options, folder=folder)
+    (binary,) = [path for path in (folder / "kernel", folder / "kernel.bin") if path.exists()]
+    notes = binary.read_bytes().decode("latin-1")  # the binary describes itself in YAML
+    width = number(r"simd_size: *(\d+)", notes)
+    scratch = re.findall(r"type: *scratch\s+usage: *\w+\s+size: *(\d+)", notes)
+    return Usage(number(r"grf_count: *(\d+)", notes) * 8 // width, sum(map(int, scratch)) // width)
