@@ -1,5 +1,6 @@
 """Finds the machine's OpenCL devices, without loading a driver into this process, and chooses among them."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
@@ -16,10 +17,22 @@ ENUMERATOR = "clpool.device.enumeration:main"
 STEP_SECONDS = 60.0
 """How long a driver may take to list its devices, or to build and run one small kernel."""
 
-INSTALL_ADVICE = (
-    "For a GPU, install its vendor's driver with OpenCL support (in a container, also its file in /etc/OpenCL/vendors)."
-    " For the CPU, run `pip install 'clpool[cpu]'` on x86-64, or install PoCL (`apt install pocl-opencl-icd`)."
-)
+if sys.platform == "win32":
+    _NONE_LISTED = "no runtime is registered with a display driver, in the registry or in OCL_ICD_FILENAMES, or loads"
+    INSTALL_ADVICE = (
+        'For a GPU, install the driver from its vendor. For the CPU, run `pip install "clpool[cpu]"` on x86-64;'
+        " a process that runs as administrator does not see that runtime."
+    )
+elif sys.platform == "darwin":
+    _NONE_LISTED = "the system's OpenCL framework lists none"
+    INSTALL_ADVICE = "macOS has its own OpenCL runtime, but a virtual machine may have no device for it."
+else:
+    _NONE_LISTED = "no runtime is registered in /etc/OpenCL/vendors, $OCL_ICD_VENDORS or $OCL_ICD_FILENAMES, or loads"
+    INSTALL_ADVICE = (
+        "For a GPU, install its vendor's driver with OpenCL support (in a container, also its file in"
+        " /etc/OpenCL/vendors). For the CPU, run `pip install 'clpool[cpu]'` on x86-64, or install PoCL"
+        " (`apt install pocl-opencl-icd`). With OCL_ICD_DEBUG=7, `clinfo` tells why an installed runtime is skipped."
+    )
 
 _TYPES: tuple[DeviceType, ...] = ("gpu", "accelerator", "cpu")
 _POCL = "Portable Computing Language"
@@ -85,11 +98,7 @@ class Enumeration(NamedTuple):
     def why_none(self) -> str:
         """What was looked for, why it failed and what to install, for an enumeration with no working device."""
         reasons = [*self.complaints, *(f"device {device}: {device.unused}" for device in self.devices)]
-        looked = "no runtime is registered in /etc/OpenCL/vendors, $OCL_ICD_VENDORS or $OCL_ICD_FILENAMES, or loads"
-        return (
-            f"No working OpenCL device was found: {'; '.join(reasons) or looked}. {INSTALL_ADVICE}"
-            " With OCL_ICD_DEBUG=7, `clinfo` tells why an installed runtime is skipped."
-        )
+        return f"No working OpenCL device was found: {'; '.join(reasons) or _NONE_LISTED}. {INSTALL_ADVICE}"
 
 
 def devices() -> list[DeviceInfo]:
