@@ -1,25 +1,35 @@
 """`clpool check`."""
 
+import itertools
+import platform
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
 from typing import Annotated, cast
 
+import msgspec
 import numpy as np
 import typer
 
 from clpool.cli import options
 from clpool.cli.output import OnDevice, plain, progress, show, show_json, table
 from clpool.device.checks import finite_reference
-from clpool.device.discovery import DeviceInfo, enumerate_devices, select
+from clpool.device.discovery import DeviceInfo, Enumeration, enumerate_devices, select
+from clpool.device.report import Trial, standard_networks, try_variants, without_paths
 from clpool.errors import DeviceError, Error
 from clpool.formats import load
 from clpool.network.accuracy import TOLERANCE, Precision, worst_error
 from clpool.network.graph import Array
 from clpool.network.network import Network
 from clpool.pool.blocking import BlockingPool
-from clpool.pool.settings import Options, read_settings
+from clpool.pool.settings import Options, Settings, read_settings
 
 _BATCH_SIZES = (1, 7)  # and all the positions at once
+_REPORTED = (
+    *("index", "name", "type", "vendor", "platform", "device_version", "driver_version", "opencl_c_version"),
+    *("compute_units", "memory", "fp16", "working"),
+)
 _SEED = 1  # a pool has already checked itself on seed 0
 
 
@@ -34,7 +44,10 @@ class Verdict(OnDevice):
 
 
 def check(
-    net: options.Net,
+    net: Annotated[
+        str | None,
+        typer.Argument(metavar="NET", help="A network file, or a name such as builtin:chess-6x64."),
+    ] = None,
     positions: Annotated[
         int, typer.Option(min=1, max=4096, metavar="N", help="How many random positions to compare.")
     ] = 32,
@@ -43,18 +56,28 @@ def check(
     precision: options.Precision = None,
     kernels: options.Kernels = None,
     config: options.Config = None,
+    report: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Try every kernel variant, and write a report to send. NET is then optional."
+        ),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Compare each working device with the NumPy reference, at several batch sizes."""
+    wanted = read_settings(options.pool_options(devices, precision, kernels, config=config))
+    if report is not None:
+        options.check_writable(report)
+        _report(
+            report, standard_networks() if net is None else {"given network": load(net, board=board)}, wanted, as_json
+        )
+        return
+    if net is None:
+        raise typer.BadParameter("a network is needed, unless --report is given", param_hint="NET")
     network = load(net, board=board)
-    named = read_settings(options.pool_options(devices, config=config)).devices
     with progress("Looking for devices") as step:
         found = enumerate_devices(trust_cache=True)
-        if named == "auto":  # the default; `--device auto` comes as a list, and takes what a pool would
-            chosen = [device for device in found.devices if device.working]
-        else:
-            chosen = select(found, named if isinstance(named, list) else [named])
-        if not chosen:
+        if not (chosen := _choose(found, wanted)):
             raise DeviceError(found.why_none())
         step("Computing the reference")
         inputs = network.sample_inputs(positions, _SEED)
@@ -71,6 +94,64 @@ def check(
         show(table(["device", "kernels", "precision", ">error", ">allowed", "result"], map(_row, verdicts)))
     if failed := [verdict for verdict in verdicts if not verdict.ok]:
         raise DeviceError(f"{len(failed)} of {len(verdicts)} devices failed the check")
+
+
+def _choose(found: Enumeration, wanted: Settings) -> list[DeviceInfo]:
+    if wanted.devices == "auto":  # the default; `--device auto` comes as a list, and takes what a pool would
+        return [device for device in found.devices if device.working]
+    return select(found, wanted.devices if isinstance(wanted.devices, list) else [wanted.devices])
+
+
+def _report(path: Path, networks: Mapping[str, Network], wanted: Settings, as_json: bool) -> None:
+    """The file is written again after every trial, in case the next one takes the machine down."""
+    precisions: list[Precision] = ["fp32", "fp16"] if wanted.precision == "auto" else [wanted.precision]
+    with progress("Looking for devices") as step:
+        found = enumerate_devices()
+        tried: dict[DeviceInfo, list[Trial]] = {device: [] for device in _choose(found, wanted)}
+        for device, (name, network) in itertools.product(tried, networks.items()):
+            step(f"Trying the {name} on device {device}")
+            for trial in try_variants(device, name, network, precisions, wanted.kernels):
+                tried[device].append(trial)
+                if not options.is_stream(path):
+                    _write(path, _document(found, tried, complete=False))
+    _write(path, document := _document(found, tried, complete=True))
+    if not tried:
+        raise DeviceError(found.why_none())
+    rows = [_trial_row(device, trial) for device, trials in tried.items() for trial in trials]
+    if as_json:
+        show_json(document)
+    else:
+        show(table([">device", "network", "precision", "variant", ">positions/s", "result"], rows))
+    if failed := sum(not trial.ok for trials in tried.values() for trial in trials):
+        raise DeviceError(f"{failed} of {len(rows)} trials failed; {path} has the details")
+
+
+def _document(found: Enumeration, tried: Mapping[DeviceInfo, list[Trial]], *, complete: bool) -> dict[str, object]:
+    """Nothing in it tells one machine from another of the same make."""
+    return {
+        "version": 1,
+        "complete": complete,
+        "clpool": next((package.version for package in metadata.distributions(name="clpool")), None),
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "complaints": [without_paths(complaint) for complaint in found.complaints],
+        "devices": [
+            {name: getattr(device, name) for name in _REPORTED}
+            | {"unused": device.unused and without_paths(device.unused), "trials": tried.get(device, [])}
+            for device in dict.fromkeys([*found.devices, *tried])
+        ],
+    }
+
+
+def _write(path: Path, document: object) -> None:
+    with options.writing(path):
+        path.write_bytes(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+
+
+def _trial_row(device: DeviceInfo, trial: Trial) -> list[object]:
+    rate = max((rows / seconds for rows, seconds in trial.batch_seconds.items()), default=None)
+    result = plain("ok", "green") if trial.ok else plain(f"FAILED: {str(trial.problem).splitlines()[0]}", "red")
+    return [device.index, trial.network, trial.precision, trial.variant, f"{rate:,.0f}" if rate else "", result]
 
 
 def _judge(

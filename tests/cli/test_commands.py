@@ -21,9 +21,11 @@ def no_runtime(tmp_path):
     return {"OCL_ICD_VENDORS": str(tmp_path), "OCL_ICD_FILENAMES": ""}
 
 
-def write_pointwise(path, source, result, operator="Relu"):
+def write_pointwise(path, source, result, operators=("Relu",)):
     spec = [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["N", 3]) for name in (source, result)]
-    graph = onnx.helper.make_graph([onnx.helper.make_node(operator, [source], [result])], "g", spec[:1], spec[1:])
+    names = [source, *(f"t{number}" for number in range(len(operators) - 1)), result]
+    nodes = [onnx.helper.make_node(operator, [names[i]], [names[i + 1]]) for i, operator in enumerate(operators)]
+    graph = onnx.helper.make_graph(nodes, "g", spec[:1], spec[1:])
     onnx.save(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)]), path)
     return path
 
@@ -147,7 +149,7 @@ def test_check_takes_the_devices_that_a_settings_file_names(tmp_path):
 
 @pytest.mark.parametrize("command", ["check", "bench", "tune"])
 def test_a_device_is_not_blamed_where_the_reference_is_not_finite(command, tmp_path):
-    path = write_pointwise(tmp_path / "log.onnx", "x", "y", "Log")
+    path = write_pointwise(tmp_path / "log.onnx", "x", "y", ["Log"] * 3)
     assert "the reference's own output 'y' is not finite" in clpool(command, path, status=1).stderr
 
 

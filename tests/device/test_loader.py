@@ -1,0 +1,173 @@
+"""The choice of precision and kernels, the switch to faster ones and the self-test, on scripted variants."""
+
+import dataclasses
+import queue
+import threading
+import types
+
+import numpy as np
+import pytest
+
+import clpool
+from clpool.device import trials
+from clpool.device.backend import NumpyExecutor, NumpyLoaded, NumpyRuntime
+from clpool.device.checks import Auditor
+from clpool.device.loader import Loader
+from clpool.device.messages import Load
+from clpool.ipc import system
+
+NET = clpool.Builder((4,), "x").dense(np.eye(4) * 2).output("y").build()
+X = {"x": np.ones((1, 4), np.float32)}
+
+
+@dataclasses.dataclass
+class Scripted:
+    name: str
+    quick: bool = False
+    seconds: float = 0
+    fault: str | None = None
+    precision: str = "fp32"
+    family: str = "fake"
+    may_build: threading.Event | None = None
+    open: int = 0
+    batches: list = dataclasses.field(default_factory=list)
+
+    def build_seconds(self, max_batch):
+        return self.seconds
+
+    def build(self, max_batch, *, background):
+        assert self.may_build is None or self.may_build.wait(60)
+        if self.fault == "build":
+            raise clpool.DeviceError("the compiler\n  says no")
+
+    def load(self, max_batch):
+        self.build(max_batch, background=False)
+        self.open += 1
+        return ScriptedLoaded(self, max_batch)
+
+
+class ScriptedLoaded(NumpyLoaded):
+    def __init__(self, variant, max_batch):
+        super().__init__(NET, max_batch)
+        self.variant, self.family = variant, variant.name
+
+    def executor(self):
+        return ScriptedExecutor(self.variant)
+
+    def close(self):
+        self.variant.open -= 1
+
+
+class ScriptedExecutor(NumpyExecutor):
+    def __init__(self, variant):
+        super().__init__(NET)
+        self.variant = variant
+
+    def warm_up(self):
+        if self.variant.fault == "launch":
+            raise clpool.DeviceError("OUT_OF_RESOURCES")
+
+    def start(self, inputs, outputs):
+        super().start(inputs, outputs)
+        self.variant.batches.append(len(inputs[0]))
+        outputs[0] += self.variant.fault == "wrong"
+
+
+class Bench(NumpyRuntime):
+    def __init__(self, *variants):
+        self.all, self.sent = variants, queue.SimpleQueue()
+        self.prefers_fp16 = any(variant.precision == "fp16" for variant in variants)
+        self.loader = Loader(self, MemoryError, 2, self.sent.put)
+        threading.Thread(target=self.loader.upgrade_forever, daemon=True).start()
+
+    def variants(self, graph, precision, kernels):
+        return [variant for variant in self.all if variant.precision == precision]
+
+    def install(self, key=0, max_batch=8, **fields):
+        with system.anonymous_file("slots") as file:
+            ready = self.loader.load(Load(key, "auto", max_batch, "auto", **fields), NET, file.fileno())
+        self.loader.start_upgrade(key)
+        return ready
+
+
+@pytest.mark.parametrize(("fault", "says"), [("build", "compiler says no"), ("launch", "OUT_OF"), ("wrong", "'y'")])
+def test_kernels_that_fail_give_way_to_simpler_ones(fault, says):
+    bench = Bench(Scripted("fused", fault=fault), Scripted("layers", True, fault=fault), Scripted("plain", True))
+    ready = bench.install()
+    assert (ready.family, ready.building, [variant.open for variant in bench.all]) == ("plain", False, [0, 0, 1])
+    assert [text.split(":")[0] for text in ready.compromises] == [
+        "using the plain, as the fused failed",
+        "using the plain, as the layers failed",
+    ]
+    assert says in ready.compromises[0]
+
+
+def test_the_best_kernels_failure_is_the_one_reported():
+    with pytest.raises(clpool.DeviceError, match="says no"):
+        Bench(Scripted("fused", fault="build"), Scripted("plain", True, fault="launch")).install()
+
+
+def test_a_network_that_keeps_ending_the_process_skips_its_best_kernels():
+    bench = Bench(Scripted("fused"), Scripted("plain", True))
+    ready = bench.install(skip=5)
+    assert (ready.family, bench.all[0].batches) == ("plain", [])
+    assert "leaving out the fused" in ready.compromises[0]
+
+
+def test_a_network_that_cannot_bear_fp16_tries_no_other_target_in_it():
+    other = Scripted("portable", precision="fp16", family="other")
+    ready = Bench(Scripted("fused", precision="fp16", fault="wrong"), other, Scripted("wide")).install()
+    assert (ready.precision, ready.family, other.batches) == ("fp32", "wide", [])
+    assert ready.compromises[0].startswith("using fp32, as fp16 failed: output 'y'")
+
+
+def test_quick_kernels_serve_until_the_fused_ones_are_built_and_a_swap_does_not_wait():
+    fused, quick = Scripted("fused", seconds=60, may_build=threading.Event()), Scripted("layers", True)
+    bench = Bench(fused, quick)
+    for key in (0, 1):
+        ready = bench.install(key)
+        assert (ready.family, ready.building, ready.compromises) == ("layers", True, [])
+    bench.loader.unload(0)
+    fused.may_build.set()
+    upgraded = bench.sent.get(timeout=60)
+    assert (upgraded.key, upgraded.ready.family, upgraded.ready.building) == (1, "fused", False)
+    assert (fused.open, quick.open) == (1, 0)
+    assert {executor.variant.name for executor in bench.loader.instances[1].executors} == {"fused"}
+
+
+@pytest.mark.parametrize("fault", ["build", "launch", "wrong"])
+def test_a_failed_background_build_costs_only_speed(fault):
+    bench = Bench(Scripted("fused", seconds=60, fault=fault), Scripted("layers", True))
+    assert bench.install().building
+    ready = bench.sent.get(timeout=60).ready
+    assert (ready.family, [variant.open for variant in bench.all]) == ("layers", [0, 1])
+    assert ready.compromises[0].startswith("using the layers, as the fused failed")
+
+
+@pytest.mark.parametrize("quick", [Scripted("layers", True, seconds=50), Scripted("layers", True, fault="build")])
+def test_fused_kernels_are_waited_for_where_quick_ones_are_no_help(quick):
+    ready = Bench(Scripted("fused", seconds=60), quick).install()
+    assert (ready.family, ready.building) == ("fused", False)
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_a_mismatch_blames_the_device_only_if_it_fails_what_it_once_passed(broken):
+    bench = Bench(variant := Scripted("fused"))
+    bench.install()
+    variant.fault = "wrong" if broken else None
+    assert bool(bench.loader.instances[0].self_test()) == broken
+    auditor = Auditor(1, bench.loader.instances, bench.sent.put)
+    threading.Thread(target=auditor.run, daemon=True).start()
+    auditor.offer(0, X, {"y": X["x"] * 5})
+    assert bench.sent.get(timeout=60).device_fault == broken
+
+
+@pytest.mark.parametrize(("each", "safe"), [(1e-4, 256), (0.01, 50), (0.2, 2), (3.0, 1)])
+def test_no_batch_nears_a_displays_time_limit_from_the_first_one_on(each, safe, monkeypatch):
+    bench = Bench(variant := Scripted("fused"))
+    bench.launch_seconds = 0.5001
+    monkeypatch.setattr(trials, "time", types.SimpleNamespace(perf_counter=lambda: each * sum(variant.batches)))
+    monkeypatch.setattr(trials, "disagreement", lambda *_: None)  # a real executor cuts its batches into parts
+    assert bench.install(max_batch=256).max_batch == 256
+    assert (variant.batches[0], bench.loader.instances[0].deployment.loaded.rows_at_once) == (1, safe)
+    assert max(variant.batches) <= safe

@@ -1,0 +1,146 @@
+"""Caches, limits and builder processes, on real OpenCL runtimes."""
+
+import os
+
+import numpy as np
+import pytest
+
+import clpool
+from clpool.device import disk, trials
+from tests.runtimes import Target, assert_close, runtime_for
+
+pytestmark = pytest.mark.filterwarnings("ignore:Non-empty compiler output")
+
+RNG = np.random.default_rng(0)
+NUMBER = "kernel void run(global int *x) {{ x[0] = {}; }}"
+
+
+def tower(layers=4, width=32):
+    builder = clpool.Builder((width,), "x")
+    for _ in range(layers):
+        builder.dense(RNG.normal(size=(width, width)) / width**0.5, RNG.normal(size=width)).activation("tanh")
+    return builder.output("y").build()
+
+
+@pytest.fixture
+def runtime():
+    return runtime_for(Target("intel"))
+
+
+@pytest.fixture
+def new_programs(runtime, monkeypatch, tmp_path):
+    from clpool.device.programs import Programs
+
+    monkeypatch.setenv("CLPOOL_CACHE", str(tmp_path))
+    return lambda: Programs(runtime.context, runtime.device)
+
+
+def assert_right(loaded, net, rows):
+    inputs = {"x": RNG.normal(size=(rows, *net.inputs["x"].shape)).astype(np.float32)}
+    assert_close(trials.run(loaded.executor(), net, inputs), net.reference(inputs))
+
+
+def test_a_binary_does_not_outlive_the_options_that_it_was_built_with(new_programs, monkeypatch):
+    source = NUMBER.format(1)
+    monkeypatch.setenv("PYOPENCL_BUILD_OPTIONS", "-cl-fast-relaxed-math")
+    new_programs().build(source)
+    assert new_programs().has(source)
+    monkeypatch.delenv("PYOPENCL_BUILD_OPTIONS")
+    assert not new_programs().has(source)
+
+
+def test_the_binaries_used_longest_ago_are_pruned(new_programs, monkeypatch, tmp_path):
+    used, unused, new = map(NUMBER.format, (1, 2, 3))
+    for source in (used, unused):
+        new_programs().build(source)
+    for path in (tmp_path / "programs").iterdir():
+        os.utime(path, (1, 1))
+    monkeypatch.setattr("clpool.device.programs.CACHE_BYTES", 2.5 * path.stat().st_size)
+    assert new_programs().restore(used)
+    new_programs().build(new)
+    assert [new_programs().has(source) for source in (used, unused, new)] == [True, False, True]
+
+
+def test_a_claimed_folder_is_empty_and_no_one_elses(tmp_path):
+    for number in "012":
+        (tmp_path / f"{number}.lock").touch()
+        (tmp_path / number).mkdir()
+        (tmp_path / number / "damaged.so").touch()
+    first = disk.claim_folder(tmp_path)
+    assert not list(tmp_path.rglob("*.so"))
+    (first / "live.so").touch()
+    assert disk.claim_folder(tmp_path) != first
+    assert (first / "live.so").exists()
+
+
+def test_builder_processes_hand_back_programs_and_build_errors(runtime, new_programs):
+    from clpool.device.builders import Builders
+
+    programs = new_programs()
+    programs.build = None  # nothing may be compiled in this process
+    builders, sources = Builders(programs, runtime.device), [NUMBER.format(n) for n in range(3)]
+    assert builders.seconds(sources) > 0
+    builders.build(sources, background=True)
+    assert builders.seconds(sources) == 0
+    assert [programs[source].kernel_names for source in sources] == ["run"] * 3
+    with pytest.raises(clpool.DeviceError, match="undeclared"):
+        builders.build([NUMBER.format("missing")], background=True)
+
+
+@pytest.mark.parametrize("variant", [1, 3])
+def test_weights_may_pass_the_largest_allocation(runtime, monkeypatch, variant):
+    from clpool.device import executor, weights
+
+    net = tower()
+    monkeypatch.setattr(executor, "WeightLayout", lambda plan, _: weights.WeightLayout(plan, 10_000))
+    loaded = runtime.variants(net._graph, "fp32", "auto")[variant].load(4)
+    assert [buffer.size <= 10_000 for buffer in loaded.weights] == [True, True]
+    assert_right(loaded, net, 3)
+    with pytest.raises(clpool.DeviceError, match=r"weights of .* take 4,224 bytes, .* 1,000 in one buffer"):
+        weights.WeightLayout(loaded.plan, 1000)
+
+
+def test_a_batch_goes_through_a_slow_device_in_parts(runtime):
+    net = tower()
+    loaded = runtime.load(net._graph, max_batch=8)
+    loaded.rows_at_once = 3
+    assert_right(loaded, net, 8)
+
+
+def test_a_built_kernels_own_limit_on_work_groups_is_obeyed(runtime, monkeypatch):
+    import pyopencl as cl
+
+    def info(kernel, name, device):
+        return 64 if name == cl.kernel_work_group_info.WORK_GROUP_SIZE else 0
+
+    monkeypatch.setattr(cl.Kernel, "get_work_group_info", info)
+    net = clpool.Builder((4096,), "x").activation("tanh").output("y").build()
+    loaded = runtime.load(net._graph, max_batch=2, kernels="portable")
+    assert {launch.threads for launch in loaded.plan.schedules[0].launches} == {64}
+    assert_right(loaded, net, 2)
+
+
+@pytest.mark.parametrize("code", ["OUT_OF_RESOURCES", "OUT_OF_HOST_MEMORY", "MEM_OBJECT_ALLOCATION_FAILURE"])
+def test_every_code_for_a_failed_allocation_means_out_of_memory(runtime, monkeypatch, code):
+    import pyopencl as cl
+
+    from clpool.device.executor import OutOfMemory
+
+    def refuse(*_, **__):
+        raise cl.RuntimeError(cl._cl._ErrorRecord("clCreateBuffer", getattr(cl.status_code, code), ""))
+
+    loaded = runtime.load(tower()._graph, max_batch=8)
+    monkeypatch.setattr(cl, "Buffer", refuse)
+    with pytest.raises(OutOfMemory, match=code):
+        loaded.executor()
+
+
+def test_a_command_that_fails_in_the_middle_of_a_batch_is_noticed(runtime, monkeypatch):
+    import pyopencl as cl
+
+    net = tower()
+    executor, failed = runtime.load(net._graph, max_batch=8).executor(), cl.UserEvent(runtime.context)
+    failed.set_status(cl.status_code.OUT_OF_RESOURCES)
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", lambda *_: failed)
+    with pytest.raises(clpool.DeviceError, match="failed in a batch"):
+        trials.run(executor, net, net.sample_inputs(1))
