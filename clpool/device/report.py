@@ -32,7 +32,7 @@ _FOLDERS = re.compile(
     r"""(?:\b[A-Za-z]:[\\/](?!/)|\\\\)[^'"\n:]*[\\/]"""  # on Windows
     r"""|(?:(?<![\w)\]/])|(?<=\\n))/(?=[^\s/*])[^'"\n:\\]*/"""
 )
-_HOMES = re.compile(r"[\\/](?:home|Users)[\\/]+[^\\/'\"\n]+")
+_HOMES = re.compile(r"([\\/](?:home|Users)[\\/]+)[^\\/'\"\n]+")
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def try_variants(
 
 def without_paths(text: str) -> str:
     """Drivers' logs and Python's tracebacks name folders, and so their owners."""
-    text = _FOLDERS.sub(".../", _HOMES.sub("/home/", text))
+    text = _FOLDERS.sub(".../", _HOMES.sub(r"\1", text))
     return text if len(text) <= _PROBLEM_LENGTH else f"{text[:_PROBLEM_LENGTH]}..."
 
 
