@@ -4,7 +4,7 @@
 // A body sees `rows` positions, takes share `group` of `groups`, and may use the local bytes at `scratch`.
 // It reaches buffers through macros that the compiler writes for the layer, so fusion costs it nothing:
 //   NAME(target, position, indices..., j)  reads vector j of an operand; lanes past the end are zero
-//   FINISH(result, position, g, m, j)      applies bias, skip and activation to vector j of row m, and stores it
+//   EPILOGUE(result, position, g, m, j)      applies bias, skip and activation to vector j of row m, and stores it
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 #define CEIL(count, unit) (((count) + (unit) - 1) / (unit))
@@ -12,31 +12,36 @@
 
 #if THREADS == 1
 #define THREAD 0
-#define STAGE_DONE
+#define GROUP_BARRIER
 #define OVERLAPPED ROLLED
 #else
 #define THREAD ((int)get_local_id(0))
 #define OVERLAPPED _Pragma("unroll 4")  // a GPU needs several loads under way; a CPU looks ahead by itself
-#define STAGE_DONE barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+#define GROUP_BARRIER barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 #endif
 
 // Aligned vectors of n elements. Arithmetic is always in float, so no device needs cl_khr_fp16.
 #define LOAD_FLOAT(n, space, at) (*(space const float##n *)(at))
 #define STORE_FLOAT(n, space, at, value) *(space float##n *)(at) = (value)
 #define LOAD_HALF(n, space, at) vloada_half##n(0, at)
-#define STORE_HALF(n, space, at, value) vstorea_half##n(value, 0, at)
+// An overflow is stored as NaN. An infinity would not do, since tanh or ReLU would turn it into an ordinary number.
+#define OR_NAN(T, x) (fabs(x) < 65520.0f ? (x) : (T)NAN)
+#define STORE_HALF(n, space, at, value) vstorea_half##n(OR_NAN(float##n, value), 0, at)
+#define STORE_ONE_HALF(at, value) vstore_half(OR_NAN(float, value), 0, at)
 
 // Pointwise functions of float or a vector T of floats. A NaN goes through them, so that the pool can see it.
 #define EXP(x) exp(x)
-#define OP_DIV(T, x, y) (x / y)
+// OpenCL lets a quotient or a root be a few ulp off, so that floor(6 / 3) could be 1. One Newton step makes it exact.
+#define CORRECTED(guess, step) (fabs(step) > 0.0f && fabs(step) < INFINITY ? (guess) + (step) : (guess))
+#define OP_DIV(T, x, y) CORRECTED(x / y, fma(-(x / y), y, x) / y)
+#define OP_SQRT(T, x) CORRECTED(sqrt(x), fma(-sqrt(x), sqrt(x), x) / (2.0f * sqrt(x)))
 #define OP_FMOD(T, x, y) fmod(x, y)
 #define OP_MAX(T, x, y) (x < y || y != y ? y : x)
 #define OP_MIN(T, x, y) (y < x || y != y ? y : x)
 #define OP_NEG(T, x) (-x)
 #define OP_ABS(T, x) fabs(x)
-#define OP_SIGN(T, x) sign(x)
+#define OP_SIGN(T, x) (x != x ? x : sign(x))
 #define OP_POW(T, x, y) pow(x, y)
-#define OP_SQRT(T, x) sqrt(x)
 #define OP_EXP(T, x) EXP(x)
 #define OP_LOG(T, x) log(x)
 #define OP_SIN(T, x) sin(x)

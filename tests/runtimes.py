@@ -71,14 +71,14 @@ def runtime_for(target):
     return runtime
 
 
-def run_on(target, net, inputs, precision="fp32", *, limit=None, tuning=None):
+def run_on(target, net, inputs, precision="fp32", *, limit=None, tuning=None, **options):
     """The network's outputs, from the schedule for batches of `limit`, or of just these inputs."""
     runtime = runtime_for(target)
     from clpool.compiler.compile import Compiler
     from clpool.device.executor import Loaded
 
     arrays, rows, single = check_inputs(net.inputs, inputs)
-    plan = Compiler(net._graph, runtime.caps, precision, target.kernels).plan([limit or rows], tuning or {})
+    plan = Compiler(net._graph, runtime.caps, precision, target.kernels, **options).plan([limit or rows], tuning or {})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Non-empty compiler output")
         executor = Loaded(runtime.context, runtime.programs, plan).executor()

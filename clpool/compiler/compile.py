@@ -21,20 +21,29 @@ from clpool.network.accuracy import Precision
 from clpool.network.graph import Array, Graph
 
 T = TypeVar("T")
+_HEADROOM = 32
 
 
 class Compiler:
     """Lowers a graph once; plans for any batch limits and tuning then share the lowering and the packed weights.
 
     With `quick`, plans are slower but build sooner: each fused op is one small program, for every batch size.
+    With `headroom`, fp16 activations can be 32 times as large, and those below 0.002 are less precise.
     """
 
     def __init__(
-        self, graph: Graph, caps: DeviceCaps, precision: Precision, kernels: str = "auto", *, quick: bool = False
+        self,
+        graph: Graph,
+        caps: DeviceCaps,
+        precision: Precision,
+        kernels: str = "auto",
+        *,
+        quick: bool = False,
+        headroom: bool = False,
     ) -> None:
         self.target = choose_target(caps, precision, kernels, quick)
         with np.errstate(over="ignore"):  # a weight too large for fp16 shows in the accuracy check
-            self._lowered = lower(graph, self.target)
+            self._lowered = lower(graph, self.target, _HEADROOM if headroom else 1)
         self._offsets: dict[Buffer, int] = {}
         self._weights: tuple[tuple[int, Array], ...] = ()
         self._weight_bytes = 0

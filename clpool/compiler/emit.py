@@ -75,13 +75,14 @@ class Emitter:
 
     def store_vector(self, buffer: Buffer, first: Index, code: str) -> None:
         kind = "HALF" if buffer.dtype == HALF else "FLOAT"
-        space = self._pointer(buffer).space
+        space, code = self._pointer(buffer).space, scaled(code, 1 / buffer.scale)
         self.lines.append(f"STORE_{kind}({self.width}, {space}, {self._address(buffer, first)}, {code});")
 
     def store_lanes(self, buffer: Buffer, index: Index, code: str) -> None:
         for k, lane in enumerate(self._lanes[: self._extent]):
             address, part = self._address(buffer, lane.index(index)), f"{code}.s{k:x}" if self.width > 1 else code
-            line = f"vstore_half({part}, 0, {address});" if buffer.dtype == HALF else f"*({address}) = {part};"
+            part = scaled(part, 1 / buffer.scale)
+            line = f"STORE_ONE_HALF({address}, {part});" if buffer.dtype == HALF else f"*({address}) = {part};"
             ragged = 0 < self._extent % self.width <= k
             self.lines.append(f"if (_j < {self._extent // self.width}) {line}" if ragged else line)
 
@@ -97,7 +98,7 @@ class Emitter:
         if _uniform(value):
             return f"({type_name})({self.scalar(value)})"
         if value.op == "load":
-            return self._load_vector(*value.args)
+            return scaled(self._load_vector(*value.args), value.args[0].scale)
         if value.op == "where" and value.dtype == FLOAT:
             condition, yes, no = value.args
             if _uniform(condition):
@@ -156,7 +157,7 @@ class Emitter:
             case "literal":
                 return c_literal(value.args[0], value.dtype)
             case "load":
-                return self._load_lanes(value.args[0], [value.args[1]])
+                return scaled(self._load_lanes(value.args[0], [value.args[1]]), value.args[0].scale)
             case "within":
                 return f"(uint)({self._index(value.args[0])}) < {value.args[1]}u"
         return _form(value, [self.scalar(arg) for arg in value.args])
@@ -192,6 +193,10 @@ def c_literal(text: str, dtype: DType) -> str:
     if dtype == FLOAT:
         return {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}.get(text, f"{text}f")
     return str(int(text == "True")) if dtype == BOOL else f"({c_type(dtype)}){int(text) % (1 << 64)}UL"
+
+
+def scaled(code: str, factor: float) -> str:
+    return code if factor == 1 else f"({code}) * {float(factor)}f"
 
 
 def _uniform(value: Node) -> bool:

@@ -12,7 +12,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Protocol, TypeVar
 
-from clpool.compiler.emit import Emitter, Pointer, c_type
+from clpool.compiler.emit import Emitter, Pointer, c_type, scaled
 from clpool.compiler.ops import HALF, LANES, Buffer, FusedOp, Reduction, Store, ceil_div, round_up
 from clpool.compiler.plan import Work
 from clpool.compiler.symbols import Index, Node, loads, variable
@@ -92,8 +92,11 @@ class DeviceFunction:
         code = emitter.masked(emitter.vector(emitter.spread.value(value)), fill)
         self._hook(name, ["target"], ["p", *variables, "j"], [*emitter.lines, f"target = {code};"])
 
-    def epilogue(self, width: int) -> None:
-        """Define FINISH(result, position, g, m, j), which does the step's stores for chunk j of `n`."""
+    def epilogue(self, width: int, scale: float = 1) -> None:
+        """Define EPILOGUE(result, position, g, m, j), which does the op's stores for chunk j of `n`.
+
+        `scale` is that of an operand which the template reads without a reader.
+        """
         op = self.op
         emitter = Emitter(self.pointer, "n", op.n, width)
         values = [emitter.vector(emitter.spread.value(store.value)) for store in op.stores]
@@ -105,12 +108,12 @@ class DeviceFunction:
                 emitter.store_vector(store.buffer, first, emitter.masked(value, "0.0f"))
             self._clear_padding(store.buffer, width if first and op.n % width else 1)
         dtype = op.anchor.term.dtype if isinstance(op.anchor, Reduction) else FLOAT
-        lines = [f"const {c_type(dtype, width)} _result = (result);", *emitter.lines]
-        self._hook("FINISH", ["result"], ["p", "g", "m", "j"], lines)
+        lines = [f"const {c_type(dtype, width)} _result = {scaled('(result)', scale)};", *emitter.lines]
+        self._hook("EPILOGUE", ["result"], ["p", "g", "m", "j"], lines)
         self.define(ROWS=op.m, GROUPS=op.groups, CHUNKS=ceil_div(op.n, width))
 
     def keep_constants(self, at: str, room: int) -> None:
-        """Have FINISH read its small constants from scratch, and define KEEP_CONSTANTS, which copies them there."""
+        """Have EPILOGUE read its small constants from scratch, and define KEEP_CONSTANTS, which copies them there."""
         copies, used = [], 0
         for buffer in dict.fromkeys(load.args[0] for load in loads(*(store.value for store in self.op.stores))):
             if buffer.role == "constant" and used + (size := round_up(buffer.bytes, 32)) <= room:

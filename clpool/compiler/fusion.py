@@ -12,6 +12,7 @@ from itertools import count
 import numpy as np
 
 from clpool.compiler.elements import Point, element, reshaped
+from clpool.compiler.numerics import Numerics
 from clpool.compiler.ops import HALF, LANES, Buffer, FusedOp, Store, result, round_up
 from clpool.compiler.passes import is_weight
 from clpool.compiler.symbols import Index, Node, Substitution, find, flatten, literal, loads, unflatten, variable
@@ -53,9 +54,11 @@ class Placement:
 
 
 class Fuser:
-    def __init__(self, real: DType, skew_up_to: int) -> None:
+    def __init__(self, real: DType, skew_up_to: int, numerics: Numerics, scale: float) -> None:
         """Padded rows of at most `skew_up_to` elements get 8 more, which spreads them over local memory's banks."""
         self.real = real
+        self.numerics = numerics
+        self._scale = scale
         self._skew_up_to = skew_up_to
         self._placements: dict[Tensor, Placement] = {}
         self._homes: dict[Tensor, tuple[FusedOp, Point]] = {}
@@ -94,11 +97,13 @@ class Fuser:
         extent = extent_of(tensor.shape, axis)
         if dtype is None:
             large = tensor.size >= _HALF_FROM or (padded and tensor.size > extent)
-            dtype = self.real if tensor.dtype == FLOAT and large else tensor.dtype
+            dtype = self.real if tensor.dtype == FLOAT and large and tensor not in self.numerics.wide else tensor.dtype
         pitch = round_up(extent, LANES) if padded else extent
         if padded and pitch <= self._skew_up_to and tensor.size > extent:
             pitch += 8
-        return Placement(Buffer("temporary", dtype, tensor.size // extent, extent, pitch, padded), tensor.shape, axis)
+        scale = self._scale if dtype == HALF else 1
+        buffer = Buffer("temporary", dtype, tensor.size // extent, extent, pitch, padded, scale)
+        return Placement(buffer, tensor.shape, axis)
 
     def add(self, op: FusedOp) -> None:
         self._order[op] = next(self._clock)
@@ -173,6 +178,7 @@ class Fuser:
             rows = (np.moveaxis(value, axis, -1) if tensor.rank else value).reshape(-1, extent)
             narrow = self.real == HALF and tensor.dtype == FLOAT and tensor.size >= _HALF_FROM and is_weight(tensor)
             pitch = round_up(extent, LANES) if extent > 4 or len(rows) == 1 else extent
+            narrow = narrow and np.abs(rows).max() <= np.finfo(HALF).max  # a mask may be larger
             data = np.zeros((len(rows), pitch), HALF if narrow else tensor.dtype)
             data[:, :extent] = rows
             buffer = Buffer("constant", data.dtype, len(rows), extent, pitch, contents=lambda: data)

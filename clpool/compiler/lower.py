@@ -11,7 +11,9 @@ from clpool.compiler import winograd
 from clpool.compiler.elements import broadcast, padded, tap_source
 from clpool.compiler.expand import MAX_OPERANDS, expand
 from clpool.compiler.fusion import Fuser, Placement, extent_of, point
+from clpool.compiler.numerics import analyse, expose_overflow
 from clpool.compiler.ops import (
+    HALF,
     Buffer,
     FusedAttention,
     FusedOp,
@@ -42,9 +44,11 @@ class Lowered:
     ops: list[FusedOp]
 
 
-def lower(graph: Graph, target: Target) -> Lowered:
-    graph = expand(simplify(graph), target.fuses_attention)
-    fuser = Fuser(target.real, target.skew_up_to)
+def lower(graph: Graph, target: Target, scale: float = 1) -> Lowered:
+    """Activations in fp16 are stored divided by `scale`."""
+    graph = simplify(graph)
+    graph = expand(expose_overflow(graph) if target.real == HALF else graph, target.fuses_attention)
+    fuser = Fuser(target.real, target.skew_up_to, analyse(graph), scale)
     inputs = [_plain("input", x) for x in graph.inputs.values()]
     outputs = [_plain("output", x) for x in graph.outputs.values()]
     for x, placement in zip(graph.inputs.values(), inputs, strict=True):
@@ -139,6 +143,7 @@ def _convolution(fuser: Fuser, target: Target, tensor: Tensor, op: Conv) -> None
     right = static_value(weights).reshape(groups, columns, depth, window.taps).transpose(0, 3, 2, 1)
     label = f"conv{window.size[0]}x{window.size[1]} {x.shape[0]}>{tensor.shape[0]}"
     anchor = Gemm(window.taps, depth, left, right, geometry if groups == 1 else None)
+    anchor = replace(anchor, exact=tensor in fuser.numerics.exact, sensitive=tensor in fuser.numerics.sensitive)
     fused = FusedOp(label, rows, columns, anchor, groups, op.flops(tensor))
     if target.splits_winograd(fused):
         fused = _winograd(fuser, fused, depth, geometry, right)

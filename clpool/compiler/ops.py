@@ -39,6 +39,8 @@ class Buffer:
     pitch: int
     padded: bool = False
     """Each row is followed by zeros, up to a multiple of LANES."""
+    scale: float = 1
+    """A value is what is stored times this. A power of two above 1 lets halves hold larger activations."""
     contents: Callable[[], Array] | None = None
     """Makes a constant's elements, in C order. Packing is slow, so it waits until all can be packed at once."""
 
@@ -115,6 +117,10 @@ class Gemm:
     geometry: Geometry | None = None
     wide: bool = False
     """Keep the weights in fp32 at any precision: Winograd's transform back magnifies their rounding."""
+    exact: bool = False
+    """The result leads to a comparison or a rounding, which rules out Winograd's method."""
+    sensitive: bool = False
+    """The result cannot bear the error of Winograd's F(4x4, 3x3) in fp32."""
     packed: dict[object, Buffer] = field(default_factory=dict)
     """The weights in each packing made so far, which all schedules share."""
 

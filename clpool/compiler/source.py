@@ -4,19 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from clpool.compiler.function import DeviceFunction, kernel_text, pointer_type
+from clpool.compiler.loops import Call, roll
 from clpool.compiler.ops import Buffer
 from clpool.compiler.plan import WEIGHT_ALIGNMENT
 from clpool.compiler.schedule import Kernel
 
-_MAX_PERIOD = 32
 _MAX_BASES = 16
-
-
-@dataclass(frozen=True)
-class _Call:
-    form: str
-    """The call, with {} for each constant's offset."""
-    offsets: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -66,7 +59,11 @@ def kernel_source(kernel: Kernel, headers: Sequence[str], constants: Constants) 
     body += (_persistent if kernel.persistent else _in_turn)(kernel, numbers, constants)
 
     used = dict.fromkeys(
-        [*headers, *["nvidia/relay.cl"] * kernel.persistent, *(h for function in functions for h in function.headers)]
+        [
+            *headers,
+            *["nvidia/persistent.cl"] * kernel.persistent,
+            *(h for function in functions for h in function.headers),
+        ]
     )
     return "\n".join(
         [
@@ -93,9 +90,16 @@ def _in_turn(kernel: Kernel, numbers: Sequence[int], constants: Constants) -> li
         ]
     calls, outer = [], kernel.outer()
     for function, number in zip(kernel.functions, numbers, strict=True):
-        call = _call(function, number, [_address(kernel, outer, constants, buffer) for buffer in function.operands])
-        calls.append(_Call(call + " STAGE_DONE;" * bool(kernel.share), constants.offsets(function)))
-    return lines + _roll(calls)
+        addresses = [_address(kernel, outer, constants, buffer) for buffer in function.operands]
+        arguments: list[str | int] = []
+        places = []
+        for buffer, (address, size) in zip(function.operands, addresses, strict=True):
+            fixed = buffer.role == "constant"
+            arguments += [constants.places[buffer][1] if fixed else address, *([size] if size else [])]
+            places.append((address if fixed else "{}", "{}" if size else ""))
+        form = _call(function, number, places) + (" GROUP_BARRIER;" if kernel.share else "")
+        calls.append(Call(form, tuple(arguments)))
+    return lines + roll(calls)
 
 
 def _persistent(kernel: Kernel, numbers: Sequence[int], constants: Constants) -> list[str]:
@@ -116,11 +120,11 @@ def _persistent(kernel: Kernel, numbers: Sequence[int], constants: Constants) ->
         work = function.work
         find = f"groups = CEIL(rows * {work.units}, {work.per_group}) * {work.times};"
         form = f"{find} if (group < groups) {{{{ {taken} goto found; }}}} group -= groups;"
-        calls.append(_Call(form, constants.offsets(function)))
+        calls.append(Call(form, constants.offsets(function)))
         given = [(f"p{i}", f"p{i}_bytes" * buffer.typed_at_run_time) for i, buffer in enumerate(function.operands)]
         case = f"case {number}: {warm}await_shares(counts, ticket - group); {_call(function, number, given)} break;"
         cases.setdefault(number, case)
-    return [*lines, *_roll(calls), "found: switch (function) {", *cases.values(), "}", "hand_on(counts);"]
+    return [*lines, *roll(calls), "found: switch (function) {", *cases.values(), "}", "hand_on(counts);"]
 
 
 def _constants(function: DeviceFunction) -> list[Buffer]:
@@ -149,32 +153,3 @@ def _address(kernel: Kernel, outer: list[Buffer], constants: Constants, buffer: 
     name = f"a{outer.index(buffer)}"
     start = f"{name} + (size_t)first * {buffer.size}"
     return (f"{start} * {name}_bytes", f"{name}_bytes") if buffer.typed_at_run_time else (start, "")
-
-
-def _roll(calls: Sequence[_Call]) -> list[str]:
-    """The calls, with each run of repeating blocks as a loop: a deep tower then builds as fast as a shallow one."""
-    lines, at = [], 0
-    while at < len(calls):
-        repeats = {period: _repeats(calls[at:], period) for period in range(1, _MAX_PERIOD + 1)}
-        period = max(repeats, key=lambda p: (repeats[p] - 1) * p)
-        if repeats[period] == 1:
-            lines.append(calls[at].form.format(*calls[at].offsets))
-        else:
-            lines.append(f"ROLLED for (long block = 0; block < {repeats[period]}; block++) {{")
-            for call, following in zip(calls[at : at + period], calls[at + period :], strict=False):
-                moving = (f"{a} + block * {b - a}" for a, b in zip(call.offsets, following.offsets, strict=True))
-                lines.append("    " + call.form.format(*moving))
-            lines.append("}")
-        at += period * repeats[period]
-    return lines
-
-
-def _repeats(calls: Sequence[_Call], period: int) -> int:
-    """How often the first `period` calls recur, with each constant moving on by a steady stride."""
-    for i in range(period, len(calls)):
-        first, second, turn = calls[i % period], calls[i % period + period], i // period
-        if calls[i].form != first.form or calls[i].offsets != tuple(
-            a + (b - a) * turn for a, b in zip(first.offsets, second.offsets, strict=True)
-        ):
-            return turn
-    return max(1, len(calls) // period)

@@ -19,7 +19,7 @@ def patches(places: Pair) -> int:
 
 def saving(op: FusedOp) -> float:
     """How many times fewer multiplications the step would need; 0 where the method does not apply."""
-    if not isinstance(op.anchor, Gemm) or (geometry := op.anchor.geometry) is None:
+    if not isinstance(op.anchor, Gemm) or (geometry := op.anchor.geometry) is None or op.anchor.sensitive:
         return 0
     window = geometry.window
     if (window.size, window.stride, window.dilation) != ((3, 3), (1, 1), (1, 1)):

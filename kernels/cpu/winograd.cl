@@ -50,7 +50,7 @@ for (int tile = group; tile < CEIL(rows * PATCHES, BLOCK) * PARTS; tile += group
                     WINOGRAD_BACK(vector, ROW, LINE)
                     UNROLL for (int x = 0; x < 4; x++)
                         if (WIDTH % 4 == 0 || side + x < WIDTH)
-                            FINISH(line[x], position, 0, (top + y) * WIDTH + side + x, chunk + v);
+                            EPILOGUE(line[x], position, 0, (top + y) * WIDTH + side + x, chunk + v);
                 }
             }
         }

@@ -94,6 +94,6 @@ UNROLL for (int m = 0; m < HELD; m++) UNROLL for (int lower = 0; lower < 2; lowe
     all += exchange(all, 2);
     UNROLL for (int n = 0; n < WIDE * 2; n++) {
         const float2 pair = (float2)(sums[m][n * 4 + lower * 2], sums[m][n * 4 + lower * 2 + 1]) * (1.0f / all);
-        if (row < ROWS && n * 4 + lane % 4 < CHUNKS) FINISH(pair, position, g, row, n * 4 + lane % 4);
+        if (row < ROWS && n * 4 + lane % 4 < CHUNKS) EPILOGUE(pair, position, g, row, n * 4 + lane % 4);
     }
 }

@@ -51,6 +51,6 @@ for (int first = group * PASSES * SLOTS; first < count; first += groups * PASSES
         }
         barrier(CLK_LOCAL_MEM_FENCE);
 #endif
-        if (part == 0 && wanted < count) FINISH(sum, position, 0, m, j);
+        if (part == 0 && wanted < count) EPILOGUE(sum, position, 0, m, j);
     }
 }

@@ -14,6 +14,6 @@ if (position < rows) {
         WINOGRAD_BACK(float2, ROW, ROW)
         const uint y = patch / ACROSS * 4 + line, x = patch % ACROSS * 4;
         UNROLL for (int i = 0; i < 4; i++)
-            if (y < HEIGHT && x + i < WIDTH) FINISH(ROW(i), position, 0, y * WIDTH + x + i, j);
+            if (y < HEIGHT && x + i < WIDTH) EPILOGUE(ROW(i), position, 0, y * WIDTH + x + i, j);
     }
 }

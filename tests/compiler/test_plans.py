@@ -101,7 +101,7 @@ def test_a_tower_with_masks_pooling_and_gates_shares_one_launch(caps, limit):
 
 def test_a_deep_chain_is_a_loop():
     deep, shallow = (launches(sheet(tower, 32, (8, 8), n).network(), CPU, 64)[0].source for n in (20, 8))
-    assert deep.count("STAGE_DONE;") == shallow.count("STAGE_DONE;")
+    assert deep.count("GROUP_BARRIER;") == shallow.count("GROUP_BARRIER;")
 
 
 @pytest.mark.parametrize("caps", [HOPPER, PLAIN_GPU, CPU])

@@ -93,7 +93,7 @@ class Target(ABC):
         width, threads = widest_store(op, self.width), context.threads or self.threads
         items = op.m * ceil_div(op.n, width)
         span = items * context.batch if context.multilayer else self.span * threads // self.threads
-        function = DeviceFunction(op, context, "portable/map.cl", threads, Work(items, span))
+        function = DeviceFunction(op, context, "portable/elementwise.cl", threads, Work(items, span))
         function.epilogue(width)
         # A transposing map reads best with neighbouring work-items on neighbouring rows.
         strides = [

@@ -73,7 +73,7 @@ class Cpu(Target):
         stride = units if shares_right(anchor) else round_up(units, block.rows)
         tiles = ceil_div(context.batch * stride, block.rows) * op.groups
         parts = 1 if context.multilayer else min(blocks, ceil_div(self.caps.compute_units, tiles))
-        template = "cpu/winograd.cl" if geometry else "cpu/product.cl"
+        template = "cpu/winograd.cl" if geometry else "cpu/gemm.cl"
         function = DeviceFunction(op, context, template, 1, Work(stride, block.rows, op.groups * parts))
         function.headers = ("cpu/multiply.cl", "winograd.cl")
         function.scratch = block.rows * self._row_bytes(op, anchor) + 72 * 64

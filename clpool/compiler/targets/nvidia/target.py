@@ -105,7 +105,7 @@ class Nvidia(Portable):
         )
         if self.quick:
             times = {tile: t for tile, t in times.items() if isinstance(tile, Tile) and tile.held * tile.width <= 64}
-        if self.caps.wgmma and not context.threads:
+        if self.caps.wgmma and not context.threads and isinstance(op.anchor, Gemm) and not op.anchor.exact:
             times |= {way: way.cycles(layer, context.batch, units) for way in winograd.pairings(layer, context.scratch)}
         return sorted(times, key=times.__getitem__)[:6]
 
@@ -138,9 +138,9 @@ class Nvidia(Portable):
         window, options = layer.window, rings(layer, tile, context.scratch, self.caps.wgmma)
         ring = context.choose(f"{tuning_key(op)}, ring for {tile}", options[:4])
         work = Work(op.m, tile.rows, ceil_div(op.n, tile.columns))
-        function = DeviceFunction(op, context, "nvidia/product.cl", tile.threads, work, HEADER + ring.bytes)
+        function = DeviceFunction(op, context, "nvidia/conv.cl", tile.threads, work, HEADER + ring.bytes)
         function.keep_constants("HEADER_AT + 256", HEADER - 256)
-        function.epilogue(8)
+        function.epilogue(8, geometry.source.scale)
         run = ring.taps if window.taps > 1 else ring.deep
         # Two bursts of strips share with the sums whatever registers the addresses leave.
         spare = min(255, 65536 // tile.threads) - (56 if context.threads else 36) - tile.held * tile.width // 2
@@ -181,10 +181,10 @@ class Nvidia(Portable):
         geometry = op.anchor.geometry
         assert geometry is not None
         work = Work(winograd.pairs_in_board(layer), way.pairs, ceil_div(op.n, way.columns))
-        function = DeviceFunction(op, context, "nvidia/paired.cl", way.threads, work, way.scratch(layer))
+        function = DeviceFunction(op, context, "nvidia/winograd.cl", way.threads, work, way.scratch(layer))
         function.saving = 3 * op.m / (4 * work.units)
         function.keep_constants(str(winograd.CONSTANTS_AT), winograd.HEADER - winograd.CONSTANTS_AT)
-        function.epilogue(8)
+        function.epilogue(8, geometry.source.scale)
         function.define(
             SOURCE=f"({function.pointer(geometry.source).name} + {geometry.offset})",
             WEIGHTS=function.pointer(winograd.paired_weights(op.anchor, layer, way.columns)).name,

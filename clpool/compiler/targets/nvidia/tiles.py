@@ -1,4 +1,4 @@
-"""How a layer can be cut up for kernels/nvidia/product.cl, and which cuts are likely to be best."""
+"""How a layer can be cut up for kernels/nvidia/conv.cl, and which cuts are likely to be best."""
 
 from functools import lru_cache
 from typing import NamedTuple

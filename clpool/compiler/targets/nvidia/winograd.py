@@ -1,4 +1,4 @@
-"""How a 3x3 layer can be cut up for kernels/nvidia/paired.cl, and its weights for that."""
+"""How a 3x3 layer can be cut up for kernels/nvidia/winograd.cl, and its weights for that."""
 
 from math import gcd
 from typing import NamedTuple

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from clpool.compiler import winograd
-from clpool.compiler.function import DeviceFunction, LaunchContext
+from clpool.compiler.function import DeviceFunction, DoesNotFit, LaunchContext
 from clpool.compiler.ops import FusedOp, Gemm, Reduction, WinogradInput, WinogradOutput, ceil_div, round_up
 from clpool.compiler.plan import DeviceCaps, Work
 from clpool.compiler.symbols import Node, flatten, variable
@@ -46,6 +46,8 @@ _TILES = [
     Tile(32, 32, 32, 4, 4),
     Tile(128, 8, 16, 4, 4),
 ]
+_SMALL_TILES = [Tile(32, 16, 8, 4, 4), Tile(16, 16, 8, 4, 4), Tile(8, 8, 4, 4, 4), Tile(4, 4, 4, 4, 4)]
+"""For devices whose work-groups or local memory are too small for any of those. The last runs anywhere."""
 
 
 class Portable(Target):
@@ -61,7 +63,8 @@ class Portable(Target):
         return [limit for limit in (4, 32) if 2 * limit <= max_batch] + [max_batch]
 
     def strategies(self, ops: Sequence[FusedOp], limit: int) -> Sequence[LaunchStrategy]:
-        return [LaunchStrategy(threads, 1, False, 8 << 10) for threads in (self.threads, self.threads // 2) if threads]
+        room = min(8 << 10, self.caps.local_bytes // 4)
+        return [LaunchStrategy(threads, 1, False, room) for threads in (self.threads, self.threads // 2) if threads]
 
     def joins(self, op: FusedOp, strategy: LaunchStrategy, limit: int) -> bool:
         """One work-group to a position is too few for a large step, unless the batch brings many."""
@@ -91,12 +94,17 @@ class Portable(Target):
             fetch = 24 * (tile.rows + tile.columns) / tile.threads
             return load * (own + fetch + 64 / tile.depth) * round_up(anchor.k, tile.depth)
 
-        fitting = [t for t in _TILES if t.threads <= self.caps.max_threads and t.scratch <= context.scratch]
-        fitting = [tile for tile in fitting if context.threads in (None, tile.threads)]
+        def fits(tile: Tile) -> bool:
+            allowed = tile.threads <= self.caps.max_threads and context.threads in (None, tile.threads)
+            return allowed and tile.scratch <= context.scratch
+
+        fitting = list(filter(fits, _TILES)) or list(filter(fits, _SMALL_TILES))
+        if not fitting:
+            raise DoesNotFit
         if self.quick:  # a work-item's accumulators are unrolled, so few of them make a short program
             fitting = [tile for tile in fitting if tile.own_rows * tile.own_columns == 16] or fitting
         tile = context.choose(tuning_key(op), sorted(fitting, key=cost)[:6])
-        function = DeviceFunction(op, context, "portable/product.cl", tile.threads, work(tile), tile.scratch)
+        function = DeviceFunction(op, context, "portable/gemm.cl", tile.threads, work(tile), tile.scratch)
         function.saving = op.flops / (2 * op.groups * op.m * op.n * anchor.taps * anchor.k)
         function.reader("LEFT", anchor.left, "gmt", ("k", anchor.k), 4)
         function.reader("RIGHT", self._right(op, anchor), "gtd", ("n", op.n), 4)

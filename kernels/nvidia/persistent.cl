@@ -22,11 +22,11 @@ INLINE void await_shares(global uint *counts, const uint wanted) {
         do __asm__ volatile("ld.acquire.gpu.global.u32 %0,[%1];" : "=r"(done) : "l"(counts + 32) : "memory");
         while (done < wanted);
     }
-    STAGE_DONE;
+    GROUP_BARRIER;
 }
 
 INLINE void hand_on(global uint *counts) {
-    STAGE_DONE;
+    GROUP_BARRIER;
     if (THREAD == 0) {
         uint done;
         __asm__ volatile("atom.release.gpu.global.add.u32 %0,[%1],1;" : "=r"(done) : "l"(counts + 32) : "memory");

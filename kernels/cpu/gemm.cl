@@ -23,12 +23,12 @@ for (int tile = group; tile < blocks * GROUPS * PARTS; tile += groups) {
             CLEAR(sums);
             ROLLED for (int t = 0; t < TAPS; t++)
                 MULTIPLY(sums, left + (top * TAPS + t) * PADDED, TAPS * PADDED, first / STRIDE, g, t, chunk)
-            // A copy that loops may index: the sums themselves stay in registers, and FINISH is compiled once.
+            // A copy that loops may index: the sums themselves stay in registers, and EPILOGUE is compiled once.
             UNROLL for (int r = 0; r < HELD; r++) UNROLL for (int v = 0; v < VECTORS; v++) done[r][v] = sums[r][v];
             ROLLED for (int r = 0; r < min(HELD, count - top); r++) {
                 const uint row = first + top + r;
                 ROLLED for (int v = 0; v < min(VECTORS, CHUNKS - chunk); v++)
-                    FINISH(done[r][v], row / STRIDE, g, row % STRIDE, chunk + v);
+                    EPILOGUE(done[r][v], row / STRIDE, g, row % STRIDE, chunk + v);
             }
         }
     }

@@ -12,7 +12,7 @@
 // Operands come through a ring of STAGES slots in scratch, a step of DEEP x STEP_TAPS slices in each.
 // The one barrier of a step comes after its first products were issued, so the tensor cores have work while the
 // warps meet. With wgmma, BURST strips are multiplied while the next BURST are loaded, and weights come by bulk copy.
-// Before the ring, at HEADER_AT, is a HEADER: the zeros, the copies' flags, and the small constants that FINISH reads.
+// Before the ring, at HEADER_AT, is a HEADER: the zeros, the copies' flags, and the small constants that EPILOGUE reads.
 // In a chain, a layer starts the copies for the NEXT one, which is then PREFETCHED, before it stores its results.
 #define TAPS (SIZE_Y * SIZE_X)
 #define TILE_ROWS (WARPS * HELD * 16)
@@ -183,7 +183,7 @@ UNROLL for (int m = 0; m < HELD; m++) UNROLL for (int lower = 0; lower < 2; lowe
             const float *const s = sums[m] + n / 2 + lower * 2;
             const uint j = (first_column + side * OWN_COLUMNS + n) / 8 + lane % 4;
             if (CHUNKS * 8 % TILE_COLUMNS == 0 || j < CHUNKS)
-                FINISH(((float8)(s[0], s[1], s[4], s[5], s[8], s[9], s[12], s[13])), row / ROWS, 0, row % ROWS, j);
+                EPILOGUE(((float8)(s[0], s[1], s[4], s[5], s[8], s[9], s[12], s[13])), row / ROWS, 0, row % ROWS, j);
         }
     }
 }

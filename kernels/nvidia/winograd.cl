@@ -1,7 +1,7 @@
 // 3x3 convolutions with wgmma, in two thirds of the products: Winograd's F(2, 3) along each line of the board.
 //
 // SOURCE:  [position][HEIGHT][WIDTH][PITCH] half. The results have the same board.
-// WEIGHTS: [COLUMN_TILES][2 passes][DEPTH] steps of 16 channels. A step is six slices as in product.cl, two a line.
+// WEIGHTS: [COLUMN_TILES][2 passes][DEPTH] steps of 16 channels. A step is six slices as in conv.cl, two a line.
 //
 // A pair of neighbouring results y0, y1 reads the places d0..d3 of three lines, each line with weights g0..g2.
 //   first pass:   a = sum of (d1 + d2) (g0 + g1 + g2) / 2      b = sum of (d2 - d1) (g0 - g1 + g2) / 2
@@ -137,6 +137,6 @@ UNROLL for (int lower = 0; lower < 2; lower++) UNROLL for (int m = 0; m < 2; m++
         const float *const s = sums[m] + n / 2 + lower * 2;
         const uint j = (tile * TILE_COLUMNS + n) / 8 + lane % 4;
         if (CHUNKS * 8 % TILE_COLUMNS == 0 || j < CHUNKS)
-            FINISH(((float8)(s[0], s[1], s[4], s[5], s[8], s[9], s[12], s[13])), row / ROWS, 0, row % ROWS, j);
+            EPILOGUE(((float8)(s[0], s[1], s[4], s[5], s[8], s[9], s[12], s[13])), row / ROWS, 0, row % ROWS, j);
     }
 }

@@ -73,7 +73,7 @@ UNROLL for (int r = 0; r < OWN_ROWS; r++) {
     if (row < rows * STRIDE && row % STRIDE < ROWS) {
         UNROLL for (int c = 0; c < OWN_COLUMNS / 4; c++) {
             const uint j = first_chunk + c * ACROSS + across;
-            if (CHUNKS * 4 % TILE_COLUMNS == 0 || j < CHUNKS) FINISH(sums[r][c], row / STRIDE, g, row % STRIDE, j);
+            if (CHUNKS * 4 % TILE_COLUMNS == 0 || j < CHUNKS) EPILOGUE(sums[r][c], row / STRIDE, g, row % STRIDE, j);
         }
     }
 }
