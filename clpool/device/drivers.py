@@ -58,7 +58,10 @@ def driver_environment() -> dict[str, str]:
         wanted["OCL_ICD_FILENAMES"] = library
     if not os.access(os.path.expanduser("~"), os.W_OK):  # NVIDIA's driver would compile every binary anew
         wanted["CUDA_CACHE_PATH"] = os.path.join(working_folder(), writable_folder(), "nvidia")
-    return {name: value for name, value in wanted.items() if name not in os.environ}
+    variables = {name: value for name, value in wanted.items() if name not in os.environ}
+    if os.environ.get("OCL_ICD_FILENAMES") == "":  # pyopencl's loader overruns its heap on an empty list
+        variables["OCL_ICD_FILENAMES"] = os.devnull
+    return variables
 
 
 def _intel_runtime() -> str | None:

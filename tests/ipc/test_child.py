@@ -1,3 +1,6 @@
+import os
+import sys
+
 import numpy as np
 import pytest
 
@@ -6,6 +9,8 @@ from clpool.device.drivers import start_driver_process
 from clpool.ipc import system
 from clpool.ipc.child import Child, pack
 from tests.ipc.children import SERVE
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no empty variables")
 
 
 def test_messages_and_arrays_of_any_size_cross():
@@ -35,6 +40,7 @@ def test_memory_and_sockets_are_shared():
         ({"CUDA_VISIBLE_DEVICES": "1", "ZE_AFFINITY_MASK": "4,5", "ROCR_VISIBLE_DEVICES": "1"}, {}),
         ({"HIP_VISIBLE_DEVICES": "2,3"}, {"GPU_DEVICE_ORDINAL": "2,3"}),
         ({"HIP_VISIBLE_DEVICES": "2,3", "GPU_DEVICE_ORDINAL": "0"}, {}),
+        pytest.param({"OCL_ICD_FILENAMES": ""}, {"OCL_ICD_FILENAMES": os.devnull}, marks=posix),
     ],
 )
 def test_a_child_sees_the_gpus_that_its_parent_was_assigned(given, added, monkeypatch):
