@@ -43,6 +43,8 @@ class Buffer:
     """A value is what is stored times this. A power of two above 1 lets halves hold larger activations."""
     contents: Callable[[], Array] | None = None
     """Makes a constant's elements, in C order. Packing is slow, so it waits until all can be packed at once."""
+    packed_from: tuple[Array, Callable[[Array], Array]] | None = None
+    """The weights that `contents` packs, and a function that does the same for their replacements."""
 
     @property
     def size(self) -> int:

@@ -61,7 +61,7 @@ class Backend(Protocol):
     @property
     def launch_seconds(self) -> float: ...
     def default_max_batch(self, graph: Graph) -> int: ...
-    def variants(self, graph: Graph, precision: Precision, kernels: str) -> Sequence[Variant]: ...
+    def variants(self, graph: Graph, precision: Precision, kernels: str, headroom: bool) -> Sequence[Variant]: ...
     def pin(self, memory: Array) -> Pin: ...
 
 
@@ -88,7 +88,9 @@ class NumpyRuntime:
     def load(self, graph: Graph, *, precision: Precision, max_batch: int, kernels: Any) -> "NumpyLoaded":
         return NumpyLoaded(Network(graph, "on NumPy"), max_batch)
 
-    def variants(self, graph: Graph, precision: Precision, kernels: str) -> Sequence[Variant]:
+    def variants(self, graph: Graph, precision: Precision, kernels: str, headroom: bool) -> Sequence[Variant]:
+        if headroom:
+            return []
         return [NumpyVariant(precision, lambda n: self.load(graph, precision=precision, max_batch=n, kernels=kernels))]
 
     def pin(self, memory: Array) -> Pin:

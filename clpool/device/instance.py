@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -21,6 +22,10 @@ from clpool.network.network import Network
 
 class WrongResult(DeviceError):
     """Kernels were built and ran, but strayed from the reference."""
+
+
+class Overflow(WrongResult):
+    """They gave NaN, in fp16."""
 
 
 class Deployment:
@@ -43,11 +48,15 @@ class Deployment:
     def check(self, samples: ReferenceSamples) -> None:
         """Raises WrongResult unless every kernel schedule agrees with the reference."""
         executor, precision = self.executors[0], self.variant.precision
+        run = partial(trials.run, executor, samples.network)
         problem = trials.disagreement(executor, self.loaded.batch_limits, samples, precision)
-        if problem and precision == "fp16" and (more := samples.enlarged()) is not samples:
-            samples = more
-            problem = trials.disagreement(executor, self.loaded.batch_limits, samples, precision)
-        if problem := problem or samples.judge_extremes(lambda x: trials.run(executor, samples.network, x), precision):
+        if problem and precision == "fp16":
+            if samples.suspect_rows(run({name: x[: self.max_batch] for name, x in samples.inputs.items()})).any():
+                raise Overflow(problem)
+            if (more := samples.enlarged()) is not samples:
+                samples = more
+                problem = trials.disagreement(executor, self.loaded.batch_limits, samples, precision)
+        if problem := problem or samples.judge_extremes(run, precision):
             raise WrongResult(problem)
         self.samples = samples
 

@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from clpool.compiler.numerics import can_report_overflow
 from clpool.device import trials
 from clpool.device.backend import Backend, Variant
-from clpool.device.instance import Deployment, ModelInstance, WrongResult
+from clpool.device.instance import Deployment, ModelInstance, Overflow, WrongResult
 from clpool.device.messages import Load, Ready, Upgraded
 from clpool.device.samples import ReferenceSamples
 from clpool.device.tuning.database import signature
@@ -54,6 +55,7 @@ class Loader:
         self._changing = threading.Lock()  # so that no Upgraded follows the reply to its Unload
         self._upgrades: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._deferred: dict[int, list[Variant]] = {}
+        self._overflowing: set[str] = set()  # by signature, so that a swap goes straight to the scaled kernels
         # New weights take as long as the old, whose times were taken before the device had other work.
         self._timings: dict[tuple[str, Precision, str, int], dict[int, float]] = {}
 
@@ -67,7 +69,7 @@ class Loader:
                 try:
                     instance = self._in_precision(job, "fp16")
                 except DeviceError as error:
-                    job.compromises = [f"using fp32, as fp16 failed: {_brief(error)}"]
+                    job.compromises.append(f"using fp32, as fp16 failed: {_brief(error)}")
             instance = instance or self._in_precision(job, "fp32" if command.precision == "auto" else command.precision)
         if (rows := instance.slots.max_batch) < asked:
             job.compromises.append(f"max_batch is lowered from {asked} to {rows}, to fit in the device's memory")
@@ -91,10 +93,25 @@ class Loader:
             self._upgrade(self._upgrades.get())
 
     def _in_precision(self, job: _Job, precision: Precision) -> ModelInstance:
-        command, job.deferred = job.command, []
-        variants = self._backend.variants(job.network._graph, precision, command.kernels)
-        if skip := min(command.skip, len(variants) - 1):
-            job.compromises.append(f"leaving out the {variants[skip - 1].name}, as the process keeps ending")
+        """Activations that overflow fp16 get a second chance there, scaled down."""
+        graph, kernels = job.network._graph, job.command.kernels
+        if precision == "fp16" and job.command.precision == "auto" and not can_report_overflow(graph):
+            raise DeviceError("no output is a float, so an overflow would go unseen")
+        scaled = self._backend.variants(graph, precision, kernels, True) if precision == "fp16" else []
+        if not scaled or signature(graph) not in self._overflowing:
+            try:
+                return self._best_of(job, self._backend.variants(graph, precision, kernels, False), bool(scaled))
+            except Overflow:
+                if not scaled:
+                    raise
+        self._overflowing.discard(signature(graph))
+        instance = self._best_of(job, scaled, False)
+        self._overflowing.add(signature(graph))
+        return instance
+
+    def _best_of(self, job: _Job, variants: Sequence[Variant], stop_at_overflow: bool) -> ModelInstance:
+        command, job.deferred, precision = job.command, [], variants[0].precision
+        skip = min(command.skip, len(variants) - 1)
         on_trial = command.precision == "auto" and precision == "fp16"
         failures: list[tuple[Variant, DeviceError]] = []
         for variant in self._in_turn(job, variants[skip:]):
@@ -103,11 +120,12 @@ class Loader:
                 break
             try:
                 instance = self._largest(job, variant, needs_proof=on_trial)
-            except _Hopeless:
-                raise
             except DeviceError as error:
+                if isinstance(error, _Hopeless) or (stop_at_overflow and isinstance(error, Overflow)):
+                    raise
                 failures.append((variant, error))
             else:
+                job.compromises += [f"leaving out the {v.name}, as the process keeps ending" for v in variants[:skip]]
                 job.compromises += [_fell_back(failed, error, variant) for failed, error in failures]
                 return instance
         raise failures[0][1]

@@ -106,7 +106,7 @@ def main(channel: Channel) -> None:
     samples, variants = ReferenceSamples(network).enlarged(), list[Variant]()
     for precision in job.precisions:
         with contextlib.suppress(DeviceError):  # the target that was asked for lacks this precision
-            variants += backend.variants(network._graph, precision, job.kernels)
+            variants += backend.variants(network._graph, precision, job.kernels, False)
     if not variants:
         raise DeviceError(f"kernels={job.kernels!r} cannot run on this device")
     for variant in variants[job.done :]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import pyopencl as cl
 
+from clpool.compiler.repack import Plans
 from clpool.device.builders import Builders
 from clpool.device.executor import Loaded
 from clpool.device.executor import OutOfMemory as OutOfMemory
@@ -41,6 +42,7 @@ class Pin:
 class Runtime:
     def __init__(self, device: cl.Device) -> None:
         self.device = device
+        self.plans = Plans()
         try:
             self.context = cl.Context([device])
             self.programs = Programs(self.context, device)
@@ -59,8 +61,8 @@ class Runtime:
         flops = self.caps.compute_units * 5e10
         return max(min(wanted, int(flops / max(graph.flops, 1))), min(wanted, self.caps.compute_units))
 
-    def variants(self, graph: Graph, precision: Precision, kernels: str) -> list[KernelVariant]:
-        return variants(self, graph, precision, kernels)
+    def variants(self, graph: Graph, precision: Precision, kernels: str, headroom: bool = False) -> list[KernelVariant]:
+        return variants(self, graph, precision, kernels, headroom)
 
     def load(self, graph: Graph, precision: Precision = "fp32", max_batch: int = 256, kernels: str = "auto") -> Loaded:
         """The best kernels, as tuned, with no check and no fallback."""

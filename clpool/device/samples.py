@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from clpool.ipc import system
 from clpool.network.accuracy import TOLERANCE, Precision, error, masked, worst_error
 from clpool.network.arrays import suspect_rows
-from clpool.network.graph import FLOAT, Array
+from clpool.network.graph import FLOAT, Array, Operator, Tensor, TensorSpec
 from clpool.network.masks import maskable_outputs
 from clpool.network.network import Network
+from clpool.network.windows import Conv
 
 Arrays = dict[str, Array]
 
@@ -20,6 +23,8 @@ while a faulty device is out by far more."""
 
 _SAMPLE_FLOPS = 2e9  # what the reference may cost at load, though it always gets _FEWEST_ROWS
 _THREAD_FLOPS = 1e9  # a position this costly is worth a thread
+_SHARED_FLOPS = 1e8  # and a layer this costly is worth several
+_MOST_WAYS = 4
 _FEWEST_ROWS = 2
 _AMPLE_ROWS = 16  # over fewer, the relative error of a value head near zero is mostly luck
 _EXTREME = 2.0**20  # well past the largest number in fp16
@@ -38,11 +43,11 @@ class ReferenceSamples:
         fullness = sum(np.count_nonzero(x.reshape(_AMPLE_ROWS, -1), axis=1) for x in drawn.values())
         picks = np.argsort(fullness, kind="stable")[np.linspace(_AMPLE_ROWS - 1, 0, rows).astype(int)]
         inputs = {name: x[picks] for name, x in drawn.items()}  # from the fullest board to the emptiest
-        threads = min(rows, system.usable_cores()) if self.network._graph.flops > _THREAD_FLOPS else 1
-        parts = [{name: x[part] for name, x in inputs.items()} for part in np.array_split(np.arange(rows), threads)]
-        with ThreadPoolExecutor(threads) as workers:
-            results = list(workers.map(self.network.reference, parts))
-        expected = {name: np.concatenate([result[name] for result in results]) for name in self.network.outputs}
+        extra = {} if network._sampler else _changed(network, inputs, np.ones_like)  # a format knows its full boards
+        given = {name: np.concatenate([x, extra[name]]) for name, x in inputs.items()} if extra else inputs
+        answers = _reference(network, given)
+        expected = {name: y[:rows] for name, y in answers.items()}
+        self._full = (extra, {name: y[rows:] for name, y in answers.items()}) if extra else None
         sound = ~self.suspect_rows(expected)
         self.usable = bool(sound.any())
         keep = sound if self.usable else slice(1)
@@ -71,27 +76,61 @@ class ReferenceSamples:
 
     def judge_extremes(self, run: Callable[[Arrays], Arrays], precision: Precision) -> str | None:
         """Try positions that may overflow. A NaN is a fair answer, as the pool sees it; a wrong number is not."""
-        for kind, inputs in self._extremes(precision).items():
-            actual = run(inputs)
-            if self.usable and not self.suspect_rows(actual).any():
-                expected = self.network.reference(inputs)
-                for name, got in actual.items() if not self.suspect_rows(expected).any() else ():
-                    found = lone_error(got, expected[name], self.expected[name], precision)
-                    if found > LONE_MARGIN * TOLERANCE[precision] and (got.dtype == FLOAT or found > _MOST_TIPPED):
-                        return f"{complaint(name, found, precision)}, for {kind}"
+        cases: dict[str, tuple[Arrays, Arrays | None]] = {"a full board": self._full} if self._full else {}
+        if precision == "fp16":
+            cases["huge inputs"] = _changed(self.network, self.inputs, lambda x: x * np.float32(_EXTREME)), None
+        for kind, (inputs, expected) in cases.items() if self.usable else ():
+            if self.suspect_rows(actual := run(inputs)).any():
+                continue
+            if self.suspect_rows(expected := expected or _reference(self.network, inputs)).any():
+                continue
+            for name, got in actual.items():
+                found = lone_error(got, expected[name], self.expected[name], precision)
+                if found > (LONE_MARGIN * TOLERANCE[precision] if got.dtype == FLOAT else _MOST_TIPPED):
+                    return f"{complaint(name, found, precision)}, for {kind}"
         return None
 
-    def _extremes(self, precision: Precision) -> dict[str, Arrays]:
-        def changed(change: Callable[[Array], Array]) -> Arrays:
-            first = {name: x[:1] for name, x in self.inputs.items()}
-            return {name: change(x.astype(FLOAT)) if specs[name].dtype == FLOAT else x for name, x in first.items()}
 
-        specs, extremes = self.network.inputs, {}
-        if self.network._sampler is None:  # a format's own samples have its full boards among them
-            extremes["a full board"] = changed(np.ones_like)
-        if precision == "fp16":
-            extremes["huge inputs"] = changed(lambda x: x * np.float32(_EXTREME))
-        return extremes
+def _changed(network: Network, inputs: Arrays, change: Callable[[Array], Array]) -> Arrays:
+    """The first position, with its float inputs changed."""
+    specs = network.inputs
+    return {name: change(x[:1].astype(FLOAT)) if specs[name].dtype == FLOAT else x[:1] for name, x in inputs.items()}
+
+
+def _reference(network: Network, inputs: Arrays) -> Arrays:
+    """A swap waits for this. So a costly network's positions get a thread each, and spare cores share its layers."""
+    if network._graph.flops < _THREAD_FLOPS:
+        return network.reference(inputs)
+    rows, cores = len(next(iter(inputs.values()))), system.usable_cores()
+    threads = min(rows, cores)
+    parts = [{name: x[part] for name, x in inputs.items()} for part in np.array_split(np.arange(rows), threads)]
+    with ThreadPoolExecutor(threads) as workers, ThreadPoolExecutor(cores) as helpers:
+
+        def share(tensor: Tensor, _: Tensor) -> Tensor | None:
+            op, ways = tensor.op, min(_MOST_WAYS, cores // threads)
+            if isinstance(op, Conv) and op.groups == 1 and ways > 1 and op.flops(tensor) > _SHARED_FLOPS:
+                return _SharedConv(op, helpers, ways)(*tensor.inputs)
+            return None
+
+        results = list(workers.map(Network(network._graph.rewrite(share), network.description).reference, parts))
+    return {name: np.concatenate([result[name] for result in results]) for name in network.outputs}
+
+
+@dataclass(frozen=True)
+class _SharedConv(Operator):
+    """A convolution whose output channels are divided among threads."""
+
+    conv: Conv
+    helpers: ThreadPoolExecutor
+    ways: int
+
+    def infer(self, *inputs: Tensor) -> TensorSpec:
+        return self.conv.infer(*inputs)
+
+    def reference(self, *inputs: Array) -> Array:
+        x, weights = inputs
+        parts = np.array_split(weights, min(self.ways, weights.shape[1]), axis=1)
+        return np.concatenate(list(self.helpers.map(partial(self.conv.reference, x), parts)), axis=1)
 
 
 def lone_error(got: Array, expected: Array, others: Array, precision: Precision) -> float:

@@ -1,12 +1,13 @@
 """The ways to run a network on an OpenCL device, from the fastest down to plain kernels that run anywhere."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import pyopencl as cl
 
 from clpool.compiler.compile import Compiler
 from clpool.compiler.plan import DeviceCaps, Plan
+from clpool.compiler.repack import Planned, Plans
 from clpool.compiler.targets import choose_target
 from clpool.device.builders import Builders
 from clpool.device.executor import Loaded, WorkGroupTooLarge, check_memory
@@ -22,53 +23,55 @@ class Device(Protocol):
     context: cl.Context
     programs: Programs
     builders: Builders
+    plans: Plans
     caps: DeviceCaps
 
     def tuning_key(self, graph: Graph, precision: Precision, family: str) -> database.Key: ...
 
 
+@dataclass(eq=False)
 class KernelVariant:
     """One target's fused or quick kernels, under some capabilities. It is compiled on first use."""
 
-    def __init__(
-        self, device: Device, graph: Graph, precision: Precision, family: str, name: str, caps: DeviceCaps, quick: bool
-    ) -> None:
-        self.precision = precision
-        self.family = family
-        self.name = name
-        self.quick = quick
-        self._device = device
-        self._graph = graph
-        self._caps = caps
-        self._planned: tuple[int, Plan] | None = None
+    device: Device
+    graph: Graph
+    precision: Precision
+    headroom: bool
+    family: str
+    name: str
+    caps: DeviceCaps
+    quick: bool
+    _planned: tuple[int, Planned] | None = None
 
     def build_seconds(self, max_batch: int) -> float:
-        return self._device.builders.seconds(_sources(self._plan(max_batch)))
+        return self.device.builders.seconds(_sources(self._plan(max_batch).outline))
 
     def build(self, max_batch: int, *, background: bool) -> None:
-        plan = self._plan(max_batch)
-        check_memory(self._device.device, plan)
-        self._device.builders.build(_sources(plan), background=background)
+        plan = self._plan(max_batch).outline
+        check_memory(self.device.device, plan)
+        self.device.builders.build(_sources(plan), background=background)
 
     def load(self, max_batch: int) -> Loaded:
         """A built kernel may allow a smaller work-group than its device does: the network is then planned for that."""
         while True:
             self.build(max_batch, background=False)
-            plan, self._planned = self._plan(max_batch), None
+            plan, self._planned = self._plan(max_batch).with_weights(), None
             try:
-                return Loaded(self._device.context, self._device.programs, plan)
+                return Loaded(self.device.context, self.device.programs, plan)
             except WorkGroupTooLarge as error:
-                if error.allowed >= self._caps.max_threads:
+                if error.allowed >= self.caps.max_threads:
                     raise
-                self._caps = replace(self._caps, max_threads=error.allowed)
+                self.caps = replace(self.caps, max_threads=error.allowed)
 
-    def _plan(self, max_batch: int) -> Plan:
+    def _plan(self, max_batch: int) -> Planned:
         if self._planned is None or self._planned[0] != max_batch:
-            key = self._device.tuning_key(self._graph, self.precision, self.family)
+            key = self.device.tuning_key(self.graph, self.precision, self.family)
             tuning = {} if self.quick else database.shipped(key) | database.stored(key)
             try:
-                compiler = Compiler(self._graph, self._caps, self.precision, self.family, quick=self.quick)
-                self._planned = max_batch, compiler.plan(compiler.batch_limits(max_batch), tuning)
+                compiler = Compiler(
+                    self.graph, self.caps, self.precision, self.family, quick=self.quick, headroom=self.headroom
+                )
+                self._planned = max_batch, self.device.plans.plan(compiler, max_batch, tuning)
             except (Error, MemoryError):
                 raise
             except Exception as error:  # a simpler variant may well have a plan
@@ -76,7 +79,7 @@ class KernelVariant:
         return self._planned[1]
 
 
-def variants(device: Device, graph: Graph, precision: Precision, kernels: str) -> list[KernelVariant]:
+def variants(device: Device, graph: Graph, precision: Precision, kernels: str, headroom: bool) -> list[KernelVariant]:
     """Best first. A target that was asked for by name gives way to no other."""
     caps = device.caps
     best = choose_target(caps, precision, kernels, False).name
@@ -88,7 +91,7 @@ def variants(device: Device, graph: Graph, precision: Precision, kernels: str) -
         ways.append((family, f"per-layer {family} kernels", caps, True))
     if ways[-1][0] == "portable" and caps.max_threads > 1:
         ways.append(("portable", "plain kernels", replace(caps, max_threads=1), True))
-    return [KernelVariant(device, graph, precision, *way) for way in ways]
+    return [KernelVariant(device, graph, precision, headroom, *way) for way in ways]
 
 
 def _sources(plan: Plan) -> list[str]:

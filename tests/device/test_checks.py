@@ -100,13 +100,15 @@ def test_samples_for_which_the_reference_is_nan_are_left_out():
 def test_a_costly_network_gets_few_samples_with_the_fullest_board_and_more_on_demand(monkeypatch):
     monkeypatch.setattr(samples_module, "_SAMPLE_FLOPS", 1)
     monkeypatch.setattr(samples_module, "_THREAD_FLOPS", 1)
+    monkeypatch.setattr(samples_module, "_SHARED_FLOPS", 1)
+    monkeypatch.setattr(samples_module.system, "usable_cores", lambda: 12)
     network = clpool.load("builtin:go5-1x4")
     few = ReferenceSamples(network)
     more = few.enlarged()
     assert (few.rows, more.rows, more.enlarged()) == (2, 16, more)
     (few_boards,), (boards,) = few.inputs.values(), more.inputs.values()
     assert np.count_nonzero(few_boards[0]) == max(map(np.count_nonzero, boards))
-    assert more.judge(network.reference(more.inputs), "fp32") is None
+    assert [each.judge(network.reference(each.inputs), "fp32") for each in (few, more)] == [None, None]
 
 
 @pytest.mark.parametrize(("overflows_at", "named"), [(6, "a full board"), (100, "huge inputs")])

@@ -27,6 +27,7 @@ class Scripted:
     seconds: float = 0
     fault: str | None = None
     precision: str = "fp32"
+    headroom: bool = False
     family: str = "fake"
     may_build: threading.Event | None = None
     open: int = 0
@@ -71,6 +72,7 @@ class ScriptedExecutor(NumpyExecutor):
         super().start(inputs, outputs)
         self.variant.batches.append(len(inputs[0]))
         outputs[0] += self.variant.fault == "wrong"
+        outputs[0] *= np.nan if self.variant.fault == "overflow" else 1
 
 
 class Bench(NumpyRuntime):
@@ -80,8 +82,8 @@ class Bench(NumpyRuntime):
         self.loader = Loader(self, MemoryError, 2, self.sent.put)
         threading.Thread(target=self.loader.upgrade_forever, daemon=True).start()
 
-    def variants(self, graph, precision, kernels):
-        return [variant for variant in self.all if variant.precision == precision]
+    def variants(self, graph, precision, kernels, headroom):
+        return [variant for variant in self.all if (variant.precision, variant.headroom) == (precision, headroom)]
 
     def install(self, key=0, max_batch=8, **fields):
         with system.anonymous_file("slots") as file:
@@ -119,6 +121,20 @@ def test_a_network_that_cannot_bear_fp16_tries_no_other_target_in_it():
     ready = Bench(Scripted("fused", precision="fp16", fault="wrong"), other, Scripted("wide")).install()
     assert (ready.precision, ready.family, other.batches) == ("fp32", "wide", [])
     assert ready.compromises[0].startswith("using fp32, as fp16 failed: output 'y'")
+
+
+def test_activations_that_overflow_are_scaled_down_before_fp16_is_given_up():
+    plain = Scripted("fused", precision="fp16", fault="overflow")
+    bench = Bench(plain, Scripted("scaled", precision="fp16", headroom=True), Scripted("wide"))
+    for key in (0, 1):
+        plain.batches.clear()
+        ready = bench.install(key)
+        assert (ready.precision, ready.family, ready.compromises, bool(plain.batches)) == (
+            "fp16",
+            "scaled",
+            [],
+            not key,
+        )
 
 
 def test_quick_kernels_serve_until_the_fused_ones_are_built_and_a_swap_does_not_wait():

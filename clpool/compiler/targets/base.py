@@ -148,11 +148,13 @@ def packed(anchor: Gemm, packing: object, size: int, dtype: DType, pack: Callabl
     weights = anchor.right
     assert isinstance(weights, np.ndarray)
 
-    def contents() -> Array:
+    def finished(right: Array) -> Array:
         with np.errstate(over="ignore"):  # a weight too large for fp16 shows in the accuracy check
-            return pack(weights).astype(dtype, order="C", copy=False).reshape(size)
+            return pack(right).astype(dtype, order="C", copy=False).reshape(size)
 
-    return anchor.packed.setdefault(packing, Buffer("constant", dtype, 1, size, size, contents=contents))
+    buffer = Buffer("constant", dtype, 1, size, size, contents=lambda: finished(weights))
+    buffer.packed_from = weights, finished
+    return anchor.packed.setdefault(packing, buffer)
 
 
 def pad_to(array: Array, *shape: int) -> Array:
