@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributions import Distribution
+from torch.nn.modules import transformer
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
@@ -25,7 +26,7 @@ def borrowed(module: nn.Module) -> Iterator[None]:
     A deep copy would not do: many modules hold locks, optimisers or closures over their own layers.
     """
     saved = [(layer, dict(vars(layer))) for layer in module.modules()]
-    validates = Distribution._validate_args
+    validates, detect_causal_mask = Distribution._validate_args, transformer._detect_is_causal_mask
     try:
         with torch.inference_mode(False), torch.no_grad(), torch.compiler.set_stance("force_eager"):
             copies = {id(buffer): buffer.clone() for buffer in module.buffers()}
@@ -35,10 +36,13 @@ def borrowed(module: nn.Module) -> Iterator[None]:
                 if isinstance(layer, nn.DataParallel):
                     layer.device_ids = []
             module.eval()
-            Distribution.set_default_validate_args(False)  # the checks branch on values, which no export can
+            # These two branch on a tensor's values, which no export can, and change no result.
+            Distribution.set_default_validate_args(False)
+            transformer._detect_is_causal_mask = lambda mask, is_causal=None, size=None: is_causal is True
             yield
     finally:
         Distribution.set_default_validate_args(validates)
+        transformer._detect_is_causal_mask = detect_causal_mask
         for layer, attributes in saved:
             vars(layer).clear()
             vars(layer).update(attributes)

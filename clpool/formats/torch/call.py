@@ -1,23 +1,20 @@
-"""One method of a module, as a function from named tensors to named tensors that all lead with the batch axis.
-
-The method is run on a few positions to find where the batch lies in its results, and that it keeps positions apart.
-"""
+"""One method of a module, as a function from named tensors that lead with the batch axis, to named tensors."""
 
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass, is_dataclass
+from dataclasses import astuple, is_dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from clpool.errors import NetworkError
 from clpool.formats.torch.borrowing import borrowed
 from clpool.formats.torch.state import unwrap
+from clpool.formats.torch.substitutes import NumpyResult, Substitutes
 
 Tensors = dict[str, torch.Tensor]
 
@@ -43,32 +40,25 @@ class Call:
         """A batch of the example's first position."""
         return {name: torch.cat([x[:1]] * rows) for name, x in self.examples.items()}
 
-    def __call__(self, inputs: Tensors) -> Tensors:
+    def __call__(self, inputs: Tensors, substitutes: Substitutes | None = None) -> Tensors:
         """The wanted outputs, in the shapes that the method gives them. The module must be borrowed."""
         leaves = list(self._leaves)
         for name, x in inputs.items():  # a copy, since the method may change it in place
             leaves[self._places[name]] = x.movedim(0, self._axes[name]).clone(memory_format=torch.contiguous_format)
         self._arguments.arguments = pytree.tree_unflatten(leaves, self._tree)
-        with _DataAsDetach():
+        with substitutes or Substitutes({}):
             result = self._function(*self._arguments.args, **self._arguments.kwargs)
         return _select(_named_results(result), self._outputs)
 
-    def attempt(self, inputs: Tensors) -> Tensors | Exception:
+    def attempt(self, inputs: Tensors, substitutes: Substitutes | None = None) -> Tensors | Exception:
         """The outputs, or what the user's code raised."""
         try:
             with borrowed(self.module):
-                return self(inputs)
+                return self(inputs, substitutes)
         except NetworkError:
             raise
         except Exception as error:
             return error
-
-
-class _DataAsDetach(TorchFunctionMode):  # type: ignore[misc]
-    """The exporter loses track of `tensor.data`, which older code uses in place of `tensor.detach()`."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0].detach() if function == torch.Tensor.data.__get__ else function(*args, **(kwargs or {}))
 
 
 def _find_method(module: nn.Module, method: str) -> Callable[..., Any]:
@@ -131,11 +121,14 @@ def _input_axes(tensors: Tensors) -> dict[str, int]:
 
 def _named_results(result: Any) -> Tensors:
     """Plain Python values, such as None or a list of zeros for rewards, are no outputs."""
+    if isinstance(result, NumpyResult):
+        result = result.tensor
     if is_dataclass(result) and not isinstance(result, Mapping):
         result = vars(result)
     elif hasattr(result, "_asdict"):
         result = result._asdict()
     names, leaves, _ = _flatten(dict(result) if isinstance(result, Mapping) else {"output": result})
+    leaves = [leaf.tensor if isinstance(leaf, NumpyResult) else leaf for leaf in leaves]
     for name, leaf in zip(names, leaves, strict=True):
         if not (leaf is None or isinstance(leaf, torch.Tensor | int | float | str)):
             raise NetworkError(
@@ -165,70 +158,3 @@ def _select(results: Tensors, outputs: Sequence[str | None] | None) -> Tensors:
     if not results:
         raise NetworkError("the network would have no outputs: the method must return a tensor that is wanted")
     return results
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Where the batch lies in one output."""
-
-    shape: tuple[int, ...]
-    """The shape of one position."""
-    axis: int | None
-    """Where the batch goes among those axes. None if the output is the same for a batch of any size."""
-
-    def batch_first(self, y: torch.Tensor, rows: int) -> torch.Tensor:
-        if self.axis is None:
-            return y.reshape(self.shape).expand(rows, *self.shape)
-        return y.reshape(*self.shape[: self.axis], rows, *self.shape[self.axis :]).movedim(self.axis, 0)
-
-
-@dataclass(frozen=True)
-class Probe:
-    rows: int
-    """The batch to export with. With 1, any indexing by position is plain, but `squeeze()` breaks some methods."""
-    layouts: dict[str, Layout]
-    mixed: set[str]
-    """Outputs that depend on the other positions of the batch, or are random."""
-
-
-def probe(call: Call) -> Probe:
-    one, two, three = (call.attempt(call.repeated(rows)) for rows in (1, 2, 3))
-    if isinstance(two, Exception) or isinstance(three, Exception):
-        if isinstance(one, Exception):
-            raise NetworkError(f"it fails on the example: {type(one).__name__}: {one}") from one
-        # The method is written for one position at a time.
-        return Probe(1, {name: Layout(tuple(y.squeeze(0).shape), 0) for name, y in one.items()}, set())
-    if two.keys() != three.keys():
-        raise NetworkError("it returns a tensor for each position; stack them along a batch axis")
-    layouts = {name: _layout(name, y.shape, three[name].shape) for name, y in two.items()}
-    rows = 2 if isinstance(one, Exception) else 1
-    beside_another = call.attempt({name: torch.cat([x[:1], _another(x)]) for name, x in call.examples.items()})
-    if isinstance(beside_another, Exception):
-        return Probe(rows, layouts, set())
-
-    def differs(name: str) -> bool:
-        a, b = (layouts[name].batch_first(results[name], 2)[0].cpu().double() for results in (two, beside_another))
-        return not torch.allclose(a, b, rtol=1e-3, atol=1e-4, equal_nan=True)
-
-    return Probe(rows, layouts, set(filter(differs, layouts)))
-
-
-def _layout(name: str, of_two: Sequence[int], of_three: Sequence[int]) -> Layout:
-    """From an output's shapes for batches of two and three. An axis of (batch * n) becomes one of n."""
-    if of_two == of_three:
-        return Layout(tuple(of_two), None)
-    axis = next((axis for axis, (a, b) in enumerate(zip(of_two, of_three, strict=False)) if a != b), 0)
-    before, after = tuple(of_two[:axis]), tuple(of_two[axis + 1 :])
-    each = sum(of_two[axis : axis + 1]) // 2
-    if (of_two, of_three) != tuple((*before, rows * each, *after) for rows in (2, 3)):
-        raise NetworkError(
-            f"output {name!r} has no batch axis: it is {list(of_two)} for two positions, and {list(of_three)} for three"
-        )
-    return Layout((*before, *after) if each == 1 else (*before, each, *after), axis)
-
-
-def _another(example: torch.Tensor) -> torch.Tensor:
-    """A second position. Examples are often all zeros, but only they can tell which integers are valid."""
-    if example.is_floating_point() or example.dtype in (torch.bool, torch.uint8):
-        return torch.from_numpy(np.random.default_rng(0).random(example[:1].shape) < 0.7).to(example)
-    return example[-1:]

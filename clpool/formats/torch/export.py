@@ -17,9 +17,11 @@ from torch import nn
 from clpool.errors import NetworkError
 from clpool.formats.onnx import read_onnx
 from clpool.formats.torch.borrowing import attributes_read, borrowed, outside_parameters
-from clpool.formats.torch.call import Call, Probe, probe
+from clpool.formats.torch.call import Call, Tensors
+from clpool.formats.torch.probe import Probe, disagreements, probe
 from clpool.formats.torch.rewrites import rewrite
 from clpool.formats.torch.state import Record, named_tensors, unwrap
+from clpool.formats.torch.substitutes import Condition, Substitutes, assertions
 from clpool.log import log
 from clpool.network.graph import Graph, Tensor, constant
 from clpool.network.network import Network
@@ -39,10 +41,12 @@ def export_network(module: nn.Module, example: object, method: str, outputs: Seq
             named_tensors(module)  # refuses a lazy module, which a run would change
             call = Call(module, example, method, outputs)
             found = probe(call)
-            run = partial(call, call.repeated(found.rows))
+            inputs = call.repeated(found.rows)
+            answers = assertions(lambda substitutes: not isinstance(call.attempt(inputs, substitutes), Exception))
+            run = partial(call, inputs)
             attributes, outside = attributes_read(module, run), outside_parameters(module, run)
             with borrowed(module):
-                model, sources = _export(call, found)
+                model, sources = _export(_Exported(call, found, answers), inputs)
         graph = read_onnx(model.SerializeToString(), None, description)._graph
         if mixed := [name for name in found.mixed if _OUTPUT + name in graph.outputs]:
             raise NetworkError(
@@ -70,30 +74,34 @@ def export_network(module: nn.Module, example: object, method: str, outputs: Seq
         {name.removeprefix(_OUTPUT): y for name, y in graph.outputs.items()},
     )
     metadata = {"format": "torch", "class": type(module).__name__, "method": method, **record.to_metadata()}
-    return Network(graph, f"{description} (PyTorch)", metadata=metadata)
+    network = Network(graph, f"{description} (PyTorch)", metadata=metadata)
+    if differing := disagreements(network, found):
+        log().warning("export_differs_from_module", network=description, outputs=differing)
+    return network
 
 
 class _Exported(nn.Module):  # type: ignore[misc]
     """The exporter takes a module's `forward`, and lifts the tensors of its submodules."""
 
-    def __init__(self, call: Call, found: Probe) -> None:
+    def __init__(self, call: Call, found: Probe, answers: dict[Condition, bool]) -> None:
         super().__init__()
         self.module, self.call, self.found = call.module, call, found
+        self.substitutes = partial(Substitutes, answers)
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        results = self.call(dict(zip(self.call.examples, inputs, strict=True)))
+        results = self.call(dict(zip(self.call.examples, inputs, strict=True)), self.substitutes())
         return tuple(layout.batch_first(results[name], self.found.rows) for name, layout in self.found.layouts.items())
 
 
-def _export(call: Call, found: Probe) -> tuple[ModelProto, dict[str, list[str]]]:
+def _export(wrapper: _Exported, inputs: Tensors) -> tuple[ModelProto, dict[str, list[str]]]:
     """The ONNX model, and for each initializer that is a parameter or buffer, its names in the module."""
     try:
-        program = torch.export.export(_Exported(call, found), tuple(call.repeated(found.rows).values()), strict=False)
+        program = torch.export.export(wrapper, tuple(inputs.values()), strict=False)
         rewrite(program)
         exported = torch.onnx.export(
             program,
-            input_names=[_INPUT + name for name in call.examples],
-            output_names=[_OUTPUT + name for name in found.layouts],
+            input_names=[_INPUT + name for name in inputs],
+            output_names=[_OUTPUT + name for name in wrapper.found.layouts],
             opset_version=_OPSET,
             optimize=False,  # it would fold batch norm and other weights into new constants
             verbose=False,
@@ -105,7 +113,7 @@ def _export(call: Call, found: Probe) -> tuple[ModelProto, dict[str, list[str]]]
         return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
     names = defaultdict(list)
-    for name, tensor in named_tensors(call.module).items():
+    for name, tensor in named_tensors(wrapper.module).items():
         names[memory(tensor)].append(name)
     lifted = {k: v for k, v in (program.state_dict | program.constants).items() if isinstance(v, torch.Tensor)}
     return exported.model_proto, {name: names[memory(x)] for name, x in lifted.items() if memory(x) in names}
@@ -142,10 +150,12 @@ def _needed(graph: GraphProto, outputs: Collection[str]) -> set[str]:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """The exporter warns about its own internals, and about each operator of torchvision where that is absent."""
-    registry = logging.getLogger("torch.onnx._internal.exporter._registration")
-    was_disabled, registry.disabled = registry.disabled, True
+    levels = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnx_ir", "onnxscript"))}
     try:
+        for logger in levels:
+            logger.setLevel(logging.ERROR)
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        registry.disabled = was_disabled
+        for logger, level in levels.items():
+            logger.setLevel(level)

@@ -49,7 +49,7 @@ def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     """All parameters and buffers, persistent or not. A tied one is there under each of its names."""
     tensors = {}
     for prefix, layer in submodules(module):
-        for name, tensor in (layer._parameters | layer._buffers).items():
+        for name, tensor in (*layer._parameters.items(), *layer._buffers.items()):
             if tensor is None:
                 continue
             if nn.parameter.is_lazy(tensor) or tensor.is_meta:
@@ -135,10 +135,10 @@ class Record(msgspec.Struct):
             describe_attributes(module, self.attributes),
             "only parameters and buffers are swapped, and the module uses a plain attribute that has changed",
         )
-        weights = {name: _array(tensors[name]) for name in self.weights}
+        weights = {name: to_array(tensors[name]) for name in self.weights}
         for name, others in self.weights.items():
             for other in others:
-                if tensors[other] is not tensors[name] and not np.array_equal(_array(tensors[other]), weights[name]):
+                if tensors[other] is not tensors[name] and not np.array_equal(to_array(tensors[other]), weights[name]):
                     raise NetworkError(f"{name!r} and {other!r} are tied in the network, but differ here. {_REMEDY}")
         return weights
 
@@ -154,13 +154,14 @@ def _compare(recorded: Mapping[str, str], found: Mapping[str, str], problem: str
             raise NetworkError(f"{problem}: {repr(name) if name else 'it'} was {old}, and is now {new}. {_REMEDY}")
 
 
-def _array(tensor: torch.Tensor) -> Array:
+def to_array(tensor: torch.Tensor) -> Array:
     """A copy as a network holds it: floats as float32, and complex numbers as pairs of them, as the exporter has it."""
-    tensor = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    tensor = tensor.detach().to_dense()
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
     return np.asarray(tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).numpy())
 
 
 def _checksum(values: torch.Tensor | Array) -> str:
-    array = values if isinstance(values, np.ndarray) else _array(values)
+    array = values if isinstance(values, np.ndarray) else to_array(values)
     return f"an array with the checksum {zlib.crc32(array.tobytes()):08x}"

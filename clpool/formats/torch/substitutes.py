@@ -1,0 +1,87 @@
+"""Stands in for calls that are common in research code and that PyTorch's exporter refuses or gets wrong."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any, NoReturn
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from clpool.errors import NetworkError
+
+Condition = tuple[CodeType, int, int]
+"""One test of a tensor's truth: the code, the instruction in it, and how often a run has been there, this time too."""
+
+_USED_IN_MESSAGES = ("__format__", "__repr__", "__get__", "size")
+
+
+@dataclass(frozen=True)
+class NumpyResult:
+    """What `tensor.numpy()` gives. A method may return it, as EfficientZero's do, but not compute with it."""
+
+    tensor: torch.Tensor
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise NetworkError(f"it uses NumPy's {name!r} on a tensor's values, which no export can follow; use PyTorch's")
+
+
+def _attention(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    """The exporter needs an axis for heads."""
+    attend = functional.scaled_dot_product_attention
+    if query.dim() >= 4:
+        return attend(query, key, value, *args, **kwargs)
+    return _attention(query[None], key[None], value[None], *args, **kwargs)[0]
+
+
+def _distances(x1: Any, x2: Any, p: float = 2.0, compute_mode: str = "") -> Any:
+    return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, dim=-1)
+
+
+_SUBSTITUTES: dict[object, Callable[..., Any]] = {
+    torch.Tensor.data.__get__: torch.Tensor.detach,
+    torch.Tensor.numpy: lambda tensor, force=False: NumpyResult(tensor),
+    torch.cdist: _distances,
+    functional.scaled_dot_product_attention: _attention,
+}
+
+
+class Substitutes(TorchFunctionMode):  # type: ignore[misc]
+    """For one run. The conditions in `answers` are answered without a look at their tensors."""
+
+    def __init__(self, answers: Mapping[Condition, bool]) -> None:
+        super().__init__()
+        self.conditions: dict[Condition, bool] = {}
+        self.last_condition: Condition | None = None
+        """None if a tensor has been computed or read since."""
+        self._answers = answers
+        self._visits: Counter[tuple[CodeType, int]] = Counter()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function == torch.Tensor.__bool__:
+            caller = sys._getframe(1)
+            place = caller.f_code, caller.f_lasti
+            self._visits[place] += 1
+            self.last_condition = condition = (*place, self._visits[place])
+            self.conditions[condition] = self._answers[condition] if condition in self._answers else bool(args[0])
+            return self.conditions[condition]
+        if getattr(function, "__name__", "") not in _USED_IN_MESSAGES:
+            self.last_condition = None
+        return _SUBSTITUTES.get(function, function)(*args, **(kwargs or {}))
+
+
+def assertions(succeeds: Callable[[Substitutes], bool]) -> dict[Condition, bool]:
+    """The conditions where the other answer raises an exception at once, as in `assert not x.isnan().any()`.
+
+    An export cannot branch on a tensor. But every run that gives a result has the same answer to these.
+    """
+    succeeds(usual := Substitutes({}))
+
+    def is_assertion(condition: Condition, answer: bool) -> bool:
+        contrary = Substitutes({condition: not answer})
+        return not succeeds(contrary) and contrary.last_condition == condition
+
+    return {condition: answer for condition, answer in usual.conditions.items() if is_assertion(condition, answer)}
