@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -39,6 +40,15 @@ class Methods(nn.Module):
 
     def branching(self, board):
         return board if board.sum() > 0 else -board
+
+    def branching_before_an_assertion(self, board):
+        if (board < 0).any():
+            assert len(board[board < 0]) > 0
+            return -board
+        return board
+
+    def in_numpy(self, board):
+        return board.numpy().std(1)
 
     def mixing(self, board):
         return board.softmax(0)
@@ -121,9 +131,15 @@ def test_the_module_and_the_process_are_left_as_they_were(capfd):
         (X, {"outputs": ["policy"]}, r"the method returns \['output_0', 'output_1'\]"),
         (X, {"outputs": "policy"}, "must be a list of distinct names"),
         (X, {"method": "branching"}, r"depend on a tensor's values at `return board if .*test_from_torch.py, line"),
+        (X, {"method": "branching_before_an_assertion"}, "depend on a tensor's values"),
+        (X, {"method": "in_numpy"}, "it uses NumPy's 'std'"),
         (X, {"method": "mixing"}, "mixes positions"),
         (X, {"method": "distribution"}, "is a Categorical, not a tensor"),
-        (X, {"method": "determinant"}, "unsupported operators: Det"),
+        (
+            X,
+            {"method": "determinant"},
+            r"(?s)unsupported operators: Det.*test_from_torch.py, line \d+: return torch.det",
+        ),
     ],
 )
 def test_refusals(example, options, message):
@@ -143,11 +159,42 @@ def test_a_layer_that_the_module_does_not_own_is_a_constant(caplog):
         module_weights(module, net.metadata)
 
 
+class Awkward(nn.Module):
+    """PyTorch's exporter takes none of these lines as it stands."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(2, 2, 2, batch_first=True), 1)
+
+    def forward(self, x):
+        if x.isnan().any() or not (x < 100).all():
+            raise ValueError(f"bad input of shape {x.shape}: {x}")
+        x = self.encoder(x.data.view(-1, 2, 2), nn.Transformer.generate_square_subsequent_mask(2))
+        x = nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+        x[x < 0] = 2 * x[x < 0]
+        return torch.cdist(x, x + 1).detach().cpu().numpy()
+
+
+def test_code_that_the_exporter_alone_refuses(caplog):
+    module, x = Awkward().eval(), X - 0.5
+    assert_same(clpool.from_torch(module, X).reference(x.numpy()), [torch.from_numpy(module(x))])
+    assert "export_differs_from_module" not in caplog.text
+
+
+def test_an_export_that_differs_from_the_module_is_reported(caplog):
+    module = nn.Linear(4, 4)
+    module.register_forward_hook(lambda _, __, y: y + 1 if torch.compiler.is_exporting() else y)
+    clpool.from_torch(module, X)
+    assert "export_differs_from_module" in caplog.text
+
+
 def test_what_is_not_a_finished_module():
     with pytest.raises(clpool.NetworkError, match=r"expected a torch\.nn\.Module, got OrderedDict"):
         clpool.from_torch(Methods().state_dict(), X)
     with pytest.raises(clpool.NetworkError, match="'weight' has no values yet"):
         clpool.from_torch(nn.LazyLinear(2), X)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(clpool.NetworkError, match="not take TorchScript"):
+        clpool.from_torch(nn.Sequential(torch.jit.script(nn.Linear(4, 4))), X)
 
 
 def test_clpool_does_not_import_torch():

@@ -2,13 +2,11 @@
 
 import logging
 import threading
-import traceback
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 import torch
 from onnx import GraphProto, ModelProto, NodeProto
@@ -18,6 +16,7 @@ from clpool.errors import NetworkError
 from clpool.formats.onnx import read_onnx
 from clpool.formats.torch.borrowing import attributes_read, borrowed, outside_parameters
 from clpool.formats.torch.call import Call, Tensors
+from clpool.formats.torch.origins import RecordOrigins, explain
 from clpool.formats.torch.probe import Probe, disagreements, probe
 from clpool.formats.torch.rewrites import rewrite
 from clpool.formats.torch.state import Record, named_tensors, unwrap
@@ -89,7 +88,8 @@ class _Exported(nn.Module):  # type: ignore[misc]
         self.substitutes = partial(Substitutes, answers)
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        results = self.call(dict(zip(self.call.examples, inputs, strict=True)), self.substitutes())
+        with RecordOrigins():
+            results = self.call(dict(zip(self.call.examples, inputs, strict=True)), self.substitutes())
         return tuple(layout.batch_first(results[name], self.found.rows) for name, layout in self.found.layouts.items())
 
 
@@ -107,7 +107,7 @@ def _export(wrapper: _Exported, inputs: Tensors) -> tuple[ModelProto, dict[str, 
             verbose=False,
         )
     except Exception as error:
-        raise NetworkError(_explain(error)) from error
+        raise NetworkError(explain(error)) from error
 
     def memory(tensor: torch.Tensor) -> tuple[object, ...]:
         return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
@@ -117,20 +117,6 @@ def _export(wrapper: _Exported, inputs: Tensors) -> tuple[ModelProto, dict[str, 
         names[memory(tensor)].append(name)
     lifted = {k: v for k, v in (program.state_dict | program.constants).items() if isinstance(v, torch.Tensor)}
     return exported.model_proto, {name: names[memory(x)] for name, x in lifted.items() if memory(x) in names}
-
-
-def _explain(error: BaseException) -> str:
-    """The exporter's errors run to pages. This keeps the first cause, and the line of the user's code."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    libraries = (Path(torch.__file__).parent, Path(__file__).parent)
-    frames = traceback.extract_tb(error.__traceback__)
-    start = next((at for at, frame in enumerate(frames) if (frame.filename, frame.name) == (__file__, "forward")), None)
-    own = [f for f in frames[start or len(frames) :] if not any(map(Path(f.filename).is_relative_to, libraries))]
-    place = f" at `{own[-1].line}` ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    if "DataDependent" in type(error).__name__:
-        return f"its control flow or shapes depend on a tensor's values{place}; use torch.where or masked_fill"
-    return f"PyTorch cannot export it{place}: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
 def _needed(graph: GraphProto, outputs: Collection[str]) -> set[str]:

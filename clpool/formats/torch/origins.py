@@ -1,0 +1,38 @@
+"""Leads from a refusal back to a line of the user's code."""
+
+import os
+import traceback
+from typing import Any
+
+import torch
+from torch.fx.traceback import preserve_node_meta, set_stack_trace
+from torch.overrides import TorchFunctionMode
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_LIBRARIES = (_PACKAGE, os.path.dirname(torch.__file__) + os.sep)
+
+
+class RecordOrigins(TorchFunctionMode):  # type: ignore[misc]
+    """Stores the user's line with each node. The exporter itself looks only in methods that are named `forward`."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with preserve_node_meta():
+            set_stack_trace(traceback.format_list(_users_frames(traceback.extract_stack())[-1:]))
+            return function(*args, **(kwargs or {}))
+
+
+def explain(error: BaseException) -> str:
+    """The exporter's errors run to pages. This keeps the first cause, and the line of the user's code."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    own = _users_frames(traceback.extract_tb(error.__traceback__))
+    place = f" at `{own[-1].line}` ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    if "DataDependent" in type(error).__name__:
+        return f"its control flow or shapes depend on a tensor's values{place}; use torch.where or masked_fill"
+    return f"PyTorch cannot export it{place}: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def _users_frames(frames: traceback.StackSummary) -> list[traceback.FrameSummary]:
+    """Those below the `forward` of this package's wrapper, and outside PyTorch."""
+    starts = (at for at, frame in enumerate(frames) if frame.name == "forward" and frame.filename.startswith(_PACKAGE))
+    return [frame for frame in frames[next(starts, len(frames)) :] if not frame.filename.startswith(_LIBRARIES)]
