@@ -78,7 +78,7 @@ class Rainbow(nn.Module):
         x = F.leaky_relu(self.body(x))
         value, advantage = self.value(x).view(-1, 1, 5), self.advantage(x).view(-1, 3, 5)
         q = (F.softmax(value + advantage - advantage.mean(1, keepdim=True), dim=2) * self.support).sum(2)
-        return q.masked_fill(~legal, float("-inf"))
+        return q.masked_fill(~legal, torch.finfo(q.dtype).min)
 
 
 class RecurrentPolicy(nn.Module):

@@ -1,9 +1,12 @@
 """from_torch's names, its care for the module, and its errors."""
 
+import functools
+import re
 import subprocess
 import sys
 import threading
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -195,6 +198,13 @@ def test_what_is_not_a_finished_module():
         clpool.from_torch(nn.LazyLinear(2), X)
     with warnings.catch_warnings(action="ignore"), pytest.raises(clpool.NetworkError, match="not take TorchScript"):
         clpool.from_torch(nn.Sequential(torch.jit.script(nn.Linear(4, 4))), X)
+
+
+def test_the_manuals_example_runs(monkeypatch, capsys):
+    page = (Path(__file__).resolve().parents[2] / "docs" / "pytorch.md").read_text()
+    monkeypatch.setattr(clpool, "open_pool", functools.partial(clpool.open_pool, devices="numpy"))
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {"__name__": "example"})
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["2", "3", "4"]
 
 
 def test_clpool_does_not_import_torch():

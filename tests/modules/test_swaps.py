@@ -92,6 +92,14 @@ def test_wrappers_and_storage_formats(pool, name, module, form):
     check(pool, name, module)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs PyTorch with a GPU")
+def test_a_module_on_a_gpu(pool, name):
+    wrapped = nn.DataParallel(Model().cuda())
+    pool.add(name, clpool.from_torch(wrapped, BOARDS))
+    pool.swap(trained(wrapped, 1), name)
+    check(pool, name, wrapped.module.cpu())
+
+
 def untie(module):
     module.second.weight = nn.Parameter(module.first.weight + 1)
 
