@@ -50,7 +50,7 @@ def analyse(
     token_file: options.TokenFile = None,
     board: options.Board = None,
     devices: options.Devices = None,
-    precision: options.Precision = None,
+    precision: Annotated[options.PrecisionName | None, typer.Option(help="The default here is fp32.")] = None,
     kernels: options.Kernels = None,
     max_batch: options.MaxBatch = None,
     config: options.Config = None,
@@ -75,6 +75,8 @@ def analyse(
         module, games = _read(source, path, network, rules, komi)
         advance = stack.enter_context(_progress(source))
         if not connect:
+            if precision is None and config is None:  # reading and encoding take the time, so fp16 gains little
+                precision = options.PrecisionName.fp32
             settings = options.pool_options(devices, precision, kernels, max_batch, config)
             pool = stack.enter_context(BlockingPool(loaded, **settings))
             (name,) = pool.networks
@@ -164,7 +166,7 @@ def _progress(source: BufferedReader) -> Iterator[Callable[[Analysis], None]]:
             nonlocal positions, reported
             positions += len(analysis.evaluations)
             done = source.tell() if size else 0
-            text = f"Analysed {analysis.number + 1:,} games, {positions:,} positions"
+            text = f"Analysed {positions:,} positions, up to game {analysis.number:,}"
             bar.update(task, description=text, completed=done)
             if bar.disable and time.monotonic() > reported + _REPORT_SECONDS:
                 print(f"{text}, {done / size:.0%} of the file" if size else text, file=sys.stderr, flush=True)

@@ -1,0 +1,58 @@
+"""The programs in docs/games.md and docs/engines.md run as written, on small networks under the names that they use."""
+
+import os
+import re
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import onnx
+import pytest
+
+pytest.importorskip("chess", reason="needs python-chess")
+
+import clpool
+from tests.engines.scripts import ENGINES
+from tests.formats.katago_file import KataGoFile
+from tests.formats.lc0_file import Lc0File
+
+DOCS = Path(__file__).resolve().parents[2] / "docs"
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "maia-1500.pb.gz").write_bytes(Lc0File().data)
+    (tmp_path / "g170-b6c96-s175395328-d26788732.bin.gz").write_bytes(KataGoFile().data)
+    monkeypatch.chdir(tmp_path)
+    for name in ("BlockingPool", "open_pool"):  # so that no kernels are built
+        monkeypatch.setattr(clpool, name, partial(getattr(clpool, name), devices="numpy"))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a POSIX shell")
+def test_analysing_games(capsys):
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    commands = blocks("games.md", "sh")[1].strip() + " --device numpy"
+    table = subprocess.check_output(["sh", "-ec", commands], env=environment, text=True)
+    assert "   7  Black                              100.0%    0.0%  (no legal move)\nLargest swings" in table
+    for program in blocks("games.md", "python"):
+        exec(program, {})
+    expected = r"[a-h1-8]{4} \d+%\nBlack wins \d+% and loses \d+%\n\w+ \d+% [-+][\d.]+\nThe .* \d of 7 moves\n"
+    assert re.fullmatch(expected, capsys.readouterr().out)
+
+
+def test_the_search(capsys, monkeypatch):
+    model = """<ir_version: 8, opset_import: ["": 13]>
+        net (float[N, 3, 6, 7] board) => (float[N, 7] policy, float[N, 1] value) {
+            policy = ReduceMean <axes = [1, 2], keepdims = 0> (board)
+            value = ReduceMean <axes = [1]> (policy)
+        }"""
+    Path("connect4-run").mkdir()
+    onnx.save(onnx.parser.parse_model(model), "connect4-run/trained.onnx")
+    monkeypatch.syspath_prepend(ENGINES)
+    exec(blocks("engines.md", "python")[0], {})
+    assert int(capsys.readouterr().out) in range(7)
