@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -133,6 +134,28 @@ def test_a_ladder_works_until_it_meets_a_stone():
 def test_stones_inside_a_pass_alive_group_count_for_it():
     position = diagram(". X O . X .\nX X X X X .\n. . . . . .\n. . . . . O", rules=go.Rules(suicide=False))
     assert ("C3" in marked(position, 18), marked(position, 19)) == (True, ["F1"])
+
+
+def test_what_a_network_declares_changes_its_areas_and_its_lead():
+    def declaring(key, value):
+        assert key in NET.metadata
+        return SimpleNamespace(inputs=NET.inputs, outputs=NET.outputs, description="", metadata={key: value})
+
+    def own_area(network, position):
+        return set(names(go.encode(network, position)["spatial"][18], position.size[0]))
+
+    # Only by suicide could White clear the corner and go on to fill Black's second eye.
+    position = diagram("O . X . X .\n. X X X X .\nX X . . . .\n. . . . . O", rules=go.Rules(suicide=False))
+    assumes_suicide = declaring("prefer_pass_alive_under_suicide_rules", True)
+    assert own_area(NET, position) - own_area(assumes_suicide, position) >= {"A4"}
+
+    ko = played(diagram(KO, "white", rules=go.Rules(scoring="territory", encore=True)), "pass " * 4)
+    excludes_atari = declaring("prefer_exclude_territory_adjacent_to_atari", True)
+    assert "C3" in own_area(NET, ko) - own_area(excludes_atari, ko)
+
+    result = NET.reference(go.encode(NET, position))
+    lead = go.decode(NET, position, result).lead
+    assert go.decode(declaring("lead_multiplier", 40.0), position, result).lead == pytest.approx(2 * lead)
 
 
 def test_komi_handicap_and_the_button():
