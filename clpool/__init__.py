@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING
 from clpool.errors import DeadlineExceeded, DeviceError, Error, NetworkError, PoolClosed, PoolFull, RequestError
 
 if TYPE_CHECKING:
+    from clpool.api.result import Result
+    from clpool.api.ticket import Ticket
+    from clpool.client.client import BlockingClient, connect
     from clpool.device.discovery import DeviceInfo, devices
     from clpool.formats import load
     from clpool.formats.torch import from_torch
@@ -13,11 +16,8 @@ if TYPE_CHECKING:
     from clpool.network.graph import TensorSpec
     from clpool.network.network import Network
     from clpool.pool.blocking import BlockingPool
-    from clpool.pool.model import Result
     from clpool.pool.opening import open_pool
     from clpool.pool.pool import Pool
-    from clpool.pool.request import Ticket
-    from clpool.serve.client import BlockingClient, connect
 
 __all__ = [
     "BlockingClient",
@@ -45,16 +45,16 @@ __all__ = [
 
 # Imported on first use: every device process runs this file, and should start without trio or the readers.
 _HOMES = {
-    "BlockingClient": "serve.client",
+    "BlockingClient": "client.client",
     "BlockingPool": "pool.blocking",
     "Builder": "network.builder",
     "DeviceInfo": "device.discovery",
     "Network": "network.network",
     "Pool": "pool.pool",
-    "Result": "pool.model",
+    "Result": "api.result",
     "TensorSpec": "network.graph",
-    "Ticket": "pool.request",
-    "connect": "serve.client",
+    "Ticket": "api.ticket",
+    "connect": "client.client",
     "devices": "device.discovery",
     "from_torch": "formats.torch",
     "load": "formats",

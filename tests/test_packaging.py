@@ -13,7 +13,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 LAYERS = ["errors", "log", "network", "formats", "compiler", "ipc", "device"]
-LAYERS += ["api", "pool", "protocol", "client", "serve", "games", "bench", "cli"]
+LAYERS += ["api", "pool", "protocol", "transport", "client", "serve", "games", "bench", "cli"]
 SOURCES = sorted((ROOT / "clpool").rglob("*.py"))
 
 
@@ -50,11 +50,11 @@ def test_a_package_imports_only_from_those_above_it():
     ("module", "allowed"),
     [
         ("pyopencl", {"device"}),
-        ("trio", {"pool", "serve", "cli"}),
+        ("trio", {"api", "pool", "transport", "client", "serve", "bench", "cli"}),
         ("onnx", {"formats"}),
         ("typer", {"cli"}),
         ("rich", {"cli"}),
-        ("clpool.formats", {"__init__", "formats", "pool", "serve", "games", "cli"}),
+        ("clpool.formats", {"__init__", "formats", "api", "pool", "protocol", "serve", "games", "cli"}),
     ],
 )
 def test_a_dependency_stays_in_its_packages(module, allowed):

@@ -11,6 +11,7 @@ import numpy as np
 import trio
 import typer
 
+from clpool.bench.traffic import narrowed
 from clpool.cli import options
 from clpool.cli.output import OnDevice, duration, progress, show, show_json, table
 from clpool.cli.plot import check_plot, draw
@@ -24,7 +25,6 @@ from clpool.network.network import Network
 from clpool.pool.opening import open_pool
 from clpool.pool.pool import Pool
 from clpool.pool.settings import Options
-from clpool.serve.traffic import narrowed
 
 _CHECKED_ROWS = 16
 _DISTINCT_ROWS = 256  # a format's sampler plays out each position, which takes a while

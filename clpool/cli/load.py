@@ -11,19 +11,19 @@ import trio
 import typer
 
 from clpool import formats
+from clpool.bench import traffic
+from clpool.bench.load import Clients, Plan, Report, knee, load_pool, sweep
 from clpool.cli import options
 from clpool.cli.output import duration, progress, show, show_json, table
 from clpool.cli.plot import check_plot, draw
+from clpool.client.client import Client, connect
+from clpool.client.dialing import ClientOptions
 from clpool.errors import RequestError
 from clpool.network.accuracy import Precision
 from clpool.network.network import Network
 from clpool.pool.opening import open_pool
 from clpool.pool.pool import Pool
-from clpool.serve import traffic
-from clpool.serve.addresses import SCHEMES, read_token
-from clpool.serve.client import Client, connect
-from clpool.serve.dialing import ClientOptions
-from clpool.serve.load import Clients, Plan, Report, knee, load_pool, sweep
+from clpool.transport.addresses import SCHEMES, read_token
 
 _MOST_CONCURRENCY = 1 << 16
 _SWEEP_CONCURRENCY = 4096

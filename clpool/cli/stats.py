@@ -8,12 +8,12 @@ import typer
 from rich.console import Group, RenderableType
 from rich.live import Live
 
+from clpool.api.statistics import ServerStatistics
 from clpool.cli import options
 from clpool.cli.output import console, duration, fields, plain, show, show_json, table
+from clpool.client.dialing import ask_statistics, route_to
 from clpool.errors import PoolClosed
-from clpool.serve.addresses import read_token
-from clpool.serve.calls import ServerStatistics
-from clpool.serve.dialing import ask_statistics, route_to
+from clpool.transport.addresses import read_token
 
 
 def stats(

@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from clpool.api.options import Key, bad_keys
+from clpool.api.result import Result, cancellation
+from clpool.api.statistics import CacheStatistics
 from clpool.errors import Error
 from clpool.pool.dispatcher import Dispatcher
-from clpool.pool.model import Result
-from clpool.pool.options import Key, bad_keys
-from clpool.pool.request import Request, cancellation
-from clpool.pool.statistics import CacheStatistics
-from clpool.pool.turning import Turning
+from clpool.pool.request import Request
+from clpool.pool.symmetry import SymmetryTransform
 
 _ENTRY_BYTES = 320  # what Python spends on an entry, beyond its results and the position's name
 _MAX_RIDERS = 1024  # riders take no room in the pool, so their number needs a bound of its own
@@ -34,8 +34,10 @@ class _Errand:
     """For each request that waits, its rows, and the errand's rows that answer them."""
 
 
-def position_keys(request: Request, own: Key | Sequence[Key] | None, turning: Turning | None) -> list[Hashable]:
-    """For each row: the version, the outputs wanted, and the caller's key and the transform, or the exact input."""
+def position_keys(
+    request: Request, own: Key | Sequence[Key] | None, transform: SymmetryTransform | None
+) -> list[Hashable]:
+    """For each row: the version, the outputs wanted, and the caller's key and transform, or the exact input."""
     serial, rows = request.lane.serial, request.rows
     if own is None:
         keys: list[Hashable] = []
@@ -46,13 +48,13 @@ def position_keys(request: Request, own: Key | Sequence[Key] | None, turning: Tu
                 digest.update(data[row * size : (row + 1) * size])
             keys.append((serial, request.header, digest.digest()))
         return keys
-    copies = turning.copies if turning else 1
+    copies = transform.copies if transform else 1
     listed = own.tolist() if isinstance(own, np.ndarray | np.generic) else own
     names = list(listed) if isinstance(listed, list | tuple | range) else [listed]
     if len(names) * copies != rows or not all(isinstance(name, bytes | str | int | np.integer) for name in names):
         raise bad_keys(rows // copies)
     wanted = request.header[len(request.data) :]
-    choices = turning.choices.tolist() if turning else [None] * rows
+    choices = transform.choices.tolist() if transform else [None] * rows
     return [(serial, wanted, names[row // copies], choice) for row, choice in enumerate(choices)]
 
 

@@ -5,21 +5,18 @@ import time
 import numpy as np
 import trio
 
+from clpool.api.bridge import FORKED
+from clpool.api.options import RequestOptions, bad_callback, read_options, seeded
+from clpool.api.result import unwrap
 from clpool.errors import PoolClosed, PoolFull
 from clpool.ipc import system
 from clpool.network.arrays import Inputs
 from clpool.pool.cache import Cache, position_keys
 from clpool.pool.dispatcher import Dispatcher
-from clpool.pool.options import RequestOptions, bad_callback, read_options, seeded
 from clpool.pool.registry import Registry
-from clpool.pool.request import Request, unwrap
+from clpool.pool.request import Request
 from clpool.pool.settings import Settings
-from clpool.pool.turning import Turning
-
-FORKED = (
-    "this pool belongs to the process that opened it, and cannot be used after a fork. To share one between processes,"
-    " run `clpool serve` and use the socket client: clpool.BlockingClient or clpool.connect"
-)
+from clpool.pool.symmetry import SymmetryTransform
 
 
 class Core:
@@ -57,12 +54,12 @@ class Core:
             model = self.registry.find(None)
             wanted, priority, timeout = model.all_outputs, 0, None
         arrays, (rows, single, codes) = model.check(inputs)
-        turning = None
+        transform = None
         if options and (symmetry := options.get("symmetry")) is not None:
             rng = self._rng if (seed := options.get("seed")) is None else seeded(seed)
-            turning = Turning(model.network, symmetry, rows, single, rng)
+            transform = SymmetryTransform(model.network, symmetry, rows, single, rng)
             if rows:
-                arrays, rows, single = turning.turn(arrays), rows * turning.copies, False
+                arrays, rows, single = transform.turn(arrays), rows * transform.copies, False
         request = Request(model, arrays, rows, single, codes + wanted, priority, dispatcher.clock())
         request.leaving = leaving
         if not rows:
@@ -70,12 +67,12 @@ class Core:
             request.results = model.allocate(wanted, 0)
             dispatcher.succeed(request)
             return request
-        if turning is not None:
-            request.finish = turning.turn_back
+        if transform is not None:
+            request.finish = transform.invert
 
         cache = self.cache if self.cache and options.get("cache", True) else None
         if cache is not None:
-            keys = position_keys(request, options.get("key"), turning)
+            keys = position_keys(request, options.get("key"), transform)
             rows = len(misses := cache.misses(request, keys))
         if not wait and not dispatcher.scheduler.has_room(rows, request.row_bytes):
             raise self._full(rows)

@@ -7,15 +7,17 @@ from typing import cast
 
 import trio
 
+from clpool.api.callbacks import Callback, Callbacks
+from clpool.api.result import Result
+from clpool.api.ticket import Ticket
 from clpool.errors import DeadlineExceeded, DeviceError, Error, PoolClosed
-from clpool.pool.background import Callback, Callbacks
-from clpool.pool.link import Flight
-from clpool.pool.model import Model, Result
+from clpool.pool.history import History
+from clpool.pool.link import InFlightBatch
+from clpool.pool.model import Model
 from clpool.pool.nonfinite import Inquest, bad_rows
-from clpool.pool.request import Request, Ticket
+from clpool.pool.request import Request
 from clpool.pool.scheduler import Scheduler
 from clpool.pool.settings import Settings
-from clpool.pool.statistics import History
 from clpool.pool.supervisor import Supervisor
 
 UNANSWERED = "the pool closed before answering"
@@ -96,7 +98,7 @@ class Dispatcher:
         if (on_end := request.on_end) is not None:
             request.on_end = None
             on_end(request)
-        self.let_go(request.lane)
+        self.release(request.lane)
         if not self.requests and self._quiet:
             self._check_quiet()
 
@@ -105,7 +107,7 @@ class Dispatcher:
         if notify is not None:
             notify()
 
-    def let_go(self, model: Model) -> None:
+    def release(self, model: Model) -> None:
         model.users -= 1
         if model.replaced and not model.users:
             self.unload(model)
@@ -115,7 +117,7 @@ class Dispatcher:
             self.models.remove(model)
             model.packed.close()
             for device in self.devices:
-                device.nudge()
+                device.notify()
 
     def refuse_more(self) -> None:
         self.closing, self.refusal = True, PoolClosed("the pool is closed")
@@ -192,7 +194,7 @@ class Dispatcher:
             lone = batch.expected < device.spin and batch.rows == scheduler.rows and len(batch.pieces) == 1
             self.polled = device if lone else None
             started = time.perf_counter()
-            device.link.send(batch, device.residences[cast(Model, batch.lane)], device.spin if lone else 0, now)
+            device.link.send(batch, device.instances[cast(Model, batch.lane)], device.spin if lone else 0, now)
             self.history.host_seconds += time.perf_counter() - started
 
     @trio.lowlevel.enable_ki_protection
@@ -204,8 +206,8 @@ class Dispatcher:
             for request in self.scheduler.expired(now):
                 self.end(request, DeadlineExceeded(f"no result after {now - request.arrived:.3g} s"))
 
-    def landed(self, device: Supervisor, flight: Flight, seconds: float, finite: bool) -> None:
-        batch, residence, input_slot, slot, sent = flight
+    def on_batch_done(self, device: Supervisor, flight: InFlightBatch, seconds: float, finite: bool) -> None:
+        batch, instance, input_slot, slot, sent = flight
         scheduler, history, now = self.scheduler, self.history, self.clock()
         started = time.perf_counter()
         scheduler.finish(batch, seconds, now)
@@ -214,22 +216,22 @@ class Dispatcher:
             _, _, first, rows, request = piece
             if request.ended:
                 pass
-            elif residence.distrusted:
+            elif instance.unhealthy:
                 request.keep_data()
                 scheduler.requeue(piece)
             else:
                 if request.crashes and first <= request.lost_row < first + rows:
                     request.crashes, request.suspect = 0, False
-                residence.collect(slot, at, request, first, rows)
+                instance.collect(slot, at, request, first, rows)
                 if not finite and (bad := bad_rows(request, first, rows)):
                     request.keep_data()
-                    self._inquest.open(device, residence, piece, bad)
+                    self._inquest.open(device, instance, piece, bad)
                 else:
                     answered += rows
                     self.answer(request, rows, now)
             at += rows
-        residence.release(input_slot, slot)
-        residence.rows_served += answered
+        instance.release(input_slot, slot)
+        instance.rows_served += answered
         history.host_seconds += time.perf_counter() - started
         if batch.pieces:
             history.add_batch(now, batch, answered, sent - batch.pieces[0][4].arrived, seconds)
@@ -249,10 +251,10 @@ class Dispatcher:
             self.history.add_request((self.clock() if now is None else now) - request.arrived)
         self.end(request)
 
-    def lost(self, device: Supervisor, flights: list[Flight]) -> None:
+    def lost(self, device: Supervisor, in_flight: list[InFlightBatch]) -> None:
         now, alone = self.clock(), device.reserved
-        pieces = [piece for flight in flights for piece in flight.batch.pieces if not piece[4].ended]
-        for flight in flights:
+        pieces = [piece for flight in in_flight for piece in flight.batch.pieces if not piece[4].ended]
+        for flight in in_flight:
             self.scheduler.finish(flight.batch, None, now)
         for piece in pieces:
             self.scheduler.requeue(piece)

@@ -14,16 +14,16 @@ import trio
 
 from clpool.device.messages import DONE, RUN, Connect, Mismatch, Upgraded
 from clpool.ipc.child import Child
-from clpool.pool.residence import Residence
+from clpool.pool.instance import ModelInstance
 from clpool.pool.scheduler import Batch
 
 _PATIENCE = 10  # times what the batches in flight should take, on top of batch_timeout
 _MESSAGE_SECONDS = 5  # messages are short and written whole, so this only guards against the unforeseen
 
 
-class Flight(NamedTuple):
+class InFlightBatch(NamedTuple):
     batch: Batch
-    residence: Residence
+    instance: ModelInstance
     input_slot: int
     output_slot: int
     sent: float
@@ -34,15 +34,15 @@ class Worker:
     """One queue of a device. Its counts outlive the device's processes."""
 
     connection: socket.socket | None = None
-    flights: deque[Flight] = field(default_factory=deque)
+    in_flight: deque[InFlightBatch] = field(default_factory=deque)
     batches: int = 0
     rows: int = 0
 
 
 class Owner(Protocol):
-    def landed(self, flight: Flight, seconds: float, finite: bool) -> None: ...
+    def on_batch_done(self, flight: InFlightBatch, seconds: float, finite: bool) -> None: ...
     def mismatched(self, mismatch: Mismatch) -> None: ...
-    def lost(self, flights: list[Flight]) -> None: ...
+    def lost(self, in_flight: list[InFlightBatch]) -> None: ...
 
 
 class Link:
@@ -101,15 +101,15 @@ class Link:
             await self.ask(Connect(), start_timeout, "starting", theirs)
         self._nursery.start_soon(self._watch, batch_timeout)
 
-    def send(self, batch: Batch, residence: Residence, spin: float, now: float) -> None:
+    def send(self, batch: Batch, instance: ModelInstance, spin: float, now: float) -> None:
         worker = self._workers[0]
-        if worker.flights:
-            worker = min(self._workers, key=lambda worker: len(worker.flights))
-        input_slot, output_slot = residence.stage(batch)
+        if worker.in_flight:
+            worker = min(self._workers, key=lambda worker: len(worker.in_flight))
+        input_slot, output_slot = instance.stage(batch)
         assert worker.connection is not None
         with contextlib.suppress(ConnectionError):  # the worker's task is about to find the process dead
-            worker.connection.send(RUN.pack(residence.key, input_slot, output_slot, batch.rows, spin))
-        worker.flights.append(Flight(batch, residence, input_slot, output_slot, now))
+            worker.connection.send(RUN.pack(instance.key, input_slot, output_slot, batch.rows, spin))
+        worker.in_flight.append(InFlightBatch(batch, instance, input_slot, output_slot, now))
         if self._idle is not None:
             self._idle.set()
 
@@ -122,7 +122,7 @@ class Link:
     def spin(self, seconds: float) -> None:
         """Poll for the answer to a lone batch, without returning to the event loop."""
         worker, until = self._workers[0], time.perf_counter() + seconds
-        while worker.flights and not self._drain(worker) and time.perf_counter() < until:
+        while worker.in_flight and not self._drain(worker) and time.perf_counter() < until:
             os.sched_yield()  # the queue's thread may be waiting for this very core
 
     def _drain(self, worker: Worker) -> bool:
@@ -139,10 +139,10 @@ class Link:
             self.fail(None)
         for seconds, finite in DONE.iter_unpack(notices):
             if not self.failed:
-                flight = worker.flights.popleft()
+                flight = worker.in_flight.popleft()
                 worker.batches += 1
                 worker.rows += flight.batch.rows
-                self._owner.landed(flight, seconds, finite)
+                self._owner.on_batch_done(flight, seconds, finite)
         return True
 
     @trio.lowlevel.enable_ki_protection
@@ -150,7 +150,7 @@ class Link:
         """Finds a hung queue. It looks a few times in each timeout, and not at all while the device is idle."""
         suspects: dict[Batch, float] = {}
         while True:
-            if not any(worker.flights for worker in self._workers):
+            if not any(worker.in_flight for worker in self._workers):
                 suspects, self._idle = {}, trio.Event()
                 await self._idle.wait()
                 self._idle = None
@@ -158,9 +158,9 @@ class Link:
             for worker in self._workers:
                 self._drain(worker)  # it may be this thread that was held up
             now = self._clock()
-            flights = [flight for worker in self._workers for flight in worker.flights]
-            allowed = timeout + _PATIENCE * sum(flight.batch.expected for flight in flights)
-            suspects = {flight.batch: suspects.get(flight.batch, now) for flight in flights}
+            in_flight = [flight for worker in self._workers for flight in worker.in_flight]
+            allowed = timeout + _PATIENCE * sum(flight.batch.expected for flight in in_flight)
+            suspects = {flight.batch: suspects.get(flight.batch, now) for flight in in_flight}
             if now - min(suspects.values(), default=now) > allowed:
                 self.fail(f"it hung for {allowed:.3g} s in a batch")
 
@@ -171,10 +171,10 @@ class Link:
         self.failed, self.fault = True, fault
         self.child.kill()
         self._nursery.cancel_scope.cancel()
-        flights = [flight for worker in self._workers for flight in worker.flights]
+        in_flight = [flight for worker in self._workers for flight in worker.in_flight]
         for worker in self._workers:
-            worker.flights.clear()
-        self._owner.lost(flights)
+            worker.in_flight.clear()
+        self._owner.lost(in_flight)
 
     def close(self) -> None:
         """After the nursery has ended."""

@@ -6,36 +6,20 @@ from typing import BinaryIO
 
 import numpy as np
 
+from clpool.api.result import Result
+from clpool.api.signature import Signature
 from clpool.errors import Error
-from clpool.network.graph import Array
 from clpool.network.network import Network
-from clpool.pool.scheduler import Lane
-from clpool.pool.signature import Signature
+from clpool.pool.scheduler import ModelQueue
 
 _serials = itertools.count()
 
 
-class Result(dict[str, Array]):
-    """Output arrays by name, which belong to the caller. `version` is that of the network which computed them."""
-
-    __slots__ = ("version",)
-    version: int
-
-
-def joined(results: list[Result]) -> Result:
-    """The results of a request's pieces, as one."""
-    if len(results) == 1:
-        return results[0]
-    whole = Result({name: np.concatenate([result[name] for result in results]) for name in results[0]})
-    whole.version = results[0].version
-    return whole
-
-
-class Model(Lane, Signature):
+class Model(ModelQueue, Signature):
     """Its `version` is 0 until it has been loaded and checked, and begins to serve."""
 
     def __init__(self, name: str, network: Network, packed: BinaryIO) -> None:
-        Lane.__init__(self)
+        ModelQueue.__init__(self)
         Signature.__init__(self, network.inputs, network.outputs)
         self.name = name
         self.network = network

@@ -9,8 +9,8 @@ from clpool.errors import DeviceError, RequestError
 from clpool.log import log
 from clpool.network.arrays import all_finite
 from clpool.network.graph import Array
+from clpool.pool.instance import ModelInstance
 from clpool.pool.request import Request
-from clpool.pool.residence import Residence
 from clpool.pool.scheduler import Piece
 from clpool.pool.supervisor import Supervisor
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _MAX_REFERENCE_ROWS = 4
 _FREE_GLITCHES = 3
-_ROWS_PER_GLITCH = 100_000  # a device that errs more often than this, after the free ones, is distrusted
+_ROWS_PER_GLITCH = 100_000  # a device that errs more often than this, after the free ones, is unhealthy
 _MAX_RETRIES = 3
 
 
@@ -46,17 +46,17 @@ class Inquest:
         self._one_at_a_time = trio.Lock()
         self._thread = trio.CapacityLimiter(1)
 
-    def open(self, device: Supervisor, residence: Residence, piece: Piece, bad: list[int]) -> None:
-        self._nursery.start_soon(self._hold, device, residence, piece, bad)
+    def open(self, device: Supervisor, instance: ModelInstance, piece: Piece, bad: list[int]) -> None:
+        self._nursery.start_soon(self._hold, device, instance, piece, bad)
 
     @trio.lowlevel.enable_ki_protection
-    async def _hold(self, device: Supervisor, residence: Residence, piece: Piece, bad: list[int]) -> None:
+    async def _hold(self, device: Supervisor, instance: ModelInstance, piece: Piece, bad: list[int]) -> None:
         dispatcher, request = self._dispatcher, piece[4]
         async with self._one_at_a_time:
-            if not request.ended and not residence.distrusted:
-                if await self._settle(device, residence, piece, bad):
+            if not request.ended and not instance.unhealthy:
+                if await self._settle(device, instance, piece, bad):
                     return
-                device.distrust(residence, "it gave NaN or infinite values where the reference does not")
+                device.mark_unhealthy(instance, "it gave NaN or infinite values where the reference does not")
                 request.retries += 1
         if request.retries > _MAX_RETRIES:
             dispatcher.end(request, DeviceError("the devices keep giving NaN or infinite values for the request"))
@@ -65,11 +65,11 @@ class Inquest:
             dispatcher.scheduler.requeue(piece)
             dispatcher.wake()
 
-    async def _settle(self, device: Supervisor, residence: Residence, piece: Piece, bad: list[int]) -> bool:
+    async def _settle(self, device: Supervisor, instance: ModelInstance, piece: Piece, bad: list[int]) -> bool:
         """Whether the reference has answered the piece or failed its request."""
         dispatcher = self._dispatcher
         _, _, _, rows, request = piece
-        network, asked = residence.model.network, bad[:_MAX_REFERENCE_ROWS]
+        network, asked = instance.model.network, bad[:_MAX_REFERENCE_ROWS]
         inputs = {name: array[asked] for name, array in zip(network.inputs, request.inputs(), strict=True)}
         expected = await trio.to_thread.run_sync(
             network.reference, inputs, abandon_on_cancel=True, limiter=self._thread
@@ -83,8 +83,8 @@ class Inquest:
                     why = f"output {name!r}: the network gives NaN or infinite values for position {row}"
                     dispatcher.end(request, RequestError(why))
                     return True
-        residence.glitches += 1
-        if asked != bad or residence.glitches > _FREE_GLITCHES + residence.rows_served // _ROWS_PER_GLITCH:
+        instance.glitches += 1
+        if asked != bad or instance.glitches > _FREE_GLITCHES + instance.rows_served // _ROWS_PER_GLITCH:
             return False
         log().warning("non_finite_result", device=str(device.info), network=request.lane.name, rows=len(bad))
         for name, array in results.items():

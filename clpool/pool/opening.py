@@ -9,6 +9,8 @@ from typing import Unpack
 
 import trio
 
+from clpool.api.callbacks import open_background
+from clpool.api.sources import Source
 from clpool.device.backend import open_backend
 from clpool.device.discovery import ENUMERATOR, NUMPY, DeviceInfo, enumerate_devices, select
 from clpool.device.drivers import start_driver_process
@@ -17,10 +19,8 @@ from clpool.errors import RequestError
 from clpool.formats import load
 from clpool.ipc.child import Child
 from clpool.log import log
-from clpool.pool.background import open_background
 from clpool.pool.core import Core
 from clpool.pool.pool import Pool
-from clpool.pool.registry import Source
 from clpool.pool.settings import Options, Settings, read_settings
 from clpool.pool.supervisor import Supervisor
 

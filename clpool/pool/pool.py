@@ -6,17 +6,19 @@ from typing import Unpack
 
 import trio
 
+from clpool.api.callbacks import Callback
+from clpool.api.options import RequestOptions
+from clpool.api.result import Result, cancellation, unwrap
+from clpool.api.sources import Source, Weights
+from clpool.api.statistics import CacheStatistics, Statistics
+from clpool.api.ticket import Ticket
 from clpool.errors import PoolClosed, RequestError
 from clpool.network.arrays import Inputs
 from clpool.network.network import Network
-from clpool.pool.background import Callback
 from clpool.pool.core import Core
 from clpool.pool.dispatcher import UNANSWERED
-from clpool.pool.model import Result
-from clpool.pool.options import RequestOptions
-from clpool.pool.registry import Source, Weights
-from clpool.pool.request import Request, Ticket, cancellation, unwrap
-from clpool.pool.statistics import CacheStatistics, Statistics, worker_statistics
+from clpool.pool.history import worker_statistics
+from clpool.pool.request import Request
 
 
 class Pool:
@@ -178,7 +180,7 @@ class Pool:
         try:
             yield model.version
         finally:
-            self._dispatcher.let_go(model)
+            self._dispatcher.release(model)
 
     async def clear_cache(self) -> None:
         self._check_open()

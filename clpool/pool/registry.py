@@ -5,20 +5,17 @@ from collections import Counter
 from collections.abc import Mapping
 
 import trio
-from numpy.typing import ArrayLike
 
+from clpool.api.options import bad_name, unknown_network
+from clpool.api.sources import Source, Weights
 from clpool.errors import DeviceError, NetworkError, PoolClosed, RequestError
 from clpool.formats import load_successor
-from clpool.formats.torch import Module, is_module, module_weights
+from clpool.formats.torch import is_module, module_weights
 from clpool.ipc.child import pack
 from clpool.log import log
 from clpool.network.network import Network
 from clpool.pool.dispatcher import Dispatcher
 from clpool.pool.model import Model
-from clpool.pool.options import bad_name, unknown_network
-
-Source = Network | str | os.PathLike[str]
-Weights = Mapping[str, ArrayLike] | Module
 
 
 class Registry:
@@ -63,7 +60,7 @@ class Registry:
                 models.append(await trio.to_thread.run_sync(self._prepare, name, source))
                 dispatcher.models.append(models[-1])
             for device in dispatcher.devices:
-                device.nudge()
+                device.notify()
             while not self._settled(models, opening, any_device):
                 await dispatcher.changed.wait()
         except BaseException:
@@ -106,7 +103,7 @@ class Registry:
             raise next(iter(refusals.values())) if refusals else dispatcher.no_device()
         if opening and not any_device and (failed := next((d for d in dispatcher.devices if d not in left), None)):
             raise DeviceError(f"device {failed.info} was asked for, but {failed.last_fault}")
-        missing = [device for device in left if any(model not in device.residences for model in models)]
+        missing = [device for device in left if any(model not in device.instances for model in models)]
         if len(missing) == len(left) or any(opening or device.state == "ready" for device in missing):
             return False
         for device in dispatcher.devices:

@@ -1,13 +1,13 @@
 """A request inside the pool, and what callers hold of it."""
 
 from collections.abc import Callable
-from typing import Any
 
 import trio
 
-from clpool.errors import Error, RequestError
+from clpool.api.result import Result
+from clpool.errors import Error
 from clpool.network.graph import Array
-from clpool.pool.model import Model, Result
+from clpool.pool.model import Model
 from clpool.pool.scheduler import Job
 
 
@@ -74,60 +74,3 @@ class Request(Job):
     def abort(self, _: object) -> trio.lowlevel.Abort:
         self.task = None
         return trio.lowlevel.Abort.SUCCEEDED
-
-
-def unwrap(outcome: Result | Error | None) -> Result:
-    if isinstance(outcome, Result):
-        return outcome
-    if outcome is None:
-        raise trio.WouldBlock
-    # A fresh error each time: one may end many requests, and each raise would add to its traceback.
-    raise type(outcome)(*outcome.args)
-
-
-def cancellation() -> Error:
-    return RequestError("the request was cancelled")
-
-
-class Ticket:
-    """An admitted request. It ends exactly once, and then its callback runs."""
-
-    __slots__ = "_cancel", "_cancelled", "_ended", "_outcome"
-
-    def __init__(self, cancel: Callable[[], Any]) -> None:
-        self._cancel: Callable[[], Any] | None = cancel
-        self._cancelled = False
-        self._ended: trio.Event | None = None
-        self._outcome: Result | Error | None = None
-
-    def done(self) -> bool:
-        return self._outcome is not None
-
-    def cancelled(self) -> bool:
-        return self._cancelled
-
-    def cancel(self) -> bool:
-        """End the request now with a RequestError, at whatever stage it is. False if it had already ended."""
-        if self._cancel is None:
-            return False
-        self._cancelled = True
-        self._cancel()
-        return True
-
-    async def result(self) -> Result:
-        """The result, or the request's error. Cancelling this wait leaves the request running."""
-        if self._outcome is not None:
-            await trio.lowlevel.checkpoint()
-        else:
-            self._ended = self._ended or trio.Event()
-            await self._ended.wait()
-        return unwrap(self._outcome)
-
-    def result_nowait(self) -> Result:
-        """The same, for a ticket that is done, as it is in its callback. Otherwise raises trio.WouldBlock."""
-        return unwrap(self._outcome)
-
-    def _end(self, outcome: Result | Error | None) -> None:
-        self._outcome, self._cancel = outcome, None
-        if self._ended is not None:
-            self._ended.set()

@@ -26,11 +26,11 @@ _PROBE_SECONDS = 5.0
 _PROBE_SHARE = 0.005
 
 
-class Lane:
+class ModelQueue:
     """The queue of one version of one network. A batch never mixes lanes."""
 
     def __init__(self) -> None:
-        self.costs: dict[Station, Costs] = {}
+        self.costs: dict[DeviceState, Costs] = {}
         """The devices that can run it now."""
         self.pieces: list[Piece] = []
         self.queued = 0
@@ -38,7 +38,7 @@ class Lane:
         """What is outstanding."""
         self.peak_rows = self.peak_jobs = 0.0
         """The same, lately. Callers just answered are about to ask again, and plans must count them."""
-        self.plan: dict[Station, Share] = {}
+        self.plan: dict[DeviceState, Share] = {}
         self.plan_rows = 0
         self.plan_expires = -math.inf
         self.saturated = math.inf
@@ -50,7 +50,7 @@ class Lane:
 class Job:
     __slots__ = "admitted", "ended", "held", "lane", "left", "priority", "queued", "row_bytes", "rows", "suspect"
 
-    def __init__(self, lane: Lane, rows: int, row_bytes: int, priority: int) -> None:
+    def __init__(self, lane: ModelQueue, rows: int, row_bytes: int, priority: int) -> None:
         self.lane = lane
         self.rows = self.left = rows
         self.row_bytes = row_bytes
@@ -62,7 +62,7 @@ class Job:
 
 
 @dataclass(eq=False)
-class Station:
+class DeviceState:
     """A device. Its queues share one processor, so it is scheduled as one."""
 
     queues: int = 1
@@ -89,8 +89,8 @@ class Station:
 class Batch:
     """One without pieces is only there to time a device that has long been left idle."""
 
-    station: Station
-    lane: Lane
+    station: DeviceState
+    lane: ModelQueue
     pieces: list[Piece]
     rows: int
     expected: float
@@ -106,7 +106,7 @@ class Scheduler:
         """Jobs not yet wholly admitted, first come first."""
         self.newly_admitted: list[Any] = []
         """Jobs that have left `waiting` with room. The owner empties this."""
-        self.active: dict[Lane, None] = {}
+        self.active: dict[ModelQueue, None] = {}
         """Lanes with queued rows."""
         self._host = host or HostCosts()
         self._serial = itertools.count()
@@ -114,12 +114,12 @@ class Scheduler:
         self._deadlines: list[tuple[float, int, Job]] = []
         self._deadlines_alive = 0
 
-    def attach(self, lane: Lane, station: Station, costs: Costs, now: float) -> None:
+    def attach(self, lane: ModelQueue, station: DeviceState, costs: Costs, now: float) -> None:
         lane.costs[station] = costs
         lane.plan_expires = -math.inf
         station.used_at = now
 
-    def detach(self, lane: Lane, station: Station) -> None:
+    def detach(self, lane: ModelQueue, station: DeviceState) -> None:
         lane.costs.pop(station, None)
         lane.plan_expires = -math.inf
 
@@ -200,7 +200,7 @@ class Scheduler:
         if self.waiting:
             self._admit_waiting()
 
-    def _dequeued(self, lane: Lane, rows: int) -> None:
+    def _dequeued(self, lane: ModelQueue, rows: int) -> None:
         lane.queued -= rows
         if not lane.queued:
             lane.pieces.clear()
@@ -263,7 +263,7 @@ class Scheduler:
                 break
         return batches
 
-    def _plan(self, lane: Lane, now: float) -> dict[Station, Share]:
+    def _plan(self, lane: ModelQueue, now: float) -> dict[DeviceState, Share]:
         rows = max(lane.rows, int(lane.peak_rows))
         changed = abs(rows - lane.plan_rows) * 8 > rows and min(rows, lane.plan_rows) < lane.saturated
         if changed or now >= lane.plan_expires:
@@ -274,7 +274,7 @@ class Scheduler:
             lane.saturated = 2 * lane.costs[next(iter(lane.plan))].max_batch if len(lane.plan) == 1 else math.inf
         return lane.plan
 
-    def _place(self, lane: Lane, now: float, more_coming: bool, urgent: bool) -> Batch | None:
+    def _place(self, lane: ModelQueue, now: float, more_coming: bool, urgent: bool) -> Batch | None:
         plan, queued = self._plan(lane, now), lane.queued
         several = len(lane.costs) > 1
         for station in sorted(plan, key=lambda station: station.wait(now)) if several else plan:
@@ -294,7 +294,7 @@ class Scheduler:
                 return self._start(lane, station, rows, now)
         return self._stand_in(lane, now) if len(plan) < len(lane.costs) and not more_coming else None
 
-    def _not_last(self, lane: Lane, station: Station, rows: int, now: float) -> int:
+    def _not_last(self, lane: ModelQueue, station: DeviceState, rows: int, now: float) -> int:
         """As many of `rows` as `station` would finish before the faster devices could clear the whole queue."""
         costs = lane.costs[station]
         limit = _CLEARLY_FASTER * costs.seconds(rows)
@@ -305,7 +305,7 @@ class Scheduler:
         theirs = max(other.wait(now) + lane.costs[other].seconds(each) for other in faster)
         return min(rows, int(costs.rows_within(theirs - station.wait(now))))
 
-    def _stand_in(self, lane: Lane, now: float) -> Batch | None:
+    def _stand_in(self, lane: ModelQueue, now: float) -> Batch | None:
         """A device outside the plan steps in where those in it are held up, by other lanes or by a stall."""
         for station, costs in lane.costs.items():
             if station not in lane.plan and not station.batches:
@@ -315,7 +315,7 @@ class Scheduler:
                     return self._start(lane, station, rows, now)
         return None
 
-    def _isolate(self, lane: Lane, now: float) -> Batch | None:
+    def _isolate(self, lane: ModelQueue, now: float) -> Batch | None:
         rows = _head(lane)[3]
         plan = self._plan(lane, now)
         station = next((station for station in plan if not station.batches), None)
@@ -324,7 +324,7 @@ class Scheduler:
         station.reserved = True
         return self._start(lane, station, min(rows, lane.costs[station].max_batch), now)
 
-    def _probes(self, lane: Lane, now: float) -> list[Batch]:
+    def _probes(self, lane: ModelQueue, now: float) -> list[Batch]:
         """A device that seems slow gets no work, so without these it could never show that it has recovered."""
         probes = []
         for station, costs in lane.costs.items():
@@ -334,7 +334,7 @@ class Scheduler:
                     probes.append(self._book(lane, station, [], rows, now))
         return probes
 
-    def _start(self, lane: Lane, station: Station, rows: int, now: float) -> Batch:
+    def _start(self, lane: ModelQueue, station: DeviceState, rows: int, now: float) -> Batch:
         heap, pieces, room = lane.pieces, [], rows
         while room and heap:
             rank, serial, first, count, job = piece = heapq.heappop(heap)
@@ -352,7 +352,7 @@ class Scheduler:
         self._dequeued(lane, rows - room)
         return self._book(lane, station, pieces, rows - room, now)
 
-    def _book(self, lane: Lane, station: Station, pieces: list[Piece], rows: int, now: float) -> Batch:
+    def _book(self, lane: ModelQueue, station: DeviceState, pieces: list[Piece], rows: int, now: float) -> Batch:
         batch = Batch(station, lane, pieces, rows, lane.costs[station].seconds(rows))
         station.free_at = (max(now, station.free_at) if station.batches else now) + batch.expected
         station.batches.append(batch)
@@ -376,7 +376,7 @@ class Scheduler:
             (costs.observe if batch.pieces else costs.rescale)(batch.rows, seconds)
 
 
-def _head(lane: Lane) -> Piece:
+def _head(lane: ModelQueue) -> Piece:
     """The first living piece of a lane that has one."""
     while lane.pieces[0][4].ended:
         heapq.heappop(lane.pieces)

@@ -4,10 +4,11 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Protocol
 
 import trio
 
+from clpool.api.statistics import State
 from clpool.device.backend import open_backend
 from clpool.device.discovery import DeviceInfo
 from clpool.device.drivers import start_driver_process
@@ -18,13 +19,11 @@ from clpool.ipc import system
 from clpool.ipc.child import Child
 from clpool.log import log
 from clpool.pool.costs import Costs
-from clpool.pool.link import Flight, Link, Worker
+from clpool.pool.instance import ModelInstance
+from clpool.pool.link import InFlightBatch, Link, Worker
 from clpool.pool.model import Model
-from clpool.pool.residence import Residence
-from clpool.pool.scheduler import Scheduler, Station
+from clpool.pool.scheduler import DeviceState, Scheduler
 from clpool.pool.settings import Settings
-
-State = Literal["starting", "ready", "restarting", "quarantined", "closed"]
 
 _MAX_RESTART_DELAY = 30.0
 _LOAD_ATTEMPTS = 2  # a new network that takes a process down this often is refused
@@ -36,12 +35,12 @@ class Owner(Protocol):
     models: list[Model]
     clock: Callable[[], float]
 
-    def landed(self, device: "Supervisor", flight: Flight, seconds: float, finite: bool) -> None: ...
-    def lost(self, device: "Supervisor", flights: list[Flight]) -> None: ...
+    def on_batch_done(self, device: "Supervisor", flight: InFlightBatch, seconds: float, finite: bool) -> None: ...
+    def lost(self, device: "Supervisor", in_flight: list[InFlightBatch]) -> None: ...
     def device_changed(self) -> None: ...
 
 
-class Supervisor(Station):
+class Supervisor(DeviceState):
     """`child` is a process started ahead, to be this device's first."""
 
     def __init__(
@@ -57,7 +56,7 @@ class Supervisor(Station):
         self.state: State = "starting"
         self.link: Link | None = None
         self.workers: list[Worker] = []
-        self.residences: dict[Model, Residence] = {}
+        self.instances: dict[Model, ModelInstance] = {}
         self.spin = settings.spin if info.type != "numpy" and info.compute_units > 1 else 0.0
         """Polling takes a core. A CPU device has one to spare during a batch this short, unless it has only one."""
         self.failures = 0
@@ -69,7 +68,7 @@ class Supervisor(Station):
         self._opener = opener
         self._child = child
         self._keys = itertools.count()
-        self._retired: list[Residence] = []
+        self._retired: list[ModelInstance] = []
         self._in_fp32: set[int] = set()
         """The serials of the models that fp16 has failed on."""
         self._loading: Model | None = None
@@ -77,7 +76,7 @@ class Supervisor(Station):
         self._condemned = False
         self._chores = trio.Event()
 
-    def nudge(self) -> None:
+    def notify(self) -> None:
         """The pool's networks have changed."""
         self._chores.set()
 
@@ -152,13 +151,13 @@ class Supervisor(Station):
             models = self._owner.models
             self._retire_all_but(models)
             self._in_fp32 &= {model.serial for model in models}
-            missing = [model for model in models if model not in self.residences and self not in model.refusals]
+            missing = [model for model in models if model not in self.instances and self not in model.refusals]
             if self.state not in ("starting", "ready") and not any(model.version for model in missing):
                 self._become_ready()
-            if residence := next((residence for residence in self._retired if residence.idle), None):
-                await link.ask(Unload(residence.key), settings.start_timeout, "unloading a network")
-                self._retired.remove(residence)
-                residence.close()
+            if instance := next((instance for instance in self._retired if instance.idle), None):
+                await link.ask(Unload(instance.key), settings.start_timeout, "unloading a network")
+                self._retired.remove(instance)
+                instance.close()
             elif missing:
                 await self._load(link, max(missing, key=lambda model: bool(model.version)))
             else:
@@ -189,43 +188,43 @@ class Supervisor(Station):
                 return
             slots = Slots(file.fileno(), model.network, reply.max_batch, self.depth)
         self._loading = None
-        residence = self.residences[model] = Residence(command.key, model, reply, slots)
+        instance = self.instances[model] = ModelInstance(command.key, model, reply, slots)
         for compromise in reply.compromises:
             log().warning("network_limited", device=str(self.info), network=model.name, reason=compromise)
-        self._owner.scheduler.attach(model, self, self._costs(residence), self._owner.clock())
+        self._owner.scheduler.attach(model, self, self._costs(instance), self._owner.clock())
         self._owner.device_changed()
 
-    def _costs(self, new: Residence) -> Costs:
+    def _costs(self, new: ModelInstance) -> Costs:
         """Timings taken at a swap, among the old version's batches, are worth less than those of the old version."""
 
-        def kind(residence: Residence) -> tuple[object, ...]:
-            model, ready = residence.model, residence.ready
+        def kind(instance: ModelInstance) -> tuple[object, ...]:
+            model, ready = instance.model, instance.ready
             return model.name, model.network._graph.flops, ready.precision, ready.max_batch
 
-        for old in self.residences.values():
+        for old in self.instances.values():
             if self in old.model.costs and old is not new and kind(old) == kind(new):
                 return old.model.costs[self]
         return Costs(new.ready.timings, new.ready.max_batch)
 
     def _retire(self, model: Model) -> None:
         self._owner.scheduler.detach(model, self)
-        self._retired.append(self.residences.pop(model))
+        self._retired.append(self.instances.pop(model))
 
     def _retire_all_but(self, models: list[Model]) -> None:
-        for model in self.residences.keys() - models:
+        for model in self.instances.keys() - models:
             self._retire(model)
 
-    def distrust(self, residence: Residence, reason: str) -> None:
+    def mark_unhealthy(self, instance: ModelInstance, reason: str) -> None:
         """The device got a position wrong. fp16 gives way to fp32; in fp32 the process is replaced, or worse."""
-        if residence.distrusted or self.link is None or self.residences.get(residence.model) is not residence:
+        if instance.unhealthy or self.link is None or self.instances.get(instance.model) is not instance:
             return
-        residence.distrusted = True
-        model = residence.model
-        if residence.ready.precision == "fp16":
+        instance.unhealthy = True
+        model = instance.model
+        if instance.ready.precision == "fp16":
             log().warning("dropping_to_fp32", device=str(self.info), network=model.name, reason=reason)
             self._in_fp32.add(model.serial)
             self._retire(model)
-            self.nudge()
+            self.notify()
             return
         now = self._owner.clock()
         self._condemned = now - self._mismatched_at < self._settings.quarantine_time
@@ -233,25 +232,25 @@ class Supervisor(Station):
         self.link.fail(f"it gave a wrong result for {model.name!r}: {reason}")
 
     def mismatched(self, mismatch: Mismatch) -> None:
-        for residence in list(self.residences.values()):
-            if residence.key == mismatch.key:
-                self.distrust(residence, mismatch.reason)
+        for instance in list(self.instances.values()):
+            if instance.key == mismatch.key:
+                self.mark_unhealthy(instance, mismatch.reason)
 
-    def landed(self, flight: Flight, seconds: float, finite: bool) -> None:
+    def on_batch_done(self, flight: InFlightBatch, seconds: float, finite: bool) -> None:
         self.failures = 0
-        self._owner.landed(self, flight, seconds, finite)
+        self._owner.on_batch_done(self, flight, seconds, finite)
         if self._retired:
-            self.nudge()
+            self.notify()
 
-    def lost(self, flights: list[Flight]) -> None:
+    def lost(self, in_flight: list[InFlightBatch]) -> None:
         # A process killed while it had nothing to do tells nothing about the device.
-        self.failures += bool(flights) or self.state != "ready" or self._loading is not None
+        self.failures += bool(in_flight) or self.state != "ready" or self._loading is not None
         if self.state != "quarantined":
             self.state = "restarting"
         self.link = None
         self._retire_all_but([])
-        self._owner.lost(self, flights)
-        for residence in self._retired:
-            residence.distrusted = True
-            residence.close()
+        self._owner.lost(self, in_flight)
+        for instance in self._retired:
+            instance.unhealthy = True
+            instance.close()
         self._retired.clear()

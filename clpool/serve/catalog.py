@@ -5,14 +5,15 @@ from typing import Any, NamedTuple, cast
 
 import trio
 
+from clpool.api.options import RequestOptions
+from clpool.api.result import cancellation
 from clpool.errors import RequestError
 from clpool.network.graph import Array
 from clpool.pool.core import Core
 from clpool.pool.costs import Costs
 from clpool.pool.model import Model
-from clpool.pool.options import RequestOptions
-from clpool.pool.request import Request, cancellation
-from clpool.serve.protocol import Layout
+from clpool.pool.request import Request
+from clpool.protocol.frames import Layout
 
 _EFFICIENT = 0.95  # of the rate of full batches
 _LEAST_SECONDS = 0.02  # of work in the pool, however fast the network: refilling takes the host time too
@@ -67,7 +68,7 @@ class Catalog:
         model.users += 1
 
     def release(self, model: Model) -> None:
-        self._dispatcher.let_go(model)
+        self._dispatcher.release(model)
 
     def enter(self, model: Model, inputs: dict[str, Array], options: dict[str, Any], wait: bool) -> Request:
         """As `submit`, but without a ticket, or a copy of inputs that are ours anyway. It never blocks."""

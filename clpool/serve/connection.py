@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import trio
 
+from clpool.api.alarm import Alarm
+from clpool.api.result import Result, cancellation
 from clpool.errors import Error, PoolClosed, RequestError
-from clpool.pool.model import Model, Result
-from clpool.pool.request import cancellation
-from clpool.serve import calls, protocol, transfer
-from clpool.serve.channel import Alarm, Channel
+from clpool.pool.model import Model
+from clpool.protocol import calls, frames, transfer
+from clpool.protocol.frames import Kind, Layout, ProtocolError
 from clpool.serve.fair import Flow, Job
-from clpool.serve.protocol import Kind, Layout, ProtocolError
 from clpool.serve.settings import check_name
+from clpool.transport.channel import Channel
 
 if TYPE_CHECKING:
     from clpool.serve.server import Server
@@ -28,7 +29,7 @@ _LINGER_SECONDS = 1.0
 
 class Connection:
     def __init__(self, server: "Server", stream: trio.abc.Stream) -> None:
-        self.channel = Channel(stream, protocol.HELLO_LIMITS, server.settings.stall_timeout)
+        self.channel = Channel(stream, frames.HELLO_LIMITS, server.settings.stall_timeout)
         self.channel.progressed = self._recount
         self.greeted = False
         """From its GREETING until its last frame."""
@@ -39,12 +40,12 @@ class Connection:
         self._pins: Counter[Model] = Counter()
         self._working = self._calling = self._counted = 0
         """Bytes: of the INFERs in progress, of the CALLs, and of both and the unsent replies as last counted."""
-        self._most_call_bytes = server.limits.max_swap_bytes + protocol.MAX_SMALL_BYTES
-        self._most_bytes = server.limits.max_request_bytes + protocol.MAX_SMALL_BYTES
+        self._most_call_bytes = server.limits.max_swap_bytes + frames.MAX_SMALL_BYTES
+        self._most_bytes = server.limits.max_request_bytes + frames.MAX_SMALL_BYTES
         self._most_bytes += _FRAME_OVERHEAD * server.limits.max_rows
         self._progress = Alarm()
         self._idle = Alarm()
-        self._farewell: Error | None = None
+        self._drain_notice: Error | None = None
         self._closing = trio.Event()
 
     async def run(self) -> None:
@@ -56,9 +57,9 @@ class Connection:
                 await self._closing.wait()
                 while self._jobs or self._calls:
                     await self._idle.wait()
-                assert self._farewell is not None
+                assert self._drain_notice is not None
                 self.greeted = False
-                self.channel.send(protocol.encode_error(0, self._farewell))
+                self.channel.send(frames.encode_error(0, self._drain_notice))
                 while self.channel.unsent:
                     await self._idle.wait()
                 # Closing a TCP socket that has unread input can destroy what the client has yet to read.
@@ -71,10 +72,10 @@ class Connection:
                 self._server.catalog.release(model)
             self._server.held -= self._counted
 
-    def close(self, farewell: Error) -> None:
+    def close(self, drain_notice: Error) -> None:
         """Take no more requests, answer those taken, and end the connection with this."""
-        if self._farewell is None:
-            self._farewell = farewell
+        if self._drain_notice is None:
+            self._drain_notice = drain_notice
             self._closing.set()
 
     def _abandon(self, error: Error) -> None:
@@ -88,7 +89,7 @@ class Connection:
         self._server.held += held - self._counted
         self._counted = held
         self._progress.ring()
-        if self._farewell is not None:
+        if self._drain_notice is not None:
             self._idle.ring()
 
     def _is_full(self) -> bool:
@@ -131,15 +132,15 @@ class Connection:
             _, _, payload = await self.channel.receive()
         if scope.cancelled_caught:
             raise ProtocolError(f"no HELLO came within {server.settings.greeting_timeout:g} s")
-        token = protocol.decode_hello(payload)
+        token = frames.decode_hello(payload)
         if server.token and not hmac.compare_digest(token, server.token):
             raise RequestError("the token is wrong" if token else "the server needs a token")
         self.channel.parser.limits = {
-            Kind.INFER: limits.max_request_bytes + protocol.MAX_SMALL_BYTES,
+            Kind.INFER: limits.max_request_bytes + frames.MAX_SMALL_BYTES,
             Kind.CANCEL: 0,
             Kind.CALL: self._most_call_bytes,
         }
-        if self._farewell is None:
+        if self._drain_notice is None:
             self.greeted = True
             self.channel.send(server.greeting)
 
@@ -153,43 +154,43 @@ class Connection:
                 self._calls[number].cancel()
         elif not number or number in self._jobs or number in self._calls:
             raise ProtocolError(f"expected an id that is neither 0 nor in use, got {number}")
-        elif self._farewell is not None:
-            self.channel.send(protocol.encode_error(number, self._farewell))
+        elif self._drain_notice is not None:
+            self.channel.send(frames.encode_error(number, self._drain_notice))
         else:
             try:
                 (self._infer if kind == Kind.INFER else self._call)(number, payload)
             except Error as error:
-                self.channel.send(protocol.encode_error(number, error))
+                self.channel.send(frames.encode_error(number, error))
 
     def _infer(self, number: int, payload: bytearray) -> None:
         server = self._server
-        layout, rows, inputs, wanted, terms = protocol.decode_infer(payload, server.catalog.layouts)
+        layout, rows, inputs, wanted, parameters = frames.decode_infer(payload, server.catalog.layouts)
         size = len(payload) + rows * layout.result_bytes
-        server.check_size(size - protocol.MAX_SMALL_BYTES)
-        options: dict[str, Any] = calls.decode_options(terms.options) if terms.options else {}
-        if terms.priority:
-            options["priority"] = terms.priority
-        if terms.flags & protocol.NO_CACHE:
+        server.check_size(size - frames.MAX_SMALL_BYTES)
+        options: dict[str, Any] = calls.decode_options(parameters.options) if parameters.options else {}
+        if parameters.priority:
+            options["priority"] = parameters.priority
+        if parameters.flags & frames.NO_CACHE:
             options["cache"] = False
         if 0 in wanted:
             options["outputs"] = [name for name, want in zip(layout.outputs, wanted, strict=True) if want]
-        model = server.catalog.match(layout, terms.version or None)
+        model = server.catalog.match(layout, parameters.version or None)
         done = functools.partial(self._answer, number, layout, size)
         job = self._jobs[number] = Job(self._flow, model, inputs, rows, options, done)
         self._working += size
-        server.queue.add(job, terms.timeout or None)
+        server.queue.add(job, parameters.timeout or None)
 
     def _answer(self, number: int, layout: Layout, size: int, outcome: Result | Error) -> None:
         del self._jobs[number]
         self._working -= size
         if isinstance(outcome, Result):
-            self.channel.send(protocol.encode_result(number, layout, outcome.version, outcome), alone=not self._jobs)
+            self.channel.send(frames.encode_result(number, layout, outcome.version, outcome), alone=not self._jobs)
         else:
-            self.channel.send(protocol.encode_error(number, outcome))
+            self.channel.send(frames.encode_error(number, outcome))
 
     def _call(self, number: int, payload: bytearray) -> None:
         """Pins take effect in order with the requests round them. Other calls take time, and run beside them."""
-        document, data = protocol.decode_call(payload)
+        document, data = frames.decode_call(payload)
         call = calls.decode(document, calls.Call, "the CALL")
         if call.call in ("pin", "unpin"):
             self.channel.send(_reply(number, self._pin(call) if call.call == "pin" else self._unpin(call)))
@@ -214,12 +215,12 @@ class Connection:
         raise RequestError(f"this connection has no pin on version {call.version} of {call.network!r}")
 
     async def _answer_call(self, number: int, call: calls.Call, data: memoryview, size: int) -> None:
-        reply = protocol.encode_error(number, cancellation())
+        reply = frames.encode_error(number, cancellation())
         with self._calls[number]:
             try:
                 reply = _reply(number, await self._carry_out(call, data))
             except Error as error:
-                reply = protocol.encode_error(number, error)
+                reply = frames.encode_error(number, error)
         del self._calls[number]
         self._calling -= size
         self.channel.send(reply)
@@ -243,4 +244,4 @@ class Connection:
 
 
 def _reply(number: int, answer: object) -> bytes:
-    return protocol.frame(Kind.REPLY, number, msgspec.json.encode(answer))
+    return frames.frame(Kind.REPLY, number, msgspec.json.encode(answer))

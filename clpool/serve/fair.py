@@ -14,16 +14,17 @@ from typing import Any, cast
 import numpy as np
 import trio
 
+from clpool.api.alarm import Alarm
+from clpool.api.deadlines import Deadlines
+from clpool.api.options import bad_keys, seeded
+from clpool.api.result import Result, joined
 from clpool.errors import DeadlineExceeded, Error, PoolFull, RequestError
 from clpool.network.graph import Array
-from clpool.pool.model import Model, Result, joined
-from clpool.pool.options import bad_keys, seeded
+from clpool.pool.model import Model
 from clpool.pool.request import Request
-from clpool.pool.turning import Turning
-from clpool.serve.calls import options_for
+from clpool.pool.symmetry import SymmetryTransform
+from clpool.protocol.calls import options_for
 from clpool.serve.catalog import Catalog, Pace
-from clpool.serve.channel import Alarm
-from clpool.serve.deadlines import Deadlines
 
 _CREDIT_SECONDS = 0.05  # of device time, which a flow may make up after a pause between its requests
 _LEARNING_RATE = 0.1
@@ -93,10 +94,10 @@ class Job:
         if "symmetry" in options:
             seed = options.pop("seed", None)
             rng = np.random.default_rng() if seed is None else seeded(seed)
-            turning = Turning(self.model.network, options["symmetry"], rows, False, rng)
-            self.copies = turning.copies
+            transform = SymmetryTransform(self.model.network, options["symmetry"], rows, False, rng)
+            self.copies = transform.copies
             if seed is not None and options["symmetry"] == "random":
-                options["symmetry"] = turning.transforms
+                options["symmetry"] = transform.transforms
 
 
 class FairQueue:

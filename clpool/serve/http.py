@@ -20,15 +20,16 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
+from clpool.api.result import Result, unwrap
 from clpool.errors import DeadlineExceeded, Error, PoolClosed, PoolFull, RequestError
 from clpool.network.arrays import check_inputs
-from clpool.pool.model import Model, Result
-from clpool.pool.request import unwrap
-from clpool.serve import addresses, inference
-from clpool.serve.channel import BROKEN
+from clpool.pool.model import Model
+from clpool.serve import inference
 from clpool.serve.fair import Flow, Job
 from clpool.serve.metrics import CONTENT_TYPE, Metrics
 from clpool.serve.server import Server
+from clpool.transport import addresses
+from clpool.transport.channel import BROKEN
 
 _JSON_SIZE = "Inference-Header-Content-Length"
 _STATUSES = {RequestError: 400, PoolFull: 429, DeadlineExceeded: 504}  # and 503 for the rest

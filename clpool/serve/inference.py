@@ -7,10 +7,10 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import numpy as np
 
+from clpool.api.result import Result
 from clpool.errors import RequestError
 from clpool.network.graph import Array, TensorSpec
-from clpool.pool.model import Result
-from clpool.serve import calls
+from clpool.protocol import calls
 
 _TYPES = {
     "BOOL": np.dtype(np.bool_),

@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from clpool.api.result import Result
 from clpool.errors import Error
-from clpool.pool.model import Result
 from clpool.serve.fair import Job
 from clpool.serve.server import Server
 

@@ -10,19 +10,20 @@ from typing import Any, NamedTuple, cast
 
 import trio
 
+from clpool.api.sources import Source, Weights
+from clpool.api.statistics import ServerStatistics
 from clpool.errors import PoolClosed, PoolFull, RequestError
 from clpool.log import log
 from clpool.pool.core import Core
 from clpool.pool.pool import Pool
-from clpool.pool.registry import Source, Weights
-from clpool.serve import addresses, protocol
-from clpool.serve.addresses import Address
-from clpool.serve.calls import ServerStatistics
+from clpool.protocol import frames
 from clpool.serve.catalog import Catalog
-from clpool.serve.channel import BROKEN
 from clpool.serve.connection import Connection
 from clpool.serve.fair import FairQueue
 from clpool.serve.settings import ServerSettings
+from clpool.transport import addresses
+from clpool.transport.addresses import Address
+from clpool.transport.channel import BROKEN
 
 Handler = Callable[[trio.abc.Stream, trio.SocketStream], Awaitable[object]]
 """Serves a connection, given its stream and the socket under that."""
@@ -32,7 +33,7 @@ _REFUSAL_SECONDS = 0.1
 _HTTP_REFUSAL = b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 
 
-class Doors(NamedTuple):
+class Listeners(NamedTuple):
     """Listening sockets, and what guards them."""
 
     sockets: dict[Address, socket.socket]
@@ -42,7 +43,7 @@ class Doors(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_doors(settings: ServerSettings) -> Iterator[Doors]:
+def open_listeners(settings: ServerSettings) -> Iterator[Listeners]:
     """This comes before the pool opens, so that a mistake shows at once, and early clients wait their turn."""
     wanted = [addresses.parse_address(text) for text in settings.listen]
     if settings.http:
@@ -57,7 +58,7 @@ def open_doors(settings: ServerSettings) -> Iterator[Doors]:
     tls = _tls_context(settings) if any(address.secure for address in wanted) else None
     with contextlib.ExitStack() as stack:
         sockets = dict(stack.enter_context(addresses.listening(address, bool(token))) for address in wanted)
-        yield Doors(sockets, token, tls, stack.close)
+        yield Listeners(sockets, token, tls, stack.close)
 
 
 def _tls_context(settings: ServerSettings) -> ssl.SSLContext:
@@ -70,26 +71,26 @@ def _tls_context(settings: ServerSettings) -> ssl.SSLContext:
 
 
 class Server:
-    def __init__(self, core: Core, settings: ServerSettings, doors: Doors) -> None:
+    def __init__(self, core: Core, settings: ServerSettings, listeners: Listeners) -> None:
         self.pool = Pool(core)
         self.settings = settings
-        self.token = doors.token
+        self.token = listeners.token
         self.log = log()
         self.catalog = Catalog(core)
         self.queue = FairQueue(self.catalog)
-        self.limits = protocol.Limits(
+        self.limits = frames.Limits(
             max_rows=min(self.catalog.max_rows, _MAX_WINDOW_ROWS),
             max_bytes=min(self.catalog.max_bytes, settings.max_request_bytes),
             max_request_bytes=settings.max_request_bytes,
             max_swap_bytes=settings.max_swap_bytes if settings.allow_swap else 0,
         )
-        self.greeting = protocol.encode_greeting(self.limits, self.catalog.current())
+        self.greeting = frames.encode_greeting(self.limits, self.catalog.current())
         self.held = 0
         """Bytes of requests and replies, for all connections."""
         self.streams: set[trio.SocketStream] = set()
         self.stopping = trio.Event()
         """Set it to drain."""
-        self._doors = doors
+        self._listeners = listeners
         self._connections: set[Connection] = set()
 
     async def run(self) -> None:
@@ -103,17 +104,17 @@ class Server:
             background.start_soon(self.queue.run)
             async with trio.open_nursery() as connections:
                 async with trio.open_nursery() as accepting:
-                    for address, listening in self._doors.sockets.items():
+                    for address, listening in self._listeners.sockets.items():
                         handler = http.serve if http and address.scheme.startswith("http") else self._serve
                         listener = trio.SocketListener(trio.socket.from_stdlib_socket(listening.dup()))
                         accept = functools.partial(self._accept, address, handler)
                         await accepting.start(
                             functools.partial(trio.serve_listeners, accept, [listener], handler_nursery=connections)
                         )
-                    self.log.info("listening", addresses=[str(address) for address in self._doors.sockets])
+                    self.log.info("listening", addresses=[str(address) for address in self._listeners.sockets])
                     await self.stopping.wait()
                     accepting.cancel_scope.cancel()
-                self._doors.close()  # a successor can listen while this one drains
+                self._listeners.close()  # a successor can listen while this one drains
                 self.log.info("draining", connections=len(self.streams))
                 for connection in self._connections:
                     connection.close(_shutting_down())
@@ -130,7 +131,7 @@ class Server:
             stream: trio.abc.Stream = raw
             if address.secure:
                 stream = trio.SSLStream(
-                    raw, cast(ssl.SSLContext, self._doors.tls), server_side=True, https_compatible=True
+                    raw, cast(ssl.SSLContext, self._listeners.tls), server_side=True, https_compatible=True
                 )
             if len(self.streams) >= self.settings.max_connections:
                 await self._turn_away(address, stream)
@@ -150,9 +151,7 @@ class Server:
     async def _turn_away(self, address: Address, stream: trio.abc.Stream) -> None:
         full = PoolFull(f"the server has its most connections, {self.settings.max_connections}")
         with trio.move_on_after(_REFUSAL_SECONDS):
-            await stream.send_all(
-                _HTTP_REFUSAL if address.scheme.startswith("http") else protocol.encode_error(0, full)
-            )
+            await stream.send_all(_HTTP_REFUSAL if address.scheme.startswith("http") else frames.encode_error(0, full))
             await stream.receive_some()  # unread, the client's first words would turn the close into a reset
 
     async def _serve(self, stream: trio.abc.Stream, _: trio.SocketStream) -> None:
@@ -185,7 +184,7 @@ class Server:
         self._announce()
 
     def _announce(self) -> None:
-        self.greeting = protocol.encode_greeting(self.limits, self.catalog.current())
+        self.greeting = frames.encode_greeting(self.limits, self.catalog.current())
         for connection in self._connections:
             if connection.greeted:
                 connection.channel.withdraw("greeting")  # one that is still unsent is out of date

@@ -13,10 +13,10 @@ from clpool.formats import load
 from clpool.network.builtin import PREFIX
 from clpool.pool.opening import open_core
 from clpool.pool.settings import Settings
-from clpool.serve.addresses import allow_files
-from clpool.serve.server import Doors, Server, open_doors
+from clpool.serve.server import Listeners, Server, open_listeners
 from clpool.serve.settings import NetworkFile, ServerSettings
 from clpool.serve.watch import signature, watch
+from clpool.transport.addresses import allow_files
 
 _YOUNG_OBJECTS = 20_000  # more than the requests in flight usually hold, so that the collector seldom looks at them
 
@@ -27,8 +27,8 @@ def run(networks: Mapping[str, NetworkFile], settings: ServerSettings, pool_sett
     allow_files(settings.max_connections)
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)
-    with open_doors(settings) as doors:
-        trio.run(_serve, networks, settings, pool_settings, doors)
+    with open_listeners(settings) as listeners:
+        trio.run(_serve, networks, settings, pool_settings, listeners)
     structlog.get_logger().info("stopped")
 
 
@@ -52,7 +52,7 @@ def _configure_logs(settings: ServerSettings) -> None:
 
 
 async def _serve(
-    files: Mapping[str, NetworkFile], settings: ServerSettings, pool_settings: Settings, doors: Doors
+    files: Mapping[str, NetworkFile], settings: ServerSettings, pool_settings: Settings, listeners: Listeners
 ) -> None:
     server: Server | None = None
 
@@ -74,7 +74,7 @@ async def _serve(
         )
         async with open_core(networks, pool_settings) as core, trio.open_nursery() as watchers:
             networks.clear()  # or they would stay in memory after a swap
-            server = Server(core, settings, doors)
+            server = Server(core, settings, listeners)
             for name, source in files.items():
                 if settings.watch and not source.file.startswith(PREFIX):
                     watchers.start_soon(watch, server, name, source, signatures[name])

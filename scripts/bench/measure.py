@@ -8,9 +8,9 @@ import numpy as np
 import trio
 
 import clpool
+from clpool.bench.traffic import narrowed
 from clpool.network.accuracy import Precision, worst_error
 from clpool.network.graph import Array
-from clpool.serve.traffic import narrowed
 
 Arrays = Mapping[str, Array]
 Forward = Callable[[Arrays], Awaitable[Arrays]]

@@ -15,7 +15,7 @@ from pathlib import Path
 import trio
 
 import clpool
-from clpool.serve.load import Plan, Report, load_pool
+from clpool.bench.load import Plan, Report, load_pool
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "load"))
 from served import Served, all_answered

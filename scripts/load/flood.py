@@ -5,7 +5,7 @@ from dataclasses import replace
 import trio
 from served import Served, all_answered, conclude, describe, parser
 
-from clpool.serve.load import Clients, Plan, Report
+from clpool.bench.load import Clients, Plan, Report
 
 
 async def main() -> dict[str, bool]:

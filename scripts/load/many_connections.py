@@ -4,7 +4,7 @@ import trio
 from served import Served, all_answered, conclude, describe, parser
 
 import clpool
-from clpool.serve.load import Clients
+from clpool.bench.load import Clients
 
 
 async def main() -> dict[str, bool]:

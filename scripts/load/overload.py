@@ -5,7 +5,7 @@ from dataclasses import replace
 import trio
 from served import Served, conclude, describe, parser
 
-from clpool.serve.load import Clients
+from clpool.bench.load import Clients
 
 
 async def main() -> dict[str, bool]:

@@ -5,7 +5,7 @@ import signal
 import trio
 from served import Served, all_answered, conclude, describe, parser
 
-from clpool.serve.load import Clients
+from clpool.bench.load import Clients
 
 
 async def main() -> dict[str, bool]:

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, NoReturn, Self, cast
 
 import clpool
+from clpool.bench.load import Plan, Report
+from clpool.bench.traffic import checked_plan
 from clpool.network.accuracy import Precision
-from clpool.serve.load import Plan, Report
-from clpool.serve.traffic import checked_plan
 
 
 def parser(description: str | None, seconds: float) -> argparse.ArgumentParser:

@@ -6,10 +6,10 @@ import itertools
 import trio
 from served import Served, all_answered, conclude, describe, parser
 
-from clpool.serve import protocol
-from clpool.serve.dialing import first_dial, route_to
-from clpool.serve.load import Clients
-from clpool.serve.traffic import random_plan
+from clpool.bench.load import Clients
+from clpool.bench.traffic import random_plan
+from clpool.client.dialing import first_dial, route_to
+from clpool.protocol import frames
 
 LIMIT = 1 << 22
 """The server's max_request_bytes."""
@@ -28,7 +28,7 @@ async def misbehave(server: Served, how: str, task_status: trio.TaskStatus[None]
     async with channel.stream:
         with contextlib.suppress(trio.TooSlowError):
             for number in itertools.count(1):
-                frame = protocol.encode_infer(number, layout.id, 8, choices, arrays, protocol.Terms())
+                frame = frames.encode_infer(number, layout.id, 8, choices, arrays, frames.Parameters())
                 with trio.fail_after(2):
                     await channel.stream.send_all(frame[:-1] if how == "stalled" else frame)
                 if how == "stalled":

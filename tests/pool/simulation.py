@@ -6,7 +6,7 @@ import random
 from typing import NamedTuple
 
 from clpool.pool.costs import Costs, HostCosts
-from clpool.pool.scheduler import Job, Lane, Scheduler, Station
+from clpool.pool.scheduler import DeviceState, Job, ModelQueue, Scheduler
 
 MAX_BATCH = 256
 FREE_HOST = HostCosts(0, 0, 0, 0)
@@ -43,8 +43,8 @@ class Outcome(NamedTuple):
 def simulate(devices, callers, rows, believed=None, seconds=None, host=FREE_HOST):
     """Times vary by 5%. The scheduler starts out believing in `believed`, or else in the truth."""
     rng, order = random.Random(0), itertools.count()
-    scheduler, lane = Scheduler(1 << 16, 1 << 40, host), Lane()
-    stations = {Station(queues=2, depth=4): device for device in devices}
+    scheduler, lane = Scheduler(1 << 16, 1 << 40, host), ModelQueue()
+    stations = {DeviceState(queues=2, depth=4): device for device in devices}
     for station, device in zip(stations, believed or devices, strict=True):
         scheduler.attach(lane, station, Costs({n: device.seconds(n) for n in (1, MAX_BATCH)}, MAX_BATCH), 0)
     end = seconds or 60 * callers * rows / best_rate([min(devices)] * len(devices), callers * rows)

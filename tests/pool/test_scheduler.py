@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from clpool.pool.costs import Costs, HostCosts
-from clpool.pool.scheduler import Job, Lane, Scheduler, Station
+from clpool.pool.scheduler import DeviceState, Job, ModelQueue, Scheduler
 from tests.pool import simulation
 from tests.pool.simulation import DEVICES, simulate
 
@@ -29,8 +29,8 @@ class Promises(RuleBasedStateMachine):
     )
     def open(self, max_rows, max_bytes, devices):
         self.scheduler = Scheduler(max_rows, max_bytes)
-        self.lanes = [Lane(), Lane()]
-        self.devices = {Station(depth=depth): (slowness, max_batch) for slowness, max_batch, depth in devices}
+        self.lanes = [ModelQueue(), ModelQueue()]
+        self.devices = {DeviceState(depth=depth): (slowness, max_batch) for slowness, max_batch, depth in devices}
         self.now, self.down, self.flying = 0.0, list(self.devices), []
         self.jobs, self.answered, self.endings, self.deadlines = [], {}, Counter(), {}
         while self.down:
@@ -157,8 +157,8 @@ TestPromises.settings = settings(
 
 class Bench:
     def __init__(self, *devices, max_rows=1000):
-        self.scheduler, self.lane = Scheduler(max_rows, 1 << 40), Lane()
-        self.stations = [Station() for _ in devices]
+        self.scheduler, self.lane = Scheduler(max_rows, 1 << 40), ModelQueue()
+        self.stations = [DeviceState() for _ in devices]
         for station, costs in zip(self.stations, devices, strict=True):
             self.scheduler.attach(self.lane, station, costs, 0)
 
@@ -217,7 +217,7 @@ def test_a_flood_of_high_priority_starves_nobody():
 
 
 def test_a_busy_network_does_not_shut_out_a_quiet_one():
-    bench, quiet = Bench(linear(1e-3, 1e-5, 8)), Lane()
+    bench, quiet = Bench(linear(1e-3, 1e-5, 8)), ModelQueue()
     bench.scheduler.attach(quiet, bench.stations[0], linear(1e-3, 1e-5, 8), 0)
     bench.submit(16)
     flying = bench.scheduler.poll(0)
@@ -228,7 +228,7 @@ def test_a_busy_network_does_not_shut_out_a_quiet_one():
 
 
 def test_a_quiet_network_that_waits_for_company_keeps_its_turn():
-    bench, quiet = Bench(linear(1e-3, 1e-5, 8)), Lane()
+    bench, quiet = Bench(linear(1e-3, 1e-5, 8)), ModelQueue()
     bench.scheduler.attach(quiet, bench.stations[0], linear(1e-3, 1e-5, 8), 0)
     bench.submit(16)
     flying = bench.scheduler.poll(0)

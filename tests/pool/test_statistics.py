@@ -3,13 +3,13 @@
 import pytest
 
 from clpool.pool.costs import Costs
-from clpool.pool.scheduler import Batch, Lane, Station
-from clpool.pool.statistics import History
+from clpool.pool.history import History
+from clpool.pool.scheduler import Batch, DeviceState, ModelQueue
 
 
 def history_of(rows, busy, host):
     """Ten seconds of batches, with the device `busy` and the host busy for those shares of the time."""
-    history, lane, station, now = History(0), Lane(), Station(), 0.0
+    history, lane, station, now = History(0), ModelQueue(), DeviceState(), 0.0
     costs = lane.costs[station] = Costs({1: 0.002, 256: 0.01}, 256)
     while now < 10:
         seconds = costs.seconds(rows)

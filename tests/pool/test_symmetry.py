@@ -26,7 +26,7 @@ def turn(board, transform):
     return board.T if transform & 4 else board
 
 
-def turn_back(board, transform):
+def invert(board, transform):
     return turn(board.T if transform & 4 else board, transform & 3)
 
 
@@ -41,7 +41,7 @@ async def test_given_transforms_are_applied_and_undone(open_pool):
         together = await pool.forward(x, symmetry=range(8))
         for t in range(8):
             alone = await pool.forward({name: array[t] for name, array in x.items()}, symmetry=t)
-            expected = x["board"][t, 0] + turn_back(RAMP, t)
+            expected = x["board"][t, 0] + invert(RAMP, t)
             for result in (alone, {name: array[t] for name, array in together.items()}):
                 assert result["ownership"].tolist() == expected.tolist()
                 assert result["policy"].tolist() == pytest.approx([*expected.ravel(), x["komi"][t, 0]])
@@ -71,7 +71,7 @@ async def test_random_transforms_follow_the_seed(open_pool):
             runs.append([(await pool.forward(x, symmetry="random", seed=s))["ownership"] for s in (None, None, 1, 1)])
     np.testing.assert_array_equal(*runs)
     first, second, seeded, seeded_again = runs[0]
-    assert {board.tobytes() for board in first} == {turn_back(RAMP, t).tobytes() for t in range(8)}
+    assert {board.tobytes() for board in first} == {invert(RAMP, t).tobytes() for t in range(8)}
     assert (first != second).any()
     assert (seeded == seeded_again).all()
 
@@ -82,7 +82,7 @@ async def test_the_transform_is_part_of_the_cache_key(open_pool):
         for key in (None, "position"):
             for t in (1, 6, 1):
                 result = await pool.forward(x, symmetry=t, key=key)
-                assert result["ownership"].tolist() == (x["board"][0] + turn_back(RAMP, t)).tolist()
+                assert result["ownership"].tolist() == (x["board"][0] + invert(RAMP, t)).tolist()
             await pool.forward(x, symmetry="all", key=key)
         assert pool.statistics().rows == 16
 
@@ -124,9 +124,9 @@ async def test_the_go_formats_come_with_their_symmetries(open_pool, name):
     async with open_pool(network) as pool:
         result, expected = await pool.forward(x, symmetry=5), await pool.forward(turned)
     policy = expected["policy"]
-    expected["policy"] = np.append(turn_back(policy[:-1].reshape(19, 19), 5), policy[-1])
+    expected["policy"] = np.append(invert(policy[:-1].reshape(19, 19), 5), policy[-1])
     if "ownership" in expected:
-        expected["ownership"] = turn_back(expected["ownership"], 5)
+        expected["ownership"] = invert(expected["ownership"], 5)
     for output, array in expected.items():
         np.testing.assert_allclose(result[output], array, atol=1e-4)
 

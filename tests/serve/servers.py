@@ -14,8 +14,8 @@ import trio
 
 from clpool.pool.opening import open_core
 from clpool.pool.settings import read_settings
-from clpool.serve import protocol
-from clpool.serve.server import Server, open_doors
+from clpool.protocol import frames
+from clpool.serve.server import Server, open_listeners
 from clpool.serve.settings import ServerSettings, server_settings
 from tests.cli.command import COMMAND
 
@@ -42,11 +42,11 @@ class ServerThread:
     def _run(self, networks, settings, options):
         async def serve():
             self._token = trio.lowlevel.current_trio_token()
-            with self._scope, open_doors(settings) as doors:
-                self.addresses = list(map(str, doors.sockets))
+            with self._scope, open_listeners(settings) as listeners:
+                self.addresses = list(map(str, listeners.sockets))
                 self.address = self.addresses[0]
                 async with open_core(networks, read_settings(options)) as core:
-                    self.server = Server(core, settings, doors)
+                    self.server = Server(core, settings, listeners)
                     self._started.set_result(None)
                     await self.server.run()
 
@@ -128,15 +128,15 @@ class RawClient:
         self.socket = socket.socket(socket.AF_UNIX)
         self.socket.settimeout(60)
         self.socket.connect(address.removeprefix("unix:"))
-        self._parser = protocol.Parser(dict.fromkeys(protocol.Kind, 1 << 30))
+        self._parser = frames.Parser(dict.fromkeys(frames.Kind, 1 << 30))
         if greet:
-            self.socket.sendall(protocol.encode_hello(b""))
-            self.limits, self.layouts = protocol.decode_greeting(self.receive()[2])
+            self.socket.sendall(frames.encode_hello(b""))
+            self.limits, self.layouts = frames.decode_greeting(self.receive()[2])
 
-    def infer(self, number, x, **terms):
+    def infer(self, number, x, **parameters):
         layout = self.layouts[0]
         choices = b"\0" + b"\1" * len(layout.outputs)
-        return protocol.encode_infer(number, layout.id, len(x), choices, [x], protocol.Terms(**terms))
+        return frames.encode_infer(number, layout.id, len(x), choices, [x], frames.Parameters(**parameters))
 
     def receive(self):
         """The next frame, or None at the end of the stream."""
@@ -148,8 +148,8 @@ class RawClient:
 
     def error(self):
         kind, number, payload = self.receive()
-        assert kind == protocol.Kind.ERROR
-        return number, protocol.decode_error(payload)
+        assert kind == frames.Kind.ERROR
+        return number, frames.decode_error(payload)
 
     def __enter__(self):
         return self

@@ -15,7 +15,7 @@ import trio.testing
 import trustme
 
 import clpool
-from clpool.serve import calls, transfer
+from clpool.protocol import calls, transfer
 from tests.cli.command import NET
 from tests.pool.helpers import assert_scaled, frozen, numbered, scaled, scaler, until
 from tests.runtimes import assert_close

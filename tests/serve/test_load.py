@@ -7,7 +7,7 @@ import pytest
 import trio
 
 import clpool
-from clpool.serve.load import Plan, load_pool
+from clpool.bench.load import Plan, load_pool
 from tests.pool.helpers import frozen, numbered, scaler, until
 from tests.serve.servers import ServerThread
 

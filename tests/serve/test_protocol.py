@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import clpool
-from clpool.serve import calls, protocol
-from clpool.serve.protocol import Kind, Layout, Limits, Parser, ProtocolError, Terms
+from clpool.protocol import calls, frames
+from clpool.protocol.frames import Kind, Layout, Limits, Parameters, Parser, ProtocolError
 
 quick = settings(max_examples=300, derandomize=True, database=None, deadline=None)
 
@@ -25,41 +25,41 @@ LAYOUT = Layout("ñet", {"x": spec("f4", 3), "index": spec("i8")}, {"y": spec("f
 LIMITS = Limits(8, 1 << 20, 1 << 21, 0)
 INPUTS = [np.uint8([[1, 2, 3], [4, 5, 6], [7, 8, 9]]), np.int64([-1, 0, 1])]
 OUTPUTS = {"y": np.float32([[1], [2], [3]]), "flag": np.eye(3, 5, dtype=bool)}
-TERMS = Terms(-3, 7, 0.25, protocol.NO_CACHE, b'{"symmetry":1}')
+TERMS = Parameters(-3, 7, 0.25, frames.NO_CACHE, b'{"symmetry":1}')
 FRAMES = [
-    protocol.encode_hello(b"secret"),
-    protocol.encode_greeting(LIMITS, [LAYOUT]),
-    protocol.encode_infer(1, LAYOUT.id, 3, b"\2\0\1\1", INPUTS, TERMS),
-    protocol.encode_result(1, LAYOUT, 7, OUTPUTS),
-    protocol.encode_error(2, clpool.PoolFull("no room")),
-    protocol.frame(Kind.CANCEL, 2),
-    protocol.encode_call(1 << 63, b'{"call":"swap"}', [b"data"]),
+    frames.encode_hello(b"secret"),
+    frames.encode_greeting(LIMITS, [LAYOUT]),
+    frames.encode_infer(1, LAYOUT.id, 3, b"\2\0\1\1", INPUTS, TERMS),
+    frames.encode_result(1, LAYOUT, 7, OUTPUTS),
+    frames.encode_error(2, clpool.PoolFull("no room")),
+    frames.frame(Kind.CANCEL, 2),
+    frames.encode_call(1 << 63, b'{"call":"swap"}', [b"data"]),
 ]
 STREAM = b"".join(FRAMES)
 
 
 def parse(*pieces):
-    parser, frames = Parser(dict.fromkeys(Kind, 1000)), []
+    parser, parsed = Parser(dict.fromkeys(Kind, 1000)), []
     for piece in pieces:
         parser.feed(piece)
-        frames += iter(parser.next_frame, None)
-    return frames, parser
+        parsed += iter(parser.next_frame, None)
+    return parsed, parser
 
 
 def decode(kind, payload):
     match kind:
         case Kind.HELLO:
-            return protocol.decode_hello(payload)
+            return frames.decode_hello(payload)
         case Kind.GREETING:
-            return protocol.decode_greeting(payload)
+            return frames.decode_greeting(payload)
         case Kind.INFER:
-            return protocol.decode_infer(payload, {LAYOUT.id: LAYOUT})
+            return frames.decode_infer(payload, {LAYOUT.id: LAYOUT})
         case Kind.RESULT:
-            return protocol.decode_result(payload, LAYOUT, b"\1\1", 3, outputs := {}), outputs
+            return frames.decode_result(payload, LAYOUT, b"\1\1", 3, outputs := {}), outputs
         case Kind.ERROR:
-            return protocol.decode_error(payload)
+            return frames.decode_error(payload)
         case Kind.CALL:
-            document, data = protocol.decode_call(payload)
+            document, data = frames.decode_call(payload)
             return calls.decode(document, calls.Call, "the CALL"), bytes(data)
 
 
@@ -90,8 +90,8 @@ def test_version_1_stays_as_documented():
 @quick
 @given(st.lists(st.integers(0, len(STREAM))).map(sorted))
 def test_where_a_stream_is_split_makes_no_difference(cuts):
-    frames, parser = parse(*(STREAM[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)))
-    assert [protocol.frame(*frame) for frame in frames] == FRAMES
+    parsed, parser = parse(*(STREAM[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)))
+    assert [frames.frame(*frame) for frame in parsed] == FRAMES
     assert not parser.inside_frame
 
 
@@ -99,8 +99,8 @@ def test_where_a_stream_is_split_makes_no_difference(cuts):
 @given(st.lists(st.tuples(st.booleans(), st.integers(1, 1 << 20)), min_size=1, max_size=5))
 def test_a_large_payload_may_be_fed_or_read_in_place(reads):
     payload = np.random.default_rng(0).bytes(3_000_001)
-    rest, parser, frames = (
-        memoryview(protocol.frame(Kind.CALL, 1, payload) + FRAMES[5]),
+    rest, parser, parsed = (
+        memoryview(frames.frame(Kind.CALL, 1, payload) + FRAMES[5]),
         Parser(dict.fromkeys(Kind, 1 << 22)),
         [],
     )
@@ -113,17 +113,17 @@ def test_a_large_payload_may_be_fed_or_read_in_place(reads):
                 parser.filled(size)
         if not in_place:
             parser.feed(bytes(rest[:size]))
-        frames += iter(parser.next_frame, None)
+        parsed += iter(parser.next_frame, None)
         if not (rest := rest[size:]):
             break
-    assert frames == [(Kind.CALL, 1, payload), (Kind.CANCEL, 2, b"")]
+    assert parsed == [(Kind.CALL, 1, payload), (Kind.CANCEL, 2, b"")]
 
 
 def test_a_stream_cut_anywhere_gives_its_whole_frames_and_no_more():
     ends = np.cumsum([len(frame) for frame in FRAMES])
     for cut in range(1, len(STREAM)):
-        frames, parser = parse(*(STREAM[at : at + 1] for at in range(cut)))
-        assert [protocol.frame(*frame) for frame in frames] == FRAMES[: np.count_nonzero(ends <= cut)]
+        parsed, parser = parse(*(STREAM[at : at + 1] for at in range(cut)))
+        assert [frames.frame(*frame) for frame in parsed] == FRAMES[: np.count_nonzero(ends <= cut)]
         assert parser.inside_frame == (cut not in ends)
 
 
@@ -142,9 +142,9 @@ def test_an_altered_stream_gives_frames_or_a_typed_error_in_little_memory(change
     tracemalloc.start()
     try:
         with contextlib.suppress(ProtocolError):
-            frames, _ = parse(altered)
-            assert altered.startswith(b"".join(protocol.frame(*frame) for frame in frames))
-            for kind, _, payload in frames:
+            parsed, _ = parse(altered)
+            assert altered.startswith(b"".join(frames.frame(*frame) for frame in parsed))
+            for kind, _, payload in parsed:
                 with contextlib.suppress(clpool.RequestError):
                     decode(kind, payload)
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
@@ -154,15 +154,15 @@ def test_an_altered_stream_gives_frames_or_a_typed_error_in_little_memory(change
 
 def test_a_frame_past_its_limit_is_refused_on_its_header():
     with pytest.raises(ProtocolError, match="1,001 bytes is past the limit of 1,000"):
-        parse(protocol.HEADER.pack(1001, Kind.INFER, 1))
+        parse(frames.HEADER.pack(1001, Kind.INFER, 1))
     with pytest.raises(ProtocolError, match="got 99"):
-        parse(protocol.HEADER.pack(0, 99, 1))
+        parse(frames.HEADER.pack(0, 99, 1))
 
 
 def test_a_newer_client_is_accepted_and_a_newer_greeting_is_not():
-    assert protocol.decode_hello(bytearray(b"CLPL\x09\0\0\0token")) == b"token"
+    assert frames.decode_hello(bytearray(b"CLPL\x09\0\0\0token")) == b"token"
     with pytest.raises(ProtocolError, match="version 9"):
-        protocol.decode_greeting(bytearray(b"\x09" + FRAMES[1][17:]))
+        frames.decode_greeting(bytearray(b"\x09" + FRAMES[1][17:]))
 
 
 def test_options_keep_their_types():

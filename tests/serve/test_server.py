@@ -13,10 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import clpool
-from clpool.serve import addresses, protocol
-from clpool.serve.protocol import Kind
-from clpool.serve.server import open_doors
+from clpool.protocol import frames
+from clpool.protocol.frames import Kind
+from clpool.serve.server import open_listeners
 from clpool.serve.settings import server_settings
+from clpool.transport import addresses
 from tests.pool.helpers import assert_scaled, frozen, numbered, scaled, scaler, until, wait_until
 from tests.serve.servers import RawClient, ServerThread
 
@@ -36,10 +37,10 @@ def assert_serving(server):
     ("first_words", "message"),
     [
         (b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", "expected a frame of kind 1"),
-        (protocol.frame(Kind.HELLO, 0, b"NOPE\1\0\0\0"), "not a clpool client"),
-        (protocol.frame(Kind.HELLO, 0, b"CLPL\0\0\0\0"), "speaks version 1"),
-        (protocol.HEADER.pack(1 << 30, Kind.HELLO, 0), "past the limit of 1,032"),
-        (protocol.encode_hello(b"")[:-1], "no HELLO came within 0.5 s"),
+        (frames.frame(Kind.HELLO, 0, b"NOPE\1\0\0\0"), "not a clpool client"),
+        (frames.frame(Kind.HELLO, 0, b"CLPL\0\0\0\0"), "speaks version 1"),
+        (frames.HEADER.pack(1 << 30, Kind.HELLO, 0), "past the limit of 1,032"),
+        (frames.encode_hello(b"")[:-1], "no HELLO came within 0.5 s"),
     ],
 )
 def test_a_bad_greeting_is_told_why(server, first_words, message):
@@ -53,10 +54,10 @@ def test_a_bad_greeting_is_told_why(server, first_words, message):
 @pytest.mark.parametrize(
     ("frame", "message"),
     [
-        (protocol.HEADER.pack((1 << 32) - 1, Kind.INFER, 1), "past the limit"),
-        (protocol.HEADER.pack(1 << 20, Kind.CALL, 1), "past the limit"),
-        (protocol.frame(Kind.RESULT, 1), "expected a frame of kind"),
-        (protocol.frame(Kind.INFER, 0), "neither 0 nor in use"),
+        (frames.HEADER.pack((1 << 32) - 1, Kind.INFER, 1), "past the limit"),
+        (frames.HEADER.pack(1 << 20, Kind.CALL, 1), "past the limit"),
+        (frames.frame(Kind.RESULT, 1), "expected a frame of kind"),
+        (frames.frame(Kind.INFER, 0), "neither 0 nor in use"),
     ],
 )
 def test_a_broken_rule_ends_that_connection_alone(server, frame, message):
@@ -76,16 +77,16 @@ def test_a_bad_request_fails_alone_and_the_connection_goes_on(server):
             "past the limit of 65,536": client.infer(1, numbered(0, 4000)),
             "cannot read the request's options": client.infer(1, numbered(0, 1), options=b"[" * 9999),
             "timeout of 0 or more": client.infer(1, numbered(0, 1), timeout=float("nan")),
-            "--allow-swap": protocol.encode_call(1, b'{"call": "swap"}', [b"data"]),
-            "unknown field `path`": protocol.encode_call(1, b'{"call": "swap", "path": "a.onnx"}'),
-            "no pin": protocol.encode_call(1, b'{"call": "unpin", "network": "default", "version": 1}'),
+            "--allow-swap": frames.encode_call(1, b'{"call": "swap"}', [b"data"]),
+            "unknown field `path`": frames.encode_call(1, b'{"call": "swap", "path": "a.onnx"}'),
+            "no pin": frames.encode_call(1, b'{"call": "unpin", "network": "default", "version": 1}'),
         }
         for message, frame in bad.items():
             client.socket.sendall(frame)
             number, error = client.error()
             assert number == 1
             assert message in str(error)
-        client.socket.sendall(protocol.frame(Kind.CANCEL, 99) + client.infer(1, numbered(0, 1)))
+        client.socket.sendall(frames.frame(Kind.CANCEL, 99) + client.infer(1, numbered(0, 1)))
         assert client.receive()[:2] == (Kind.RESULT, 1)
 
 
@@ -94,7 +95,7 @@ def test_every_altered_request_gets_exactly_one_reply(server, caplog):
         frame = client.infer(5, numbered(1, 2), options=b'{"key":[1,{"hex":"00"}],"seed":1,"symmetry":null}')
 
         @settings(max_examples=200, derandomize=True, database=None, deadline=None)
-        @given(st.dictionaries(st.integers(protocol.HEADER.size + 4, len(frame) - 1), st.integers(0, 255), max_size=3))
+        @given(st.dictionaries(st.integers(frames.HEADER.size + 4, len(frame) - 1), st.integers(0, 255), max_size=3))
         def send(changes):
             client.socket.sendall(bytes(changes.get(at, byte) for at, byte in enumerate(frame)))
             assert client.receive()[1] == 5
@@ -109,7 +110,7 @@ def test_cancellations_and_deadlines_are_answered_out_of_order(server):
     with RawClient(server.address) as client:
         with frozen(server):
             client.socket.sendall(b"".join(client.infer(n, numbered(n, 1), timeout=0.05 * (n == 2)) for n in (1, 2, 3)))
-            client.socket.sendall(protocol.frame(Kind.CANCEL, 3))
+            client.socket.sendall(frames.frame(Kind.CANCEL, 3))
             errors = {number: type(error) for number, error in (client.error(), client.error())}
             assert errors == {3: clpool.RequestError, 2: clpool.DeadlineExceeded}
         assert client.receive()[:2] == (Kind.RESULT, 1)
@@ -123,8 +124,8 @@ def test_a_swap_larger_than_the_window_holds_up_neither_requests_nor_its_cancell
         RawClient(server.address) as client,
     ):
         with frozen(server):
-            client.socket.sendall(protocol.encode_call(1, swap, [bytes(1 << 18)]))
-            client.socket.sendall(client.infer(2, numbered(1, 1)) + protocol.frame(Kind.CANCEL, 1))
+            client.socket.sendall(frames.encode_call(1, swap, [bytes(1 << 18)]))
+            client.socket.sendall(client.infer(2, numbered(1, 1)) + frames.frame(Kind.CANCEL, 1))
             assert client.error()[0] == 1
         assert client.receive()[:2] == (Kind.RESULT, 2)
         assert server.statistics().versions == {"default": 1}
@@ -173,7 +174,7 @@ def test_a_client_that_disappears_gives_back_its_room_and_its_pins():
     with ServerThread(scaler(), max_batch=1, allow_swap=True) as server, clpool.BlockingClient(server.address) as pool:
         with contextlib.ExitStack() as stack:
             client = stack.enter_context(RawClient(server.address))
-            client.socket.sendall(protocol.encode_call(1, b'{"call": "pin"}'))
+            client.socket.sendall(frames.encode_call(1, b'{"call": "pin"}'))
             assert client.receive()[0] == Kind.REPLY
             pool.swap(scaled(3))
             with frozen(server):
@@ -276,22 +277,22 @@ def test_a_drain_does_not_wait_for_ever_on_a_client_that_never_reads():
         assert client.receive() is None
 
 
-def doors(**settings):
-    return open_doors(server_settings(**settings))
+def listeners(**settings):
+    return open_listeners(server_settings(**settings))
 
 
 def test_a_stale_socket_is_reclaimed_but_not_a_live_one_or_another_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with socket.socket(socket.AF_UNIX) as stale:
         stale.bind("s")
-    with doors(listen=["unix:s"]):
+    with listeners(listen=["unix:s"]):
         assert stat.S_IMODE(Path("s").stat().st_mode) == 0o600
-        with pytest.raises(clpool.RequestError, match="another server is listening"), doors(listen=["unix:s"]):
+        with pytest.raises(clpool.RequestError, match="another server is listening"), listeners(listen=["unix:s"]):
             pass
         assert Path("s").is_socket()
     assert not Path("s").exists()
     Path("s").write_text("precious")
-    with pytest.raises(clpool.RequestError, match="not a socket"), doors(listen=["unix:s"]):
+    with pytest.raises(clpool.RequestError, match="not a socket"), listeners(listen=["unix:s"]):
         pass
     assert Path("s").read_text() == "precious"
 
@@ -309,7 +310,7 @@ def test_a_stale_socket_is_reclaimed_but_not_a_live_one_or_another_file(tmp_path
 def test_without_a_token_no_socket_is_opened_beyond_loopback(settings, monkeypatch):
     monkeypatch.delenv("CLPOOL_TOKEN", raising=False)
     monkeypatch.setattr(socket, "create_server", lambda *_, **__: pytest.fail("it went on to listen"))
-    with pytest.raises(clpool.RequestError, match="needs a token"), doors(**settings):
+    with pytest.raises(clpool.RequestError, match="needs a token"), listeners(**settings):
         pass
 
 
@@ -328,5 +329,5 @@ def test_without_a_token_no_socket_is_opened_beyond_loopback(settings, monkeypat
     ],
 )
 def test_a_mistake_in_where_to_listen_is_named(settings, message):
-    with pytest.raises(clpool.RequestError, match=message), doors(**settings):
+    with pytest.raises(clpool.RequestError, match=message), listeners(**settings):
         pass

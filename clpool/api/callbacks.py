@@ -8,8 +8,8 @@ from typing import cast
 
 import trio
 
+from clpool.api.ticket import Ticket
 from clpool.log import log
-from clpool.pool.request import Ticket
 
 Callback = Callable[[Ticket], object]
 

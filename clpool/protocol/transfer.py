@@ -20,7 +20,7 @@ from clpool.network.builtin import PREFIX
 from clpool.network.graph import FLOAT, Array, Graph, Operator, Tensor, constant, element_type, placeholder
 from clpool.network.network import Network
 from clpool.network.operators import NAMES, OPERATORS
-from clpool.serve.calls import Call
+from clpool.protocol.calls import Call
 
 GRAPH_VERSION = 1
 """It must rise when an operator or an attribute changes its meaning. A server refuses any that it does not know."""

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from clpool.api.options import Symmetry
+from clpool.api.result import Result
 from clpool.errors import RequestError
 from clpool.network.graph import FLOAT, Array
 from clpool.network.network import Network
 from clpool.network.symmetry import permute
-from clpool.pool.model import Result
-from clpool.pool.options import Symmetry
 
 
-class Turning:
+class SymmetryTransform:
     """The transform of each row of one request. Under "all", each position becomes a run of `copies` rows."""
 
     def __init__(
@@ -56,7 +56,7 @@ class Turning:
             turned.append(array if table is None else permute(array, table, self.choices))
         return turned
 
-    def turn_back(self, result: Result) -> Result:
+    def invert(self, result: Result) -> Result:
         for name, array in result.items():
             if (table := self._symmetries.outputs.get(name)) is not None:
                 array = permute(array, table, self.choices)

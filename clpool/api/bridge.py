@@ -12,8 +12,12 @@ import trio
 from clpool.errors import PoolClosed
 from clpool.ipc import system
 from clpool.log import log
-from clpool.pool.core import FORKED
-from clpool.pool.dispatcher import UNANSWERED
+
+FORKED = (
+    "this pool belongs to the process that opened it, and cannot be used after a fork. To share one between processes,"
+    " run `clpool serve` and use the socket client: clpool.BlockingClient or clpool.connect"
+)
+UNANSWERED = "the pool closed before answering"
 
 T = TypeVar("T")
 

@@ -1,14 +1,12 @@
 """The JSON in the protocol: calls other than evaluation, and a request's rarer options."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 import numpy as np
 
 from clpool.errors import RequestError
-from clpool.pool.statistics import Statistics
 
 T = TypeVar("T")
 
@@ -28,15 +26,6 @@ class Call(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     """For a swap of some weights: their shapes, in the order of the float32 data."""
     graph: dict[str, Any] | None = None
     """For a network that has no file. With neither this nor `weights`, the data are a file's contents."""
-
-
-@dataclass(frozen=True)
-class ServerStatistics(Statistics):
-    """The server's pool, and what lies before it."""
-
-    connections: int
-    backlog: int
-    """Positions that the server has received, and that wait for their turn in the pool."""
 
 
 class _Options(msgspec.Struct, forbid_unknown_fields=True):

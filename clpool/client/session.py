@@ -13,15 +13,16 @@ from typing import Any
 import msgspec
 import trio
 
+from clpool.api.deadlines import Deadlines
+from clpool.api.result import Result
+from clpool.client.dialing import GREETING_SECONDS, Link, Route, dial
 from clpool.errors import Error, PoolClosed, PoolFull
 from clpool.network.graph import Array
-from clpool.pool.model import Result
-from clpool.serve import addresses, protocol
-from clpool.serve.calls import Call
-from clpool.serve.channel import BROKEN, Channel
-from clpool.serve.deadlines import Deadlines
-from clpool.serve.dialing import GREETING_SECONDS, Link, Route, dial
-from clpool.serve.protocol import Kind, Layout, ProtocolError, Terms
+from clpool.protocol import frames
+from clpool.protocol.calls import Call
+from clpool.protocol.frames import Kind, Layout, Parameters, ProtocolError
+from clpool.transport import addresses
+from clpool.transport.channel import BROKEN, Channel
 
 UNANSWERED = "the client closed before the server answered"
 
@@ -46,18 +47,18 @@ class Request:
         "on_admission",
         "on_end",
         "outcome",
+        "parameters",
         "rows",
         "single",
         "size",
-        "terms",
     )
 
     def __init__(
-        self, layout: Layout, arrays: list[Array], rows: int, single: bool, choices: bytes, terms: Terms
+        self, layout: Layout, arrays: list[Array], rows: int, single: bool, choices: bytes, parameters: Parameters
     ) -> None:
         self.layout, self.arrays, self.rows, self.single = layout, arrays, rows, single
-        self.choices, self.terms = choices, terms
-        self.size = rows * layout.result_bytes + sum([array.nbytes for array in arrays]) + len(terms.options)
+        self.choices, self.parameters = choices, parameters
+        self.size = rows * layout.result_bytes + sum([array.nbytes for array in arrays]) + len(parameters.options)
         self.arrived, self.deadline = 0.0, math.inf
         self.number = self.losses = 0
         """Its number is 0 until it is admitted."""
@@ -133,11 +134,11 @@ class Session:
 
     def _admit(self, request: Request) -> None:
         number = request.number = next(self._numbers)
-        terms = request.terms
+        parameters = request.parameters
         if request.deadline < math.inf:
-            terms = terms._replace(timeout=max(request.deadline - self._now(), 1e-9))
-        request.frame = protocol.encode_infer(
-            number, request.layout.id, request.rows, request.choices, request.arrays, terms
+            parameters = parameters._replace(timeout=max(request.deadline - self._now(), 1e-9))
+        request.frame = frames.encode_infer(
+            number, request.layout.id, request.rows, request.choices, request.arrays, parameters
         )
         request.arrays = []
         self.admitted[number] = request
@@ -155,7 +156,7 @@ class Session:
             self.rows -= request.rows
             self.bytes -= request.size
             if not answered and self._channel is not None and not self._channel.withdraw(number):
-                self._channel.send(protocol.frame(Kind.CANCEL, number))
+                self._channel.send(frames.frame(Kind.CANCEL, number))
         else:
             del self.waiting[request]
             if request.on_admission is not None:
@@ -190,12 +191,12 @@ class Session:
             raise PoolClosed(f"there is no connection to {self.route.address}")
         number = next(self._numbers)
         reply = self._replies[number] = _Reply()
-        channel.send(protocol.encode_call(number, msgspec.json.encode(call), data), number)
+        channel.send(frames.encode_call(number, msgspec.json.encode(call), data), number)
         try:
             await reply.came.wait()
         except trio.Cancelled:
             if not channel.withdraw(number):
-                channel.send(protocol.frame(Kind.CANCEL, number))
+                channel.send(frames.frame(Kind.CANCEL, number))
                 with trio.move_on_after(_CANCEL_SECONDS, shield=True):  # so that it cannot take effect later
                     await reply.came.wait()
                 if call.call == "pin" and isinstance(reply.outcome, bytearray):
@@ -232,7 +233,7 @@ class Session:
     def tell(self, call: Call) -> None:
         """A call whose answer does not matter."""
         if self._channel is not None:
-            self._channel.send(protocol.encode_call(next(self._numbers), msgspec.json.encode(call)))
+            self._channel.send(frames.encode_call(next(self._numbers), msgspec.json.encode(call)))
 
     async def run(self) -> None:
         while True:
@@ -243,7 +244,7 @@ class Session:
             for request in self.admitted.values():
                 request.losses += 1
             for request in [*reversed(self.waiting), *self.admitted.values()]:
-                if request.terms.version or request.losses >= _MOST_LOSSES:  # another server numbers versions anew
+                if request.parameters.version or request.losses >= _MOST_LOSSES:  # another server numbers versions anew
                     self.end(request, error)
             self._link = await self._reconnect(error)
             self._channel, self.limits = self._link.channel, self._link.limits
@@ -272,9 +273,9 @@ class Session:
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._write, channel)
-                while not (farewell := self._take(*await channel.receive())):
+                while not (drain_notice := self._take(*await channel.receive())):
                     pass
-                why = str(farewell)
+                why = str(drain_notice)
                 nursery.cancel_scope.cancel()
         except* (*BROKEN, ProtocolError) as errors:
             why = addresses.explain(errors)
@@ -294,15 +295,15 @@ class Session:
             if (request := self.admitted.get(number)) is not None:
                 result, layout = Result(), request.layout
                 wanted, rows = request.choices[len(layout.inputs) :], None if request.single else request.rows
-                result.version = protocol.decode_result(payload, layout, wanted, rows, result)
+                result.version = frames.decode_result(payload, layout, wanted, rows, result)
                 self.end(request, result, answered=True)
         elif kind == Kind.GREETING:
-            self._changed(protocol.decode_greeting(payload)[1])
+            self._changed(frames.decode_greeting(payload)[1])
         elif (reply := self._replies.get(number)) is not None:
-            reply.outcome = payload if kind == Kind.REPLY else protocol.decode_error(payload)
+            reply.outcome = payload if kind == Kind.REPLY else frames.decode_error(payload)
             reply.came.set()
         elif kind == Kind.ERROR:
-            error = protocol.decode_error(payload)
+            error = frames.decode_error(payload)
             if not number:
                 return error
             if (request := self.admitted.get(number)) is not None and not isinstance(error, PoolClosed):

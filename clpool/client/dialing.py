@@ -6,12 +6,14 @@ from typing import NamedTuple, TypedDict, Unpack
 import msgspec
 import trio
 
+from clpool.api.statistics import ServerStatistics
 from clpool.errors import PoolClosed, RequestError
-from clpool.serve import addresses, calls, protocol
-from clpool.serve.addresses import Address
-from clpool.serve.calls import Call, ServerStatistics
-from clpool.serve.channel import BROKEN, Channel
-from clpool.serve.protocol import Kind, Layout, Limits, ProtocolError
+from clpool.protocol import calls, frames
+from clpool.protocol.calls import Call
+from clpool.protocol.frames import Kind, Layout, Limits, ProtocolError
+from clpool.transport import addresses
+from clpool.transport.addresses import Address
+from clpool.transport.channel import BROKEN, Channel
 
 GREETING_SECONDS = 30.0
 
@@ -74,18 +76,18 @@ async def dial(route: Route, seconds: float) -> Link:
             stream = await addresses.open_stream(route.address, route.tls)
             channel = Channel(stream, _SERVER_LIMITS)
             try:
-                await stream.send_all(protocol.encode_hello(route.token))
+                await stream.send_all(frames.encode_hello(route.token))
             except trio.BrokenResourceError:
                 # A full server may have sent its refusal and hung up. Under TLS, this error holds the cause.
                 if route.tls:
                     raise
             kind, _, payload = await channel.receive()
         if kind == Kind.ERROR:
-            refusal = protocol.decode_error(payload)
+            refusal = frames.decode_error(payload)
             raise type(refusal)(f"{route.address} refused the connection: {refusal}")
         if kind != Kind.GREETING:
             raise ProtocolError(f"expected a GREETING, got a {Kind(kind).name}")
-        link, stream = Link(channel, *protocol.decode_greeting(payload)), None
+        link, stream = Link(channel, *frames.decode_greeting(payload)), None
         return link
     except trio.TooSlowError:
         raise PoolClosed(f"cannot connect to {route.address}: no greeting came within {seconds:.3g} s") from None
@@ -106,7 +108,7 @@ async def ask_statistics(route: Route) -> ServerStatistics:
     channel = (await first_dial(route)).channel
     try:
         with trio.fail_after(_STATISTICS_SECONDS):
-            await channel.stream.send_all(protocol.encode_call(1, msgspec.json.encode(Call("statistics"))))
+            await channel.stream.send_all(frames.encode_call(1, msgspec.json.encode(Call("statistics"))))
             while (frame := await channel.receive())[0] == Kind.GREETING:
                 pass
     except BROKEN as error:
@@ -114,5 +116,5 @@ async def ask_statistics(route: Route) -> ServerStatistics:
     finally:
         await trio.aclose_forcefully(channel.stream)
     if frame[0] == Kind.ERROR:
-        raise protocol.decode_error(frame[2])
+        raise frames.decode_error(frame[2])
     return calls.decode(frame[2], ServerStatistics, "the server's statistics")

@@ -239,7 +239,7 @@ def decode_greeting(payload: bytearray) -> tuple[Limits, list[Layout]]:
     return Limits(*limits), layouts
 
 
-class Terms(NamedTuple):
+class Parameters(NamedTuple):
     """What a request asks for, beside its tensors. A version or a timeout of 0 is none."""
 
     priority: int = 0
@@ -249,9 +249,11 @@ class Terms(NamedTuple):
     options: bytes = b""
 
 
-def encode_infer(number: int, network: int, rows: int, choices: bytes, arrays: Iterable[Array], terms: Terms) -> bytes:
+def encode_infer(
+    number: int, network: int, rows: int, choices: bytes, arrays: Iterable[Array], parameters: Parameters
+) -> bytes:
     """`choices` has a byte for each input, its type, then one for each output. The arrays are C-contiguous."""
-    priority, version, timeout, flags, options = terms
+    priority, version, timeout, flags, options = parameters
     size = _INFER.size + len(choices) + len(options)
     head = _INFER.pack(network, rows, priority, version, timeout, flags, len(options))
     parts: list[bytes | memoryview] = [b"", head, choices, options, _PADDING[size % 8]]
@@ -265,8 +267,8 @@ def encode_infer(number: int, network: int, rows: int, choices: bytes, arrays: I
 
 def decode_infer(
     payload: bytearray, layouts: Mapping[int, Layout]
-) -> tuple[Layout, int, dict[str, Array], bytes, Terms]:
-    """The network, the rows, views of the inputs, a byte for each output, and the terms."""
+) -> tuple[Layout, int, dict[str, Array], bytes, Parameters]:
+    """The network, the rows, views of the inputs, a byte for each output, and the parameters."""
     if len(payload) < _INFER.size:
         raise ProtocolError("the INFER is cut short")
     network, rows, priority, version, timeout, flags, options_size = _INFER.unpack_from(payload)
@@ -279,7 +281,7 @@ def decode_infer(
     at = options_at + options_size
     if at > len(payload):
         raise ProtocolError("the INFER is cut short")
-    terms = Terms(priority, version, timeout, flags, bytes(payload[options_at:at]) if options_size else b"")
+    parameters = Parameters(priority, version, timeout, flags, bytes(payload[options_at:at]) if options_size else b"")
     inputs = {}
     for index, (name, shape, size, types) in enumerate(layout.input_forms, _INFER.size):
         if payload[index] >= len(types):
@@ -290,7 +292,7 @@ def decode_infer(
             inputs[name] = np.ndarray((rows, *shape), dtype, payload, start)
     if at + -at % 8 != len(payload):
         raise ProtocolError(f"expected {at + -at % 8:,} bytes in an INFER of {rows} positions, got {len(payload):,}")
-    return layout, rows, inputs, bytes(payload[wanted_at:options_at]), terms
+    return layout, rows, inputs, bytes(payload[wanted_at:options_at]), parameters
 
 
 def encode_result(number: int, layout: Layout, version: int, outputs: Mapping[str, Array]) -> bytes:

@@ -13,25 +13,26 @@ import msgspec
 import numpy as np
 import trio
 
+from clpool.api.alarm import Alarm
+from clpool.api.blocking import Blocking
+from clpool.api.callbacks import Callback, Callbacks, open_background
+from clpool.api.options import RequestOptions, bad_callback, bad_name, read_options, unknown_network
+from clpool.api.result import Result, cancellation, joined, unwrap
+from clpool.api.signature import Signature
+from clpool.api.sources import Source, Weights
+from clpool.api.statistics import ServerStatistics
+from clpool.api.ticket import Ticket
+from clpool.client.dialing import ClientOptions, Link, Route, ask_statistics, first_dial, route_to
+from clpool.client.session import UNANSWERED, Request, Session
 from clpool.errors import PoolClosed, RequestError
 from clpool.ipc import system
 from clpool.network.arrays import Inputs
 from clpool.network.graph import TensorSpec
-from clpool.pool.background import Callback, Callbacks, open_background
-from clpool.pool.blocking import Blocking
-from clpool.pool.model import Result, joined
-from clpool.pool.options import RequestOptions, bad_callback, bad_name, read_options, unknown_network
-from clpool.pool.registry import Source, Weights
-from clpool.pool.request import Ticket, cancellation, unwrap
-from clpool.pool.signature import Signature
-from clpool.serve import calls, protocol, transfer
-from clpool.serve.calls import Call, ServerStatistics
-from clpool.serve.channel import Alarm
-from clpool.serve.dialing import ClientOptions, Link, Route, ask_statistics, first_dial, route_to
-from clpool.serve.protocol import Layout, Terms
-from clpool.serve.session import UNANSWERED, Request, Session
+from clpool.protocol import calls, frames, transfer
+from clpool.protocol.calls import Call
+from clpool.protocol.frames import Layout, Parameters
 
-_PLAIN = Terms()
+_PLAIN = Parameters()
 _CANCELLED = cancellation()
 _MOST_PRIORITY = (1 << 31) - 1
 
@@ -118,7 +119,7 @@ class Client:
         async with contextlib.AsyncExitStack() as stack:
             self._unfinished += 1
             stack.callback(self._finish)
-            version = whole.terms.version or await stack.enter_async_context(self.pin(whole.layout.name))
+            version = whole.parameters.version or await stack.enter_async_context(self.pin(whole.layout.name))
             generation = self._session.generation
             for first in range(0, whole.rows, step):
                 if generation != self._session.generation:
@@ -127,9 +128,9 @@ class Client:
                 own = calls.options_for(piece, whole.rows, options)
                 if isinstance(own.get("seed"), int | np.integer):
                     own["seed"] += first
-                terms = whole.terms._replace(version=version, options=calls.encode_options(own))
+                parameters = whole.parameters._replace(version=version, options=calls.encode_options(own))
                 arrays = [array[piece] for array in whole.arrays]
-                request = Request(whole.layout, arrays, len(arrays[0]), False, whole.choices, terms)
+                request = Request(whole.layout, arrays, len(arrays[0]), False, whole.choices, parameters)
                 results.append(await self._evaluate(request, max(0, deadline - trio.current_time())))
         return joined(results)
 
@@ -197,19 +198,21 @@ class Client:
         self._check_open()
         if callback is not None and not callable(callback):
             raise bad_callback(callback)
-        served, terms, timeout = self._find(options.get("network")), _PLAIN, None
+        served, parameters, timeout = self._find(options.get("network")), _PLAIN, None
         wanted = served.signature.all_outputs
         if options:
             priority, timeout = read_options(options)
-            terms = _terms(priority, options)
-            if pins := self._pins.get((served.layout.name, terms.version)):
+            parameters = _parameters(priority, options)
+            if pins := self._pins.get((served.layout.name, parameters.version)):
                 generation, served = pins[-1]
                 if generation != self._session.generation:
-                    raise RequestError(f"the pin on version {terms.version} was lost with the connection to the server")
+                    raise RequestError(
+                        f"the pin on version {parameters.version} was lost with the connection to the server"
+                    )
             outputs = options.get("outputs")
             wanted = served.signature.all_outputs if outputs is None else served.signature.wanted(outputs)
         arrays, (rows, single, codes) = served.signature.check(inputs)
-        return Request(served.layout, arrays, rows, single, codes + wanted, terms), timeout
+        return Request(served.layout, arrays, rows, single, codes + wanted, parameters), timeout
 
     def _find(self, name: str | None) -> _Served:
         if name is None and len(self._served) == 1:
@@ -305,13 +308,13 @@ class Client:
         self._callbacks.close()
 
 
-def _terms(priority: int, options: RequestOptions) -> Terms:
+def _parameters(priority: int, options: RequestOptions) -> Parameters:
     version = options.get("version")
     if version is not None and not (isinstance(version, int | np.integer) and 0 < version < 1 << 32):
         raise RequestError(f"expected a version of 1 or more, got {version!r}")
-    flags = 0 if options.get("cache", True) else protocol.NO_CACHE
+    flags = 0 if options.get("cache", True) else frames.NO_CACHE
     rare = calls.encode_options(options) if "symmetry" in options or "key" in options else b""
-    return Terms(max(-_MOST_PRIORITY, min(priority, _MOST_PRIORITY)), version or 0, 0.0, flags, rare)
+    return Parameters(max(-_MOST_PRIORITY, min(priority, _MOST_PRIORITY)), version or 0, 0.0, flags, rare)
 
 
 @asynccontextmanager

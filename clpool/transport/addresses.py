@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 import trio
 
 from clpool.errors import RequestError
-from clpool.serve.protocol import MAX_TOKEN_BYTES
+from clpool.protocol.frames import MAX_TOKEN_BYTES
 
 TOKEN_VARIABLE = "CLPOOL_TOKEN"
 SCHEMES = ("unix:", "tcp://", "tls://")

@@ -2,16 +2,14 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from clpool.api.statistics import Distribution, Limit, NetworkStatistics, WorkerStatistics
 from clpool.pool.costs import Costs
-from clpool.pool.scheduler import Batch, Station
-from clpool.pool.supervisor import State, Supervisor
-
-Limit = Literal["idle", "callers", "host", "device"]
+from clpool.pool.scheduler import Batch, DeviceState
+from clpool.pool.supervisor import Supervisor
 
 _WINDOW_SECONDS = 5.0
 _RECORDS = 4096
@@ -19,83 +17,11 @@ _SATURATED = 0.8
 _HOST_SATURATED = 0.4  # as much again goes unmeasured, in trio and in the callers' own code
 
 
-@dataclass(frozen=True)
-class Distribution:
-    mean: float = 0.0
-    p50: float = 0.0
-    p90: float = 0.0
-    p99: float = 0.0
-    max: float = 0.0
-
-
-@dataclass(frozen=True)
-class NetworkStatistics:
-    """How a device runs the present version of a network."""
-
-    version: int
-    precision: str
-    kernels: str
-    max_batch: int
-
-
-@dataclass(frozen=True)
-class WorkerStatistics:
-    """One queue of one device. All but `queue`, `batches` and `rows` are the device's."""
-
-    device: str
-    device_index: int
-    platform: str
-    queue: int
-    pid: int | None
-    state: State
-    batches: int
-    rows: int
-    utilization: float
-    restarts: int
-    last_fault: str | None
-    networks: dict[str, NetworkStatistics]
-
-
-@dataclass(frozen=True)
-class CacheStatistics:
-    """Counts are of positions. Those `merged` joined an identical one in flight."""
-
-    hits: int = 0
-    misses: int = 0
-    merged: int = 0
-    entries: int = 0
-    bytes: int = 0
-
-
-@dataclass(frozen=True)
-class Statistics:
-    """Counts run from the pool's start. Rates and distributions cover the last few seconds. Times are in seconds."""
-
-    outstanding: int
-    queued: int
-    waiting: int
-    requests: int
-    failed: int
-    retried: int
-    batches: int
-    rows: int
-    requests_per_second: float
-    rows_per_second: float
-    batch_rows: Distribution
-    queue_time: Distribution
-    device_time: Distribution
-    latency: Distribution
-    limited_by: Limit
-    versions: dict[str, int]
-    cache: CacheStatistics
-    workers: list[WorkerStatistics]
-
-
 class _Record(NamedTuple):
     """A batch, with the running totals at its end."""
 
     ended: float
-    station: Station
+    station: DeviceState
     rows: int
     queue_time: float
     device_time: float
@@ -121,7 +47,7 @@ class Summary(NamedTuple):
     device_time: Distribution
     latency: Distribution
     limited_by: Limit
-    utilization: dict[Station, float]
+    utilization: dict[DeviceState, float]
 
 
 class History:
@@ -151,7 +77,7 @@ class History:
         began = min((r.ended - r.device_time - r.queue_time for r in recent), default=now)
         span = max(now - max(before.ended, began), 1e-9)
         requests = self.requests - before.total_requests if recent else 0
-        utilization: dict[Station, float] = {}
+        utilization: dict[DeviceState, float] = {}
         for record in recent:
             utilization[record.station] = min(1, utilization.get(record.station, 0) + record.device_time / span)
         busy = sum(record.device_time for record in recent)
@@ -186,7 +112,7 @@ def _distribution(values: Sequence[float]) -> Distribution:
 def worker_statistics(device: Supervisor, utilization: float) -> list[WorkerStatistics]:
     networks = {
         model.name: NetworkStatistics(model.version, there.ready.precision, there.ready.family, there.ready.max_batch)
-        for model, there in device.residences.items()
+        for model, there in device.instances.items()
         if model.version and not model.replaced
     }
     counts = [(worker.batches, worker.rows) for worker in device.workers] or [(0, 0)]

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from clpool.bench.load import Plan
 from clpool.network.accuracy import TOLERANCE, Precision
 from clpool.network.graph import FLOAT, Array, TensorSpec
 from clpool.network.network import Network
-from clpool.serve.load import Plan
 
 _REQUESTS = 16
 _MOST_BYTES = 1 << 26  # of all the requests together

@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 import trio
 
+from clpool.api.ticket import Ticket
+from clpool.client.client import Client, connect
+from clpool.client.dialing import ClientOptions
 from clpool.errors import DeadlineExceeded, Error, PoolFull
 from clpool.ipc.child import Channel, Child
 from clpool.network.accuracy import error as difference
 from clpool.network.graph import Array
 from clpool.pool.pool import Pool
-from clpool.pool.request import Ticket
-from clpool.serve.addresses import allow_files
-from clpool.serve.client import Client, connect
-from clpool.serve.dialing import ClientOptions
+from clpool.transport.addresses import allow_files
 
 Arrays = Mapping[str, Array]
 

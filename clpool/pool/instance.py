@@ -7,17 +7,18 @@ import functools
 
 import numpy as np
 
+from clpool.api.result import Result
 from clpool.device.messages import Ready
 from clpool.device.slots import LENDING_BYTES, Slots
 from clpool.ipc import system
 from clpool.network.graph import Array
-from clpool.pool.lending import lend
-from clpool.pool.model import Model, Result
+from clpool.pool.model import Model
 from clpool.pool.request import Request
 from clpool.pool.scheduler import Batch
+from clpool.pool.zero_copy import lend
 
 
-class Residence:
+class ModelInstance:
     """There are never fewer free output slots than free input slots."""
 
     def __init__(self, key: int, model: Model, ready: Ready, slots: Slots) -> None:
@@ -28,7 +29,7 @@ class Residence:
         self.rows_served = 0
         self.glitches = 0
         """Batches with a few non-finite rows that the reference had to answer."""
-        self.distrusted = False
+        self.unhealthy = False
         # Stacks, so that a quiet pool keeps to the same few cache lines and pages.
         self._free_inputs = list(reversed(range(len(slots.inputs))))
         self._free_outputs = list(reversed(range(len(slots.outputs))))

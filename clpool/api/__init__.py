@@ -1,0 +1,1 @@
+"""What pools and clients share: the request lifecycle, and the interfaces for trio, asyncio and threads."""

@@ -1,0 +1,36 @@
+"""What a request gives back."""
+
+import numpy as np
+import trio
+
+from clpool.errors import Error, RequestError
+from clpool.network.graph import Array
+
+
+class Result(dict[str, Array]):
+    """Output arrays by name, which belong to the caller. `version` is that of the network which computed them."""
+
+    __slots__ = ("version",)
+    version: int
+
+
+def joined(results: list[Result]) -> Result:
+    """The results of a request's pieces, as one."""
+    if len(results) == 1:
+        return results[0]
+    whole = Result({name: np.concatenate([result[name] for result in results]) for name in results[0]})
+    whole.version = results[0].version
+    return whole
+
+
+def unwrap(outcome: Result | Error | None) -> Result:
+    if isinstance(outcome, Result):
+        return outcome
+    if outcome is None:
+        raise trio.WouldBlock
+    # A fresh error each time: one may end many requests, and each raise would add to its traceback.
+    raise type(outcome)(*outcome.args)
+
+
+def cancellation() -> Error:
+    return RequestError("the request was cancelled")

@@ -1,0 +1,53 @@
+"""What a caller holds of a request that it has submitted."""
+
+from collections.abc import Callable
+from typing import Any
+
+import trio
+
+from clpool.api.result import Result, unwrap
+from clpool.errors import Error
+
+
+class Ticket:
+    """An admitted request. It ends exactly once, and then its callback runs."""
+
+    __slots__ = "_cancel", "_cancelled", "_ended", "_outcome"
+
+    def __init__(self, cancel: Callable[[], Any]) -> None:
+        self._cancel: Callable[[], Any] | None = cancel
+        self._cancelled = False
+        self._ended: trio.Event | None = None
+        self._outcome: Result | Error | None = None
+
+    def done(self) -> bool:
+        return self._outcome is not None
+
+    def cancelled(self) -> bool:
+        return self._cancelled
+
+    def cancel(self) -> bool:
+        """End the request now with a RequestError, at whatever stage it is. False if it had already ended."""
+        if self._cancel is None:
+            return False
+        self._cancelled = True
+        self._cancel()
+        return True
+
+    async def result(self) -> Result:
+        """The result, or the request's error. Cancelling this wait leaves the request running."""
+        if self._outcome is not None:
+            await trio.lowlevel.checkpoint()
+        else:
+            self._ended = self._ended or trio.Event()
+            await self._ended.wait()
+        return unwrap(self._outcome)
+
+    def result_nowait(self) -> Result:
+        """The same, for a ticket that is done, as it is in its callback. Otherwise raises trio.WouldBlock."""
+        return unwrap(self._outcome)
+
+    def _end(self, outcome: Result | Error | None) -> None:
+        self._outcome, self._cancel = outcome, None
+        if self._ended is not None:
+            self._ended.set()

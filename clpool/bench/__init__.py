@@ -1,0 +1,1 @@
+"""The load generator behind `clpool bench` and `clpool load`."""

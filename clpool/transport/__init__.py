@@ -1,0 +1,1 @@
+"""Sockets and shared memory, for both ends of a connection."""
