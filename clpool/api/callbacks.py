@@ -8,6 +8,7 @@ from typing import cast
 
 import trio
 
+from clpool.api.alarm import Alarm
 from clpool.api.ticket import Ticket
 from clpool.log import log
 
@@ -46,27 +47,39 @@ async def _hold_nursery(task_status: trio.TaskStatus[trio.Nursery]) -> None:
 
 
 class Callbacks:
-    """They run from their owner's task, never inside a call to it, so they may use it freely.
+    """They run from a task of their own, never inside a call to the pool, so they may use it freely.
 
     `ran()` is called whenever some have finished.
     """
 
     def __init__(self, nursery: trio.Nursery, ran: Callable[[], object]) -> None:
-        self.due: deque[tuple[Callback, Ticket]] = deque()
+        self._due: deque[tuple[Callback, Ticket]] = deque()
         self.closed = False
         """No more will be run."""
         self._nursery = nursery
         self._ran = ran
         self._running = 0
         self._tasks: set[trio.lowlevel.Task] = set()
+        self._added = Alarm()
+        nursery.start_soon(self._run_forever)
 
     @property
     def unfinished(self) -> bool:
-        return bool(self.due or self._running)
+        return bool(self._due or self._running)
 
-    def run(self) -> None:
+    def add(self, callback: Callback, ticket: Ticket) -> None:
+        self._due.append((callback, ticket))
+        self._added.ring()
+
+    @trio.lowlevel.enable_ki_protection
+    async def _run_forever(self) -> None:
+        while True:
+            await (trio.lowlevel.checkpoint() if self._due else self._added.wait())
+            self._run()
+
+    def _run(self) -> None:
         """Those that they add are left for the next call."""
-        due = self.due
+        due = self._due
         for _ in range(len(due)):
             callback, ticket = due.popleft()
             try:
@@ -98,4 +111,4 @@ class Callbacks:
     def close(self) -> None:
         """The owner's tasks are about to be cancelled, so plain callbacks run here, and async ones are cut short."""
         self.closed = True
-        self.run()
+        self._run()

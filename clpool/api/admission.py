@@ -1,0 +1,199 @@
+"""Decides which requests get room, and in what order. No I/O.
+
+Rows that have been admitted and not yet answered are outstanding, and never pass the limits. The callers in this
+process are admitted first come, first served. A server's connections are admitted by start-time fair queueing: of the
+flows that wait, the one that has had the least device time goes next, and priorities order the requests within a flow.
+Each admitted chunk gets a rank, by which the scheduler goes on keeping the same order.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable
+from typing import Generic
+
+from clpool.api.request import Flow, M, Request
+from clpool.errors import PoolFull
+
+_CREDIT_SECONDS = 0.05  # of device time, which a flow may make up after a pause between its requests
+_DRIFT = 0.1  # virtual time moves by this much of any work, or a stream of new connections could hold it still
+_LEARNING_RATE = 0.1
+_MARGIN = 1.5  # times the usual stay in the pool, which a request that has waited must have left
+
+
+class Admission(Generic[M]):
+    """`start(request, first, rows, rank)` is given each admitted chunk. A lower rank should run sooner.
+
+    With `splits`, a request larger than the limits is admitted in chunks. Without, it is admitted whole and alone.
+    """
+
+    def __init__(
+        self,
+        max_rows: int,
+        max_bytes: int,
+        start: Callable[[Request[M], int, int, float], object],
+        clock: Callable[[], float],
+        splits: bool = True,
+    ) -> None:
+        self.max_rows = max_rows
+        self.max_bytes = max_bytes
+        self.rows = self.bytes = 0
+        """What is outstanding."""
+        self.waiting: dict[Request[M], None] = {}
+        """The requests not yet wholly admitted, in the order of their arrival."""
+        self.backlog = 0
+        """Their rows that have no room yet."""
+        self.shed: list[Request[M]] = []
+        """Requests that would have expired in the pool. The owner ends them and empties the list."""
+        self._start = start
+        self._clock = clock
+        self._splits = splits
+        self._local = Flow()
+        self._flows: list[tuple[float, int, Flow]] = []
+        self._serial = itertools.count()
+        self._virtual_time = 0.0
+        self._stay = 0.0
+        self._admitting = False
+
+    def has_room(self, rows: int, row_bytes: int) -> bool:
+        """Whether such a request of a caller in this process would be admitted whole, now."""
+        return not rows or (not self.waiting and rows <= self._room(row_bytes))
+
+    def full(self, rows: int) -> PoolFull:
+        return PoolFull(
+            f"no room for {rows} more: {self.rows} of {self.max_rows} positions and {self.bytes:,} of"
+            f" {self.max_bytes:,} bytes are outstanding, and {len(self.waiting)} requests wait for room"
+        )
+
+    def submit(self, request: Request[M]) -> None:
+        """The request is admitted at once, or joins `waiting`."""
+        rows, flow = request.rows, request.flow
+        if flow is None:
+            fits = self.rows + rows <= self.max_rows and self.bytes + rows * request.row_bytes <= self.max_bytes
+            if fits and not self.waiting:
+                self._admit(request, rows)
+                return
+            flow, rank = self._local, self._local.rows_ever
+        else:
+            if not flow.listed:
+                flow.clock = max(flow.clock, self._virtual_time - _CREDIT_SECONDS)
+            if not self.waiting and self._allowance(request) == rows:
+                self._admit(request, rows)
+                return
+            rank = flow.rows_ever - request.priority * self.max_rows
+        if len(flow.heap) > 2 * flow.waiting + 16:
+            flow.heap = sorted(entry for entry in flow.heap if entry[2] in self.waiting)
+        heapq.heappush(flow.heap, (rank, next(self._serial), request))
+        flow.rows_ever += rows
+        flow.waiting += 1
+        self.waiting[request] = None
+        self.backlog += rows
+        if not flow.listed:
+            flow.listed = True
+            heapq.heappush(self._flows, (flow.clock, next(self._serial), flow))
+        self._admit_waiting()
+
+    def answer(self, request: Request[M], rows: int) -> None:
+        """So many rows of a request have their results."""
+        request.left -= rows
+        request.held -= rows
+        self.release(request.model, rows, rows * request.row_bytes, 0 if request.held else request.callers)
+
+    def withdraw(self, request: Request[M]) -> None:
+        """The request has ended, at whatever stage."""
+        if request in self.waiting:
+            self._stop_waiting(request)
+        rows, request.held = request.held, 0
+        self.release(request.model, rows, rows * request.row_bytes, request.callers if rows else 0)
+
+    def release(self, model: M, rows: int, size: int, callers: int) -> None:
+        """Give back the room of any number of requests for one network, whose `held` has been lowered."""
+        model.rows -= rows
+        model.bytes -= size
+        model.callers -= callers
+        self.rows -= rows
+        self.bytes -= size
+        if self.waiting:
+            self._admit_waiting()
+
+    def observe_stay(self, seconds: float) -> None:
+        """A request that had to wait was answered so long after its admission."""
+        self._stay += _LEARNING_RATE * (seconds - self._stay)
+
+    def _room(self, row_bytes: int) -> int:
+        # An empty pool takes one row, however large, or it could never be answered.
+        return min(self.max_rows - self.rows, max((self.max_bytes - self.bytes) // row_bytes, not self.rows))
+
+    def _allowance(self, request: Request[M]) -> int:
+        """How many more of its rows may be admitted now."""
+        wanted, room = request.rows - request.admitted, self._room(request.row_bytes)
+        if (flow := request.flow) is not None:
+            model = request.model
+            # A flow that has had less than its share passes the target, so it never waits for another's backlog.
+            if model.rows >= model.target.rows * (2 if flow.clock < self._virtual_time else 1):
+                return 0
+            return int(min(wanted, room, model.target.chunk))
+        if wanted <= room or not (self._splits or self.rows):
+            return wanted
+        oversized = request.rows > self.max_rows or request.rows * request.row_bytes > self.max_bytes
+        return room if oversized and self._splits else 0
+
+    def _admit_waiting(self) -> None:
+        if self._admitting:  # `on_admission` may end or submit requests
+            return
+        self._admitting, flows = True, self._flows
+        while flows:
+            flow = flows[0][2]
+            if not flow.waiting:
+                heapq.heappop(flows)
+                flow.listed = False
+                flow.heap.clear()
+            elif (request := flow.heap[0][2]) not in self.waiting:
+                heapq.heappop(flow.heap)
+            elif (rows := self._allowance(request)) <= 0:
+                break
+            elif self._is_hopeless(request):
+                self._stop_waiting(request)
+                self.shed.append(request)
+            else:
+                self.backlog -= rows
+                request.admitted_at = self._clock()
+                self._admit(request, rows)
+                heapq.heapreplace(flows, (flow.clock, next(self._serial), flow))
+                if request.admitted == request.rows:
+                    self._stop_waiting(request)
+                    request.notify_admitted()
+        self._admitting = False
+
+    def _is_hopeless(self, request: Request[M]) -> bool:
+        """Under overload, every request would otherwise be admitted just in time to expire."""
+        if request.flow is None or request.deadline == math.inf or self.backlog <= request.rows:
+            return False
+        now = self._clock()
+        return request.deadline - now < min(_MARGIN * self._stay, 4 * (now - request.arrived))
+
+    def _stop_waiting(self, request: Request[M]) -> None:
+        del self.waiting[request]
+        self.backlog -= request.rows - request.admitted
+        (request.flow or self._local).waiting -= 1
+
+    def _admit(self, request: Request[M], rows: int) -> None:
+        model, flow, size = request.model, request.flow, rows * request.row_bytes
+        if flow is None:
+            # Each priority level lets a request jump ahead of at most `max_rows` rows, so nothing starves.
+            rank = self._local.clock - request.priority * self.max_rows
+            self._local.clock += rows
+        else:
+            rank, seconds = flow.clock, rows * model.target.row_seconds
+            flow.clock += seconds
+            self._virtual_time = max(rank, self._virtual_time + _DRIFT * seconds)
+        self.rows += rows
+        self.bytes += size
+        model.rows += rows
+        model.bytes += size
+        if not request.held:
+            model.callers += request.callers
+        first = request.admitted
+        request.admitted += rows
+        request.held += rows
+        self._start(request, first, rows, rank)
