@@ -8,7 +8,8 @@ from clpool.errors import DeadlineExceeded, DeviceError, Error, NetworkError, Po
 if TYPE_CHECKING:
     from clpool.api.result import Result
     from clpool.api.ticket import Ticket
-    from clpool.client.client import BlockingClient, connect
+    from clpool.client.blocking import BlockingClient
+    from clpool.client.client import connect
     from clpool.device.discovery import DeviceInfo, devices
     from clpool.formats import load
     from clpool.formats.torch import from_torch
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from clpool.pool.blocking import BlockingPool
     from clpool.pool.opening import open_pool
     from clpool.pool.pool import Pool
+    from clpool.serve.child import start_server
 
 __all__ = [
     "BlockingClient",
@@ -41,11 +43,12 @@ __all__ = [
     "from_torch",
     "load",
     "open_pool",
+    "start_server",
 ]
 
 # Imported on first use: every device process runs this file, and should start without trio or the readers.
 _HOMES = {
-    "BlockingClient": "client.client",
+    "BlockingClient": "client.blocking",
     "BlockingPool": "pool.blocking",
     "Builder": "network.builder",
     "DeviceInfo": "device.discovery",
@@ -59,6 +62,7 @@ _HOMES = {
     "from_torch": "formats.torch",
     "load": "formats",
     "open_pool": "pool.opening",
+    "start_server": "serve.child",
 }
 
 if not TYPE_CHECKING:

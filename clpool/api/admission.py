@@ -116,6 +116,10 @@ class Admission(Generic[M]):
         if self.waiting:
             self._admit_waiting()
 
+    def resize(self, max_rows: int, max_bytes: int) -> None:
+        self.max_rows, self.max_bytes = max_rows, max_bytes
+        self._admit_waiting()
+
     def observe_stay(self, seconds: float) -> None:
         """A request that had to wait was answered so long after its admission."""
         self._stay += _LEARNING_RATE * (seconds - self._stay)

@@ -1,7 +1,9 @@
-"""Lets any thread call into a pool or a client that runs on a trio thread of its own."""
+"""Lets other threads call into a pool or a client that runs on a trio thread of its own."""
 
 import contextlib
+import math
 import threading
+from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
@@ -9,141 +11,265 @@ from typing import Any, TypeVar, cast
 
 import trio
 
+from clpool.api.evaluator import Evaluator
+from clpool.api.options import RequestOptions
+from clpool.api.request import Request
+from clpool.api.result import Result, cancellation
+from clpool.api.statistics import Statistics
 from clpool.errors import PoolClosed
 from clpool.ipc import system
 from clpool.log import log
-
-FORKED = (
-    "this pool belongs to the process that opened it, and cannot be used after a fork. To share one between processes,"
-    " run `clpool serve` and use the socket client: clpool.BlockingClient or clpool.connect"
-)
-UNANSWERED = "the pool closed before answering"
+from clpool.network.arrays import Inputs
 
 T = TypeVar("T")
+Opening = AbstractAsyncContextManager[Evaluator[Any]]
+
+_LONE_CALLS = 3  # so many `forward`s in a row with nothing else going on, and the next takes the direct path
 
 
-class _Call:
-    """One thread's wait for a coroutine on the pool's thread."""
+class Call:
+    """Something to do on trio's thread, which then sets `value` or `error` and calls `wake()`, once.
 
-    __slots__ = "error", "function", "returned", "scope", "value"
+    It is `function(pool)`, which may return an awaitable; or, without one, a `forward` of `inputs`.
+    """
 
-    def __init__(self, function: Callable[[], Awaitable[Any]]) -> None:
-        self.function = function
-        self.value: Any = None
-        self.error: BaseException | None = PoolClosed(UNANSWERED)
-        self.scope = trio.CancelScope()
-        self.returned = threading.Lock()
-        self.returned.acquire()
+    function: Callable[[Evaluator[Any]], Any] | None = None
+    inputs: Inputs
+    options: RequestOptions
+    request: Request[Any] | None = None
+    scope: trio.CancelScope | None = None
+    cancelled = False
+    value: Any = None
+    error: BaseException | None = None
+
+    def __init__(self, wake: Callable[[], object]) -> None:
+        self.wake = wake
+
+    def ended(self, request: Request[Any]) -> None:
+        outcome, self.request = request.take_outcome(), None
+        if isinstance(outcome, Result):
+            self.value = outcome
+        else:
+            self.error = type(outcome)(*outcome.args)  # one error may end many requests
+        self.wake()
+
+    def unwrap(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.value
 
 
-class Bridge:
-    """The thread enters `opening`, and stays in it until `close`. Its last act is to call `ended`."""
+class Bridge(trio.abc.Instrument):
+    """The thread enters `opening`, and stays in it until `stop`.
 
-    def __init__(self, opening: AbstractAsyncContextManager[Any], ended: Callable[[], object]) -> None:
-        self.opened: Future[Any] = Future()
+    It holds a lock except while it is parked, waiting for I/O. A lone caller takes that lock for the direct path.
+    """
+
+    def __init__(self, opening: Opening) -> None:
+        self.opened: Future[Evaluator[Any]] = Future()
         """What `opening` gives, or raises."""
+        self.ended: Future[None] = Future()
         self.closed = False
-        self.nursery: trio.Nursery
-        self.thread = threading.Thread(target=self._run, args=(opening, ended), name="clpool", daemon=True)
-        self._pid = system.pid
-        self._lock = threading.Lock()
-        self._inbox: list[_Call] = []
+        self.pid = system.pid
+        self.thread = threading.Thread(target=self._run, args=(opening,), name="clpool", daemon=True)
+        self.pool: Evaluator[Any]
+        self._nursery: trio.Nursery
+        self._inbox: deque[Call] = deque()
+        self._posting = threading.Lock()
+        self._running = threading.RLock()
+        self._waking = False
+        self._lone_calls = 0
+        self._direct_call: Call | None = None
         self._scope = trio.CancelScope()
         self._stop = trio.Event()
         self._token: trio.lowlevel.TrioToken | None = None
+        for future in (self.opened, self.ended):
+            future.set_running_or_notify_cancel()  # so that a waiter cannot cancel it
         self.thread.start()
 
-    @property
-    def forked(self) -> bool:
-        return system.pid != self._pid
-
-    def call_sync(self, function: Callable[[], T]) -> T:
-        async def call() -> T:
-            return function()
-
-        return self.call(call)
-
-    def call(self, function: Callable[[], Awaitable[T]]) -> T:
-        if system.pid != self._pid:
-            raise PoolClosed(FORKED)
-        call = _Call(function)
+    def call(self, function: Callable[[Evaluator[Any]], Awaitable[T] | T]) -> T:
+        """Blocks until it has run."""
+        (returned := threading.Lock()).acquire()
+        call = Call(returned.release)
+        call.function = function
         try:
-            with self._lock:
-                if self.closed:
-                    raise PoolClosed("the pool is closed")
-                self._inbox.append(call)
-                first = len(self._inbox) == 1
-            if first:  # one wake-up serves all the threads that call before the loop gets to it
-                self.soon(self._take_calls)
-            call.returned.acquire()
-        except BaseException:  # Ctrl-C, at any of those points
-            self.soon(call.scope.cancel)
-            self.soon(self._take_calls)
+            self.post(call)
+            returned.acquire()
+        except BaseException:  # Ctrl-C, at any point of those
+            self.cancel(call)
             raise
-        if call.error is not None:
-            raise call.error
-        return cast(T, call.value)
+        return cast(T, call.unwrap())
+
+    def forward(self, inputs: Inputs, options: RequestOptions) -> Result:
+        (returned := threading.Lock()).acquire()
+        call = Call(returned.release)
+        call.inputs, call.options = inputs, options
+        try:
+            if self._lone_calls < _LONE_CALLS or not self._try_directly(call):
+                self.post(call)
+            elif call.value is not None:
+                return cast(Result, call.value)
+            returned.acquire()
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # Ctrl-C may have come just after it was taken
+                self._running.release()
+            self.cancel(call)
+            raise
+        return cast(Result, call.unwrap())
+
+    def _try_directly(self, call: Call) -> bool:
+        """Whether the call has been taken. Then it has its `value`, or trio's thread is about to adopt it."""
+        if self._waking or self.closed or self.pid != system.pid or not self._running.acquire(blocking=False):
+            return False
+        pool, taken = self.pool, False
+        if self._direct_call is None and not pool._lifecycle.requests and pool._lifecycle.refusal is None:
+            request = call.request = pool._prepare(call.inputs, call.options)
+            if taken := request.deadline == math.inf and pool._direct.accepts(request):
+                self._direct_call = call
+                if (result := pool._direct.run(request)) is None:
+                    self.soon(tuple)
+                else:
+                    self._direct_call, call.request, call.value = None, None, result
+        self._running.release()
+        return taken
+
+    def before_io_wait(self, timeout: float) -> None:
+        if timeout:
+            self._running.release()
+
+    def after_io_wait(self, timeout: float) -> None:
+        if timeout:
+            self._waking = True  # or a caller in a tight loop could keep the lock from this thread
+            self._running.acquire()
+            self._waking = False
+            if (call := self._direct_call) is not None:
+                assert call.request is not None
+                self._direct_call, call.request.on_end = None, call.ended
+                self.pool._direct.adopt(call.request)
+
+    def post(self, call: Call) -> None:
+        """Returns at once."""
+        if system.pid != self.pid:
+            raise PoolClosed(self.pool._forked_message)
+        with self._posting:
+            if self.closed:
+                raise PoolClosed("the pool is closed")
+            self._inbox.append(call)
+            first = len(self._inbox) == 1
+        if first:  # one wake-up serves all the threads that call before the loop gets to it
+            self.soon(self._take_calls)
+
+    def cancel(self, call: Call) -> None:
+        call.cancelled = True
+        self.soon(lambda: self._cancel(call))
+
+    def _cancel(self, call: Call) -> None:
+        self._take_calls()
+        if call.scope is not None:
+            call.scope.cancel()
+        elif call.request is not None and call.request in self.pool._lifecycle.requests:
+            self.pool._lifecycle.end(call.request, cancellation())
 
     def soon(self, function: Callable[[], object]) -> None:
-        if self._token is not None and system.pid == self._pid:
+        if self._token is not None and system.pid == self.pid:
             with contextlib.suppress(trio.RunFinishedError):
                 self._token.run_sync_soon(function)
 
     def _take_calls(self) -> None:
-        with self._lock:
-            calls, self._inbox = self._inbox, []
+        with self._posting:
+            calls, self._inbox = self._inbox, deque()
+        if not calls:
+            return
+        pool = self.pool
+        lone = len(calls) == 1 and calls[0].function is None and not pool._lifecycle.requests
+        self._lone_calls = self._lone_calls + 1 if lone else 0
         for call in calls:
-            self.nursery.start_soon(self._answer, call)
+            try:
+                if call.cancelled:
+                    raise cancellation()
+                if call.function is None:
+                    self._start_request(call)
+                elif isinstance(value := call.function(pool), Awaitable):
+                    call.scope = trio.CancelScope()
+                    self._nursery.start_soon(self._finish, call, value, call.scope)
+                else:
+                    call.value = value
+                    call.wake()
+            except Exception as error:
+                call.error = error
+                call.wake()
 
-    async def _answer(self, call: _Call) -> None:
+    def _start_request(self, call: Call) -> None:
+        if (request := call.request) is None or self.pool._lifecycle.refusal is not None or request.model.replaced:
+            request = call.request = self.pool._enter(call.inputs, call.options)
+        else:  # the direct path has prepared it, and drawn its random symmetries
+            self.pool._start(request)
+        if request.ended:
+            call.ended(request)
+        else:
+            request.on_end = call.ended
+
+    async def _finish(self, call: Call, rest: Awaitable[Any], scope: trio.CancelScope) -> None:
+        call.error = PoolClosed(*self.pool._lifecycle.unanswered.args)
         try:
-            with call.scope:
-                call.value, call.error = await call.function(), None
+            with scope:
+                call.value, call.error = await rest, None
         except Exception as error:
             call.error = error
         finally:
-            call.returned.release()
+            call.wake()
 
-    def _run(self, opening: AbstractAsyncContextManager[Any], ended: Callable[[], object]) -> None:
+    def pin(self, network: str | None, release: trio.Event) -> Callable[[Evaluator[Any]], Awaitable[int]]:
+        """A function to call, which gives the version of a pin that lasts until `release` is set."""
+
+        async def hold(task_status: trio.TaskStatus[int]) -> None:
+            async with self.pool.pin(network) as version:
+                task_status.started(version)
+                await release.wait()
+
+        return lambda _: cast(Awaitable[int], self._nursery.start(hold))
+
+    def statistics(self) -> Statistics:
+        if self.pid == system.pid and self.ended.done():
+            return self.pool.statistics()
+        return self.call(lambda pool: pool.statistics())
+
+    def _run(self, opening: Opening) -> None:
         try:
-            trio.run(self._serve, opening)
+            self._running.acquire()
+            trio.run(self._serve, opening, instruments=[self])
         except BaseException as error:
             if self.opened.done():
                 log().exception("pool_failed")
             else:
                 self.opened.set_exception(error)
         finally:
-            ended()
+            self.ended.set_result(None)
 
-    async def _serve(self, opening: AbstractAsyncContextManager[Any]) -> None:
+    async def _serve(self, opening: Opening) -> None:
         self._token = trio.lowlevel.current_trio_token()
         failure = None
-        async with trio.open_nursery() as self.nursery:
+        async with trio.open_nursery() as self._nursery:
             try:
                 with self._scope:
                     if not self.closed:
-                        async with opening as pool:
-                            self.opened.set_result(pool)
+                        async with opening as self.pool:
+                            self.pool._expect_threads()
+                            self.opened.set_result(self.pool)
                             await self._stop.wait()
                             await trio.lowlevel.checkpoint()  # calls made before the close enter the pool first
             except Exception as error:
                 failure = error
             finally:
-                with self._lock:
+                with self._posting:
                     self.closed = True
                 self._take_calls()
             await trio.lowlevel.checkpoint()  # callers woken by the close take their results
-            self.nursery.cancel_scope.cancel()
+            self._nursery.cancel_scope.cancel()
         if failure is not None:
             raise failure
 
-    def close(self, abandon: bool) -> None:
-        """Leave the block, normally or as if cancelled, and wait for the thread."""
-        with self._lock:
-            self.closed = True
+    def stop(self, abandon: bool = False) -> None:
+        """Have the thread leave the block, normally or as if cancelled. This takes no lock: a finalizer may call it."""
+        self.closed = True
         self.soon(self._scope.cancel if abandon else self._stop.set)
-        try:
-            self.thread.join()
-        except BaseException:  # Ctrl-C, while waiting for the last requests
-            self.soon(self._scope.cancel)
-            raise

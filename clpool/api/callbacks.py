@@ -84,7 +84,9 @@ class Callbacks:
             callback, ticket = due.popleft()
             try:
                 returned = callback(ticket)
-            except Exception:
+            except KeyboardInterrupt:
+                raise
+            except BaseException:  # such as asyncio.CancelledError, which would end the pool for everyone
                 log().exception("callback_failed", callback=repr(callback))
                 continue
             if returned is not None and inspect.isawaitable(returned):
@@ -96,7 +98,9 @@ class Callbacks:
         self._tasks.add(task := trio.lowlevel.current_task())
         try:
             await rest
-        except Exception:
+        except BaseException as error:
+            if BaseExceptionGroup("", [error]).subgroup((trio.Cancelled, KeyboardInterrupt)):
+                raise
             log().exception("callback_failed", callback=repr(callback))
         finally:
             self._tasks.remove(task)

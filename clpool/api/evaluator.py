@@ -188,7 +188,7 @@ class Evaluator(abc.ABC, Generic[M]):
         lifecycle = self._lifecycle
         if request.leaving:
             request.keep_data()
-        ticket = Ticket(lambda: lifecycle.end(request, cancellation()))
+        ticket = Ticket(lambda: lifecycle.end(request, cancellation()), request.rows)
 
         def ended(request: Request[M]) -> None:
             ticket._end(request.take_outcome())

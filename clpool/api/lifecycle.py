@@ -28,6 +28,7 @@ class Lifecycle(Generic[M]):
         self.closing = False
         self.unanswered = PoolClosed(f"the {what} closed before answering")
         self.callbacks = Callbacks(nursery, self._check_quiet)
+        self.nursery = nursery
         self._closed = PoolClosed(f"the {what} is closed")
         self._deadlines = Deadlines[M]()
         self._timer = trio.CancelScope()

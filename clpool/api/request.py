@@ -27,6 +27,8 @@ class Destination:
     def __init__(self) -> None:
         self.rows = self.bytes = self.callers = 0
         """What is outstanding."""
+        self.replaced = False
+        """Whether a newer version has taken its place."""
         self.target = AdmissionTarget(math.inf, math.inf, 1.0)
 
 
@@ -61,8 +63,6 @@ class Request(Generic[M]):
     counted = True
     """Whether statistics count it. They leave out those that clpool makes for itself."""
 
-    queued = 0
-    """Of the rows `held`, those not yet on a device."""
     admitted_at: float | None = None
     """When it was last given room, if it had to wait for it."""
 
@@ -102,8 +102,8 @@ class Request(Generic[M]):
         """Whether the caller gave one position without a batch axis."""
         self.header = header
         self.arrived = now
-        self.admitted = self.held = 0
-        """Rows that have been given room, and those of them that still hold it."""
+        self.admitted = self.held = self.queued = 0
+        """Rows that have been given room, those of them that still hold it, and those not yet on a device."""
         self.ended = False
         self.outcome: Result | Error | None = None
 

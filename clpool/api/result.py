@@ -34,3 +34,7 @@ def unwrap(outcome: Result | Error | None) -> Result:
 
 def cancellation() -> Error:
     return RequestError("the request was cancelled")
+
+
+def out_of_memory(rows: int) -> Error:
+    return RequestError(f"there is no memory for the results of {rows:,} positions; ask for fewer at a time")

@@ -1,22 +1,33 @@
 """A network's tensors, and the check of a request against them. A client has this much of a served network."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from clpool.errors import RequestError
-from clpool.network.arrays import TRAVEL_TYPES, Inputs, all_finite, check_inputs
+from clpool.network.arrays import TRAVEL_TYPES, Inputs, check_inputs, has_nan
 from clpool.network.graph import BOOL, FLOAT, Array, DType, TensorSpec
 
 _MAX_REMEMBERED = 4096
+_UINT8 = TRAVEL_TYPES.index(np.dtype(np.uint8))
 
-Form = tuple[int, bool, bytes]
-"""Of a request's inputs: the rows, whether there was no batch axis, and each input's byte in the slot header."""
+
+class Form(NamedTuple):
+    """What follows from the shapes and types of a request's inputs. The first four are as in a Request."""
+
+    rows: int
+    row_bytes: int
+    single: bool
+    header: bytes
+    """It asks for all outputs."""
+    floats: bool
+    """Whether any input could hold a NaN."""
 
 
 class Signature:
     def __init__(self, inputs: Mapping[str, TensorSpec], outputs: Mapping[str, TensorSpec]) -> None:
+        self.input_count = len(inputs)
         self.outputs = [(name, spec.shape, spec.dtype) for name, spec in outputs.items()]
         self.output_bytes = [spec.size * spec.dtype.itemsize for spec in outputs.values()]
         self.all_outputs = bytes([1] * len(outputs))
@@ -27,8 +38,8 @@ class Signature:
         self._specs = list(inputs.values())
         self._forms: dict[Any, Form] = {}
 
-    def check(self, inputs: Inputs) -> tuple[list[Array], Form]:
-        """C-contiguous arrays in their travel types, perhaps the caller's own and without their batch axis.
+    def check(self, inputs: Inputs) -> tuple[list[memoryview], Form]:
+        """The bytes of each input in its wire dtype, perhaps in the caller's own memory.
 
         Shapes and types that have passed before are only looked up: this is much of what a small request costs.
         """
@@ -40,21 +51,31 @@ class Signature:
             given = [inputs.get(name) for name in self._inputs]
             if all(type(array) is np.ndarray for array in given):
                 key = tuple([(array.shape, array.dtype) for array in given])
-        if form := self._forms.get(key):
+        if (form := self._forms.get(key)) is not None:
+            data = []
             for array in given:
-                if not (array.flags.c_contiguous and all_finite(array)):
+                view = array.data
+                if not view.c_contiguous or (form.floats and has_nan(array)):
                     break
+                data.append(view.cast("B"))
             else:
-                return given, form
+                return data, form
 
         arrays, rows, single = check_inputs(self._inputs, inputs)
-        codes = (
-            TRAVEL_TYPES.index(a.dtype) if s.dtype == FLOAT else 0 for a, s in zip(arrays, self._specs, strict=True)
-        )
-        form = rows, single, bytes(codes)
-        if key and len(self._forms) < _MAX_REMEMBERED and all(map(_travels_as_it_is, given, arrays, self._specs)):
+        pairs = zip(arrays, self._specs, strict=True)
+        codes = bytes(TRAVEL_TYPES.index(array.dtype) if spec.dtype == FLOAT else 0 for array, spec in pairs)
+        data = as_bytes(arrays)
+        row_bytes = self.result_bytes + sum(map(len, data)) // (rows or 1)
+        form = Form(rows, row_bytes, single, codes + self.all_outputs, any(x.dtype.kind == "f" for x in arrays))
+        if key and rows and len(self._forms) < _MAX_REMEMBERED and all(map(_needs_no_cast, given, arrays, self._specs)):
             self._forms[key] = form
-        return [np.ascontiguousarray(array) for array in arrays], form
+        return data, form
+
+    def check_bytes(self, data: Sequence[memoryview], header: bytes) -> None:
+        """For inputs that came over the wire, and so have the right sizes and types."""
+        for index, spec in enumerate(self._specs):
+            if spec.dtype == FLOAT and header[index] != _UINT8 and has_nan(self._view(index, data[index], header)):
+                check_inputs(self._inputs, dict(zip(self._inputs, self.arrays(data, header), strict=True)))
 
     def wanted(self, outputs: str | Iterable[str]) -> bytes:
         """Each output's byte in the slot header."""
@@ -64,12 +85,19 @@ class Signature:
             raise RequestError(f"expected some of the outputs {known}, got {names}")
         return bytes(name in names for name in known)
 
-    def view(self, index: int, data: memoryview, code: int) -> Array:
-        """The bytes of input `index` as an array with a batch axis."""
+    def arrays(self, data: Sequence[memoryview], header: bytes) -> list[Array]:
+        """Views of a request's inputs, each with a batch axis."""
+        return [self._view(index, part, header) for index, part in enumerate(data)]
+
+    def _view(self, index: int, data: memoryview, header: bytes) -> Array:
         spec = self._specs[index]
-        dtype: DType = TRAVEL_TYPES[code] if spec.dtype == FLOAT else spec.dtype
+        dtype: DType = TRAVEL_TYPES[header[index]] if spec.dtype == FLOAT else spec.dtype
         return np.frombuffer(data, dtype).reshape(-1, *spec.shape)
 
 
-def _travels_as_it_is(given: Array, checked: Array, spec: TensorSpec) -> bool:
+def as_bytes(arrays: Iterable[Array]) -> list[memoryview]:
+    return [np.ascontiguousarray(array).data.cast("B") if array.size else memoryview(b"") for array in arrays]
+
+
+def _needs_no_cast(given: Array, checked: Array, spec: TensorSpec) -> bool:
     return bool(given.dtype == checked.dtype or (given.dtype == BOOL and spec.dtype == FLOAT))

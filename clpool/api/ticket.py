@@ -12,9 +12,10 @@ from clpool.errors import Error
 class Ticket:
     """An admitted request. It ends exactly once, and then its callback runs."""
 
-    __slots__ = "_cancel", "_cancelled", "_ended", "_outcome"
+    __slots__ = "_cancel", "_cancelled", "_ended", "_outcome", "_rows"
 
-    def __init__(self, cancel: Callable[[], Any]) -> None:
+    def __init__(self, cancel: Callable[[], Any], rows: int) -> None:
+        self._rows = rows
         self._cancel: Callable[[], Any] | None = cancel
         self._cancelled = False
         self._ended: trio.Event | None = None

@@ -1,220 +1,116 @@
 """A server's pool, with the interface of a local one. It needs neither an OpenCL runtime nor the readers."""
 
-import contextlib
 import functools
 import math
 from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from typing import NamedTuple, Unpack, cast
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from typing import Unpack
 
 import msgspec
 import numpy as np
 import trio
 
-from clpool.api.alarm import Alarm
-from clpool.api.blocking import Blocking
-from clpool.api.callbacks import Callback, Callbacks, open_background
-from clpool.api.options import RequestOptions, bad_callback, bad_name, read_options, unknown_network
-from clpool.api.result import Result, cancellation, joined, unwrap
-from clpool.api.signature import Signature
+from clpool.api.callbacks import open_background
+from clpool.api.evaluator import Evaluator
+from clpool.api.loops import open_in_any_loop
+from clpool.api.options import RequestOptions, bad_name, read_options, unknown_network
+from clpool.api.pieces import start_in_pieces
+from clpool.api.request import Request
 from clpool.api.sources import Source, Weights
 from clpool.api.statistics import ServerStatistics
-from clpool.api.ticket import Ticket
 from clpool.client.dialing import ClientOptions, Link, Route, ask_statistics, first_dial, route_to
-from clpool.client.session import UNANSWERED, Request, Session
+from clpool.client.direct import DirectPath
+from clpool.client.served import Served, ServedNetwork
+from clpool.client.session import Session, Wire
 from clpool.errors import PoolClosed, RequestError
-from clpool.ipc import system
+from clpool.formats.torch import is_module, module_weights
 from clpool.network.arrays import Inputs
-from clpool.network.graph import TensorSpec
-from clpool.protocol import calls, frames, transfer
+from clpool.protocol import calls, infer, transfer
 from clpool.protocol.calls import Call
-from clpool.protocol.frames import Layout, Parameters
+from clpool.protocol.frames import Layout
+from clpool.protocol.infer import Parameters
 
 _PLAIN = Parameters()
-_CANCELLED = cancellation()
 _MOST_PRIORITY = (1 << 31) - 1
 
 
-@dataclass(frozen=True)
-class ServedNetwork:
-    """What a client knows of a Network."""
-
-    inputs: Mapping[str, TensorSpec]
-    outputs: Mapping[str, TensorSpec]
-    description: str
-
-
-class _Served(NamedTuple):
-    layout: Layout
-    signature: Signature
-
-
-class Client:
+class Client(Evaluator[Served]):
     """Made by `connect`. Its methods are those of Pool; `outstanding` and the room are this connection's own."""
 
+    _forked_message = "this client belongs to the process that opened it; after a fork, use a BlockingClient"
+
     def __init__(self, route: Route, link: Link, nursery: trio.Nursery) -> None:
-        self._pid = system.pid
-        self._closed = False
-        self._served: dict[str, _Served] = {}
-        self._known: dict[int, _Served] = {}
-        self._pins: dict[tuple[str, int], list[tuple[int, _Served]]] = {}
+        self._session = Session(route, link, self._learn, nursery)
+        super().__init__(self._session)
+        self._direct = DirectPath(self._session)
+        self._served: dict[str, Served] = {}
+        self._known: dict[int, Served] = {}
+        self._pins: dict[tuple[str, int], list[tuple[int, Served]]] = {}
         """For each pin on a name and version, the connection that holds it, and that version's tensors."""
-        self._session = Session(route, link, self._learn)
-        self._unfinished = 0
-        """Requests that have not ended."""
-        self._quiet = trio.lowlevel.ParkingLot()
-        self._callbacks = Callbacks(nursery, self._check_quiet)
-        self._callback_due = Alarm()
         self._learn(link.layouts)
-        nursery.start_soon(self._session.run)
-        nursery.start_soon(self._session.deadlines.enforce)
-        nursery.start_soon(self._run_callbacks)
 
     @property
     def networks(self) -> Mapping[str, ServedNetwork]:
-        layouts = (served.layout for served in self._served.values())
-        return {x.name: ServedNetwork(dict(x.inputs), dict(x.outputs), x.description) for x in layouts}
+        return {name: served.describe() for name, served in self._served.items()}
 
-    @property
-    def outstanding(self) -> int:
-        return min(self._session.rows, self.max_outstanding)
+    def _widest_row(self) -> int:
+        return max((served.widest_row for served in self._served.values()), default=1)
 
-    @property
-    def max_outstanding(self) -> int:
-        return self._session.limits.max_rows
-
-    def can_issue(self, rows: int = 1) -> bool:
-        row_bytes = max((served.signature.widest_row for served in self._served.values()), default=1)
-        return not self._closed and self._session.has_room(rows, rows * row_bytes)
-
-    @trio.lowlevel.enable_ki_protection
-    async def forward(self, inputs: Inputs, **options: Unpack[RequestOptions]) -> Result:
-        request, timeout = self._prepare(inputs, options)
-        if request.size > self._session.limits.max_request_bytes:
-            return await self._in_pieces(request, options, timeout)
-        return await self._evaluate(request, timeout)
-
-    async def _evaluate(self, request: Request, timeout: float | None) -> Result:
-        ended = Alarm()
-        request.on_end = ended.ring
-        self._session.submit(request, timeout, wait=True)
-        self._unfinished += 1
-        try:
-            await ended.wait()
-        finally:
-            self._session.end(request, _CANCELLED)
-            self._finish()
-        outcome, request.outcome = request.outcome, None
-        return unwrap(outcome)
-
-    async def _in_pieces(self, whole: Request, options: RequestOptions, timeout: float | None) -> Result:
-        """For a request past the server's limit on one message. A pin keeps all its pieces to one version."""
-        step = whole.rows * (self._session.limits.max_request_bytes // 2) // whole.size or 1
-        if whole.rows == 1:
-            limit = self._session.limits.max_request_bytes
-            raise RequestError(f"one position takes {whole.size:,} bytes, past the server's limit of {limit:,}")
-        deadline, results = trio.current_time() + (math.inf if timeout is None else timeout), []
-        async with contextlib.AsyncExitStack() as stack:
-            self._unfinished += 1
-            stack.callback(self._finish)
-            version = whole.parameters.version or await stack.enter_async_context(self.pin(whole.layout.name))
-            generation = self._session.generation
-            for first in range(0, whole.rows, step):
-                if generation != self._session.generation:
-                    raise PoolClosed("the connection to the server ended between two pieces of the request")
-                piece = slice(first, first + step)
-                own = calls.options_for(piece, whole.rows, options)
-                if isinstance(own.get("seed"), int | np.integer):
-                    own["seed"] += first
-                parameters = whole.parameters._replace(version=version, options=calls.encode_options(own))
-                arrays = [array[piece] for array in whole.arrays]
-                request = Request(whole.layout, arrays, len(arrays[0]), False, whole.choices, parameters)
-                results.append(await self._evaluate(request, max(0, deadline - trio.current_time())))
-        return joined(results)
-
-    @trio.lowlevel.enable_ki_protection
-    async def submit(
-        self, inputs: Inputs, callback: Callback | None = None, **options: Unpack[RequestOptions]
-    ) -> Ticket:
-        await trio.lowlevel.checkpoint_if_cancelled()
-        request, timeout = self._prepare(inputs, options, callback)
-        if request.size > self._session.limits.max_request_bytes:
-            # Admission comes with the last piece, and by then there is hardly anything left to wait for.
-            result = await self._in_pieces(request, options, timeout)
-            request.ended, request.outcome = True, result
-            return self._issue(request, callback)
-        self._session.submit(request, timeout, wait=True)
-        if request.number:
-            ticket = self._issue(request, callback)
-            await trio.lowlevel.cancel_shielded_checkpoint()
-            return ticket
-        admitted = Alarm()
-        request.on_admission = admitted.ring
-        self._unfinished += 1
-        try:
-            await admitted.wait()
-            if not request.number:
-                unwrap(request.outcome)
-            return self._issue(request, callback)
-        except BaseException:
-            self._session.end(request, _CANCELLED)
-            raise
-        finally:
-            self._finish()
-
-    @trio.lowlevel.enable_ki_protection
-    def submit_nowait(
-        self, inputs: Inputs, callback: Callback | None = None, **options: Unpack[RequestOptions]
-    ) -> Ticket:
-        request, timeout = self._prepare(inputs, options, callback)
-        self._session.submit(request, timeout, wait=False)
-        return self._issue(request, callback)
-
-    def _issue(self, request: Request, callback: Callback | None) -> Ticket:
-        if self._callbacks.closed:  # while `submit` was waking
-            raise PoolClosed(UNANSWERED)
-        ticket = Ticket(functools.partial(self._session.end, request, _CANCELLED))
-        self._unfinished += 1
-
-        def ended() -> None:
-            ticket._end(request.outcome)
-            request.outcome = None
-            if callback is not None:
-                self._callbacks.due.append((callback, ticket))
-                self._callback_due.ring()
-            self._finish()
-
-        if request.ended:
-            ended()
-        else:
-            request.on_end = ended
-        return ticket
-
-    def _prepare(
-        self, inputs: Inputs, options: RequestOptions, callback: object = None
-    ) -> tuple[Request, float | None]:
-        self._check_open()
-        if callback is not None and not callable(callback):
-            raise bad_callback(callback)
-        served, parameters, timeout = self._find(options.get("network")), _PLAIN, None
-        wanted = served.signature.all_outputs
+    def _prepare(self, inputs: Inputs, options: RequestOptions) -> Request[Served]:
+        served, parameters, timeout, wanted = self._find(options.get("network")), _PLAIN, None, None
         if options:
             priority, timeout = read_options(options)
             parameters = _parameters(priority, options)
             if pins := self._pins.get((served.layout.name, parameters.version)):
                 generation, served = pins[-1]
                 if generation != self._session.generation:
-                    raise RequestError(
-                        f"the pin on version {parameters.version} was lost with the connection to the server"
-                    )
-            outputs = options.get("outputs")
-            wanted = served.signature.all_outputs if outputs is None else served.signature.wanted(outputs)
-        arrays, (rows, single, codes) = served.signature.check(inputs)
-        return Request(served.layout, arrays, rows, single, codes + wanted, parameters), timeout
+                    raise RequestError(f"the pin on version {parameters.version} was lost with the connection")
+            wanted = None if (outputs := options.get("outputs")) is None else served.wanted(outputs)
+        data, (rows, row_bytes, single, header, _) = served.check(inputs)
+        header = header if wanted is None else header[: len(data)] + wanted
+        row_bytes += math.ceil(len(parameters.options) / (rows or 1))
+        request = Request(served, data, rows, row_bytes, single, header, self._session.clock())
+        if timeout is not None:
+            request.deadline = request.arrived + timeout
+        if rows * row_bytes <= self._session.link.limits.max_request_bytes:
+            request.details = Wire(served.head(rows, header, parameters))
+        else:
+            request.details = parameters, options
+        return request
 
-    def _find(self, name: str | None) -> _Served:
+    def _start(self, request: Request[Served], wait: bool = True) -> None:
+        admission = self._session.admission
+        if not wait and not (type(request.details) is Wire and admission.has_room(request.rows, request.row_bytes)):
+            raise admission.full(request.rows)
+        if type(request.details) is Wire:
+            self._session.start(request)
+        else:
+            self._start_in_pieces(request)
+
+    def _start_in_pieces(self, whole: Request[Served]) -> None:
+        """For a request past the server's limit on one message. A pin keeps all its pieces to one version."""
+        session, limit = self._session, self._session.link.limits.max_request_bytes
+        if whole.rows == 1:
+            raise RequestError(f"one position takes {whole.row_bytes:,} bytes, past the server's limit of {limit:,}")
+        (parameters, options), whole.details = whole.details, None
+        generations: set[int] = set()
+
+        def start_piece(piece: Request[Served], rows: slice, version: int) -> None:
+            generations.add(session.generation)
+            if len(generations) > 1:
+                raise PoolClosed("the connection to the server ended between two pieces of the request")
+            own = calls.options_for(rows, whole.rows, options)
+            if isinstance(own.get("seed"), int | np.integer):
+                own["seed"] += rows.start
+            pinned = parameters._replace(version=version, options=calls.encode_options(own))
+            piece.details = Wire(piece.model.head(piece.rows, piece.header, pinned))
+            session.start(piece)
+
+        pin = nullcontext(parameters.version) if parameters.version else self._pin(whole.model.layout.name)
+        start_in_pieces(session, whole, limit // 2 // whole.row_bytes or 1, start_piece, pin)
+
+    def _find(self, name: str | None) -> Served:
         if name is None and len(self._served) == 1:
             return next(iter(self._served.values()))
         if not isinstance(name, str) or name not in self._served:
@@ -222,27 +118,23 @@ class Client:
         return self._served[name]
 
     def _learn(self, layouts: list[Layout]) -> None:
-        self._served = {x.name: _Served(x, Signature(x.inputs, x.outputs)) for x in layouts}
+        self._served = {layout.name: Served(layout) for layout in layouts}
         self._known |= {served.layout.id: served for served in self._served.values()}
 
-    async def join(self) -> None:
-        self._callbacks.check_outside()
-        if self._unfinished or self._callbacks.unfinished:
-            await self._quiet.park()
-        await trio.lowlevel.checkpoint()
-
-    def _finish(self) -> None:
-        self._unfinished -= 1
-        if not self._unfinished and self._quiet:
-            self._check_quiet()
-
-    def _check_quiet(self) -> None:
-        if not self._unfinished and not self._callbacks.unfinished:
-            self._quiet.unpark_all()
+    async def wait_ready(self) -> None:
+        """As Pool.wait_ready. A server too old to build kernels in the background is always ready."""
+        self._check_open()
+        if calls.WAIT_READY in self._session.link.features:
+            await self._session.call(Call("wait_ready"))
+        else:
+            await trio.lowlevel.checkpoint()
 
     async def swap(self, source: Source | Weights, network: str | None = None) -> int:
         """A path is one on this machine: the file's contents are sent. The server must allow it."""
-        return await self._install(Call("swap", self._find(network).layout.name), source)
+        layout = self._find(network).layout
+        if is_module(source):
+            source = await trio.to_thread.run_sync(module_weights, source, layout.metadata)
+        return await self._install(Call("swap", layout.name), source)
 
     async def add(self, name: str, source: Source) -> int:
         if not isinstance(name, str):
@@ -251,7 +143,7 @@ class Client:
 
     async def _install(self, call: Call, source: Source | Weights) -> int:
         self._check_open()
-        if not (limit := self._session.limits.max_swap_bytes):
+        if not (limit := self._session.link.limits.max_swap_bytes):
             raise RequestError(calls.NO_SWAP)
         data = await trio.to_thread.run_sync(transfer.pack, call, source, limit)
         transfer.check_size(len(msgspec.json.encode(call)) + sum(map(len, data)), limit)
@@ -266,11 +158,14 @@ class Client:
         self._check_open()
         await self._session.call(Call("clear_cache"))
 
-    @asynccontextmanager
-    async def pin(self, network: str | None = None) -> AsyncIterator[int]:
+    def pin(self, network: str | None = None) -> AbstractAsyncContextManager[int]:
         """As Pool.pin. A pin is lost with its connection, and requests for that version then fail."""
         self._check_open()
-        session, name = self._session, self._find(network).layout.name
+        return self._pin(self._find(network).layout.name)
+
+    @asynccontextmanager
+    async def _pin(self, name: str) -> AsyncIterator[int]:
+        session = self._session
         answer = await session.call(Call("pin", name))
         key, pin = (name, answer["version"]), (session.generation, self._known[answer["id"]])
         self._pins.setdefault(key, []).append(pin)
@@ -291,38 +186,27 @@ class Client:
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(trio.run, ask_statistics, self._session.route).result()
 
-    def _check_open(self) -> None:
-        if system.pid != self._pid:
-            raise PoolClosed("this client belongs to the process that opened it; open another after a fork")
-        if self._closed:
-            raise PoolClosed("the client is closed")
-
-    async def _run_callbacks(self) -> None:
-        while True:
-            await (trio.lowlevel.checkpoint() if self._callbacks.due else self._callback_due.wait())
-            self._callbacks.run()
-
-    def _close(self) -> None:
-        self._closed = True
-        self._session.close()
-        self._callbacks.close()
-
 
 def _parameters(priority: int, options: RequestOptions) -> Parameters:
     version = options.get("version")
     if version is not None and not (isinstance(version, int | np.integer) and 0 < version < 1 << 32):
         raise RequestError(f"expected a version of 1 or more, got {version!r}")
-    flags = 0 if options.get("cache", True) else frames.NO_CACHE
+    flags = 0 if options.get("cache", True) else infer.NO_CACHE
     rare = calls.encode_options(options) if "symmetry" in options or "key" in options else b""
     return Parameters(max(-_MOST_PRIORITY, min(priority, _MOST_PRIORITY)), version or 0, 0.0, flags, rare)
 
 
-@asynccontextmanager
-async def connect(address: str, **options: Unpack[ClientOptions]) -> AsyncIterator[Client]:
-    """Use as `async with connect("unix:PATH") as pool`, or with "tcp://HOST:PORT" or "tls://HOST:PORT".
+def connect(address: str, **options: Unpack[ClientOptions]) -> AbstractAsyncContextManager[Client]:
+    """Use as `async with connect("unix:PATH") as pool`, under trio or asyncio.
 
-    Raises PoolClosed if no server is there. Leaving the block normally waits for this client's requests.
+    The address may also be "tcp://HOST:PORT" or "tls://HOST:PORT". It raises PoolClosed if no server is there.
+    Leaving the block normally waits for this client's requests.
     """
+    return open_in_any_loop(run_client(address, options))
+
+
+@asynccontextmanager
+async def run_client(address: str, options: ClientOptions) -> AsyncIterator[Client]:
     route = route_to(address, **options)
     link = await first_dial(route)
     try:
@@ -330,23 +214,10 @@ async def connect(address: str, **options: Unpack[ClientOptions]) -> AsyncIterat
             client = Client(route, link, nursery)
             try:
                 yield client
-                client._closed = True
+                client._session.refuse_more()
                 await client.join()
             finally:
-                client._close()
+                client._session.close()
+                link = client._session.link
     finally:
-        await trio.aclose_forcefully(link.channel.stream)
-
-
-class BlockingClient(Blocking):
-    """`connect` for threads, asyncio and worker processes: `with BlockingClient(address) as pool`.
-
-    Any thread may call it. Each process opens its own.
-    """
-
-    def __init__(self, address: str, **options: Unpack[ClientOptions]) -> None:
-        super().__init__(connect(address, **options))
-
-    def statistics(self) -> ServerStatistics:
-        """The whole server's."""
-        return cast(Client, self._pool).statistics()
+        await link.aclose()

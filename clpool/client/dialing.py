@@ -1,12 +1,18 @@
 """How a client reaches a server: its options, the greeting, and the one call that needs no session."""
 
+import contextlib
+import mmap
+import os
+import socket
 import ssl
+from collections.abc import Sequence
 from typing import NamedTuple, TypedDict, Unpack
 
 import msgspec
 import trio
 
 from clpool.api.statistics import ServerStatistics
+from clpool.client.shared import Segment
 from clpool.errors import PoolClosed, RequestError
 from clpool.protocol import calls, frames
 from clpool.protocol.calls import Call
@@ -66,9 +72,22 @@ class Link(NamedTuple):
     channel: Channel
     limits: Limits
     layouts: list[Layout]
+    features: Sequence[str] = ()
+    """The extensions that both ends know."""
+    segment: Segment | None = None
+
+    async def aclose(self) -> None:
+        if self.segment is not None:
+            self.segment.close()
+        await trio.aclose_forcefully(self.channel.stream)
+
+    def close_in_fork(self) -> None:
+        if self.segment is not None:
+            self.segment.close()
+        self.channel.close_in_fork()
 
 
-async def dial(route: Route, seconds: float) -> Link:
+async def dial(route: Route, seconds: float, negotiate: bool = True) -> Link:
     """Raises PoolClosed if there is no server, or what the server refused the connection with."""
     stream = None
     try:
@@ -82,12 +101,15 @@ async def dial(route: Route, seconds: float) -> Link:
                 if route.tls:
                     raise
             kind, _, payload = await channel.receive()
-        if kind == Kind.ERROR:
-            refusal = frames.decode_error(payload)
-            raise type(refusal)(f"{route.address} refused the connection: {refusal}")
-        if kind != Kind.GREETING:
-            raise ProtocolError(f"expected a GREETING, got a {Kind(kind).name}")
-        link, stream = Link(channel, *frames.decode_greeting(payload)), None
+            if kind == Kind.ERROR:
+                refusal = frames.decode_error(payload)
+                raise type(refusal)(f"{route.address} refused the connection: {refusal}")
+            if kind != Kind.GREETING:
+                raise ProtocolError(f"expected a GREETING, got a {Kind(kind).name}")
+            link = Link(channel, *frames.decode_greeting(payload))
+            if negotiate:
+                link = await _negotiate(link)
+        stream = None
         return link
     except trio.TooSlowError:
         raise PoolClosed(f"cannot connect to {route.address}: no greeting came within {seconds:.3g} s") from None
@@ -100,12 +122,49 @@ async def dial(route: Route, seconds: float) -> Link:
             await trio.aclose_forcefully(stream)
 
 
-async def first_dial(route: Route) -> Link:
-    return await dial(route, max(route.reconnect, GREETING_SECONDS))
+class _Negotiated(msgspec.Struct):
+    features: list[str] = []
+    size: int = 0
+
+
+async def _negotiate(link: Link) -> Link:
+    """A server that does not know a call answers it with an ERROR, and the connection goes on without the extension."""
+    channel = link.channel
+    files: list[int] = []
+
+    async def ask(call: Call) -> _Negotiated:
+        nonlocal link
+        await channel.stream.send_all(frames.encode_call(1, msgspec.json.encode(call)))
+        while True:
+            receiving = channel.receive_with_files(files, 2) if call.call == "share_memory" else channel.receive()
+            kind, number, payload = await receiving
+            if kind == Kind.GREETING:
+                link = link._replace(layouts=frames.decode_greeting(payload)[1])
+            elif not number:
+                raise EOFError(str(frames.decode_error(payload)))
+            else:
+                return calls.decode(payload, _Negotiated, "the REPLY") if kind == Kind.REPLY else _Negotiated()
+
+    features = (await ask(Call("negotiate", features=list(calls.FEATURES)))).features
+    segment = None
+    try:
+        if calls.SHARED_MEMORY in features and channel.carries_files:
+            size = (await ask(Call("share_memory"))).size
+            with contextlib.suppress(OSError, ValueError):  # short of files or address space, it uses the socket
+                if len(files) == 2:
+                    segment = Segment(mmap.mmap(files[0], size), socket.socket(fileno=files.pop()))
+    finally:
+        for file in files:
+            os.close(file)
+    return link._replace(features=features, segment=segment)
+
+
+async def first_dial(route: Route, negotiate: bool = True) -> Link:
+    return await dial(route, max(route.reconnect, GREETING_SECONDS), negotiate)
 
 
 async def ask_statistics(route: Route) -> ServerStatistics:
-    channel = (await first_dial(route)).channel
+    channel = (await first_dial(route, negotiate=False)).channel
     try:
         with trio.fail_after(_STATISTICS_SECONDS):
             await channel.stream.send_all(frames.encode_call(1, msgspec.json.encode(Call("statistics"))))

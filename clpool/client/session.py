@@ -1,72 +1,48 @@
-"""A client's side of the protocol: admits requests to the server's window, and sees each of them end exactly once.
+"""A client's side of the protocol: sends the requests that the server's window admits, and takes their answers.
 
 A request is kept until it is answered. When the connection breaks, the session makes another and sends it again.
 """
 
+import contextlib
 import functools
 import itertools
 import math
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import trio
 
-from clpool.api.deadlines import Deadlines
+from clpool.api.admission import Admission
+from clpool.api.lifecycle import Lifecycle
+from clpool.api.request import Request
 from clpool.api.result import Result
 from clpool.client.dialing import GREETING_SECONDS, Link, Route, dial
-from clpool.errors import Error, PoolClosed, PoolFull
-from clpool.network.graph import Array
-from clpool.protocol import frames
+from clpool.client.served import Served
+from clpool.client.shared import Segment
+from clpool.errors import Error, PoolClosed
+from clpool.protocol import doorbell, frames, infer
 from clpool.protocol.calls import Call
-from clpool.protocol.frames import Kind, Layout, Parameters, ProtocolError
+from clpool.protocol.frames import Kind, Layout, ProtocolError
+from clpool.protocol.infer import Head
 from clpool.transport import addresses
 from clpool.transport.channel import BROKEN, Channel
-
-UNANSWERED = "the client closed before the server answered"
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.01, 0.5
 _MOST_LOSSES = 5  # a request that was in so many connections when they broke may be what breaks them
 _CANCEL_SECONDS = 5.0
 
 
-class Request:
-    """`choices` is as in an INFER. `arrays` are the caller's, until admission makes `frame` of them."""
+@dataclass(eq=False, slots=True)
+class Wire:
+    """A request's `details`. Once it is admitted it has an offset in the segment, or else a frame."""
 
-    __slots__ = (
-        "arrays",
-        "arrived",
-        "choices",
-        "deadline",
-        "ended",
-        "frame",
-        "layout",
-        "losses",
-        "number",
-        "on_admission",
-        "on_end",
-        "outcome",
-        "parameters",
-        "rows",
-        "single",
-        "size",
-    )
-
-    def __init__(
-        self, layout: Layout, arrays: list[Array], rows: int, single: bool, choices: bytes, parameters: Parameters
-    ) -> None:
-        self.layout, self.arrays, self.rows, self.single = layout, arrays, rows, single
-        self.choices, self.parameters = choices, parameters
-        self.size = rows * layout.result_bytes + sum([array.nbytes for array in arrays]) + len(parameters.options)
-        self.arrived, self.deadline = 0.0, math.inf
-        self.number = self.losses = 0
-        """Its number is 0 until it is admitted."""
-        self.frame = b""
-        self.ended = False
-        self.outcome: Result | Error | None = None
-        self.on_admission: Callable[[], object] | None = None
-        self.on_end: Callable[[], object] | None = None
+    head: Head
+    offset: int | None = None
+    number: int = 0
+    frame: bytes = b""
+    losses: int = 0
 
 
 class _Reply:
@@ -75,106 +51,82 @@ class _Reply:
         self.outcome: bytearray | Error = PoolClosed("the connection to the server broke before it answered")
 
 
-class Session:
-    def __init__(self, route: Route, link: Link, changed: Callable[[list[Layout]], None]) -> None:
+class Session(Lifecycle[Served]):
+    def __init__(
+        self, route: Route, link: Link, changed: Callable[[list[Layout]], None], nursery: trio.Nursery
+    ) -> None:
+        super().__init__(nursery, "client")
+        self.unanswered = PoolClosed("the client closed before the server answered")
+        self.admission = Admission(link.limits.max_rows, link.limits.max_bytes, self._send, self.clock, splits=False)
         self.route = route
-        self.limits = link.limits
-        self.rows = self.bytes = 0
-        """What is admitted and not yet answered."""
-        self.waiting: OrderedDict[Request, None] = OrderedDict()
-        self.admitted: dict[int, Request] = {}
+        self.link = link
+        """The latest, which may have ended."""
+        self.segment: Segment | None = link.segment
         self.generation = 0
         """Counts the connections that have ended, and their pins with them."""
-        self.deadlines = Deadlines[Request](self.end)
-        self._link = link
         self._channel: Channel | None = link.channel
         self._connected = trio.Event()
         self._changed = changed
+        self._by_number: dict[int, Request[Served]] = {}
+        self._by_offset: dict[int, Request[Served]] = {}
         self._replies: dict[int, _Reply] = {}
-        self._deferred: dict[Request, list[Callable[[], object]]] = {}
+        self._deferred: dict[Request[Served], list[Callable[[], object]]] = {}
         self._numbers = itertools.count(1)
-        self._now = trio.lowlevel.current_clock().current_time
+        nursery.start_soon(self._run)
 
-    def has_room(self, rows: int, size: int) -> bool:
-        return not self.waiting and self._fits(rows, size)
-
-    def _fits(self, rows: int, size: int) -> bool:
-        return self.rows + rows <= self.limits.max_rows and self.bytes + size <= self.limits.max_bytes
-
-    def submit(self, request: Request, timeout: float | None, wait: bool) -> None:
-        room = self.has_room(request.rows, request.size)
-        if not room and not wait:
-            raise self.full(request.rows)
-        if timeout is not None:
-            request.arrived = self._now()
-            request.deadline = request.arrived + timeout
-            self.deadlines.add(request)
-        if room:
-            self._admit(request)
+    def start(self, request: Request[Served]) -> None:
+        self.track(request)
+        if request.rows:
+            self.admission.submit(request)
         else:
-            self.waiting[request] = None
-            self._admit_waiting()
+            self._send(request)
 
-    def full(self, rows: int) -> PoolFull:
-        return PoolFull(
-            f"no room for {rows} more: {self.rows} of {self.limits.max_rows} positions and {self.bytes:,} of"
-            f" {self.limits.max_bytes:,} bytes are outstanding, and {len(self.waiting)} requests wait for room"
-        )
-
-    def _admit_waiting(self) -> None:
-        """A request larger than the window goes alone, and the server takes it in pieces."""
-        while self.waiting:
-            request = next(iter(self.waiting))
-            if self.admitted and not self._fits(request.rows, request.size):
-                return
-            del self.waiting[request]
-            self._admit(request)
-            if request.on_admission is not None:
-                request.on_admission()
-
-    def _admit(self, request: Request) -> None:
-        number = request.number = next(self._numbers)
-        parameters = request.parameters
-        if request.deadline < math.inf:
-            parameters = parameters._replace(timeout=max(request.deadline - self._now(), 1e-9))
-        request.frame = frames.encode_infer(
-            number, request.layout.id, request.rows, request.choices, request.arrays, parameters
-        )
-        request.arrays = []
-        self.admitted[number] = request
-        self.rows += request.rows
-        self.bytes += request.size
-        if self._channel is not None:
-            self._channel.send(request.frame, number, alone=len(self.admitted) == 1)
-
-    def end(self, request: Request, outcome: Result | Error, answered: bool = False) -> None:
-        if request.ended:
+    def _send(self, request: Request[Served], *_: object) -> None:
+        wire: Wire = request.details
+        if wire.offset is not None:  # the direct path has sent it
             return
-        request.ended, request.outcome, request.frame, request.arrays = True, outcome, b"", []
-        if number := request.number:
-            del self.admitted[number]
-            self.rows -= request.rows
-            self.bytes -= request.size
-            if not answered and self._channel is not None and not self._channel.withdraw(number):
-                self._channel.send(frames.frame(Kind.CANCEL, number))
+        if request.deadline < math.inf:
+            # In whole milliseconds, so that requests with the same timeout have the same head.
+            timeout = max(1, math.ceil(1000 * min(request.deadline - self.clock(), 1e9))) / 1000
+            parameters = wire.head.parameters._replace(timeout=timeout)
+            wire.head = request.model.head(request.rows, request.header, parameters)
+        head, segment = wire.head, self.segment
+        # A request for a pinned version keeps to the socket, where it is in order with the call that unpins.
+        if segment is not None and not head.parameters.version and (offset := segment.allocate(head)) is not None:
+            segment.write(offset, head, request.data)
+            self.expect(request, offset)
+            segment.ring(offset, head.size, now=len(self.requests) == 1)
         else:
-            del self.waiting[request]
-            if request.on_admission is not None:
-                request.on_admission()
-        on_end, request.on_end = request.on_end, None
-        if on_end is not None:
-            on_end()
-        if self.waiting:
-            self._admit_waiting()
+            self._send_frame(request, request.data)
+        request.data, request.owns_data = [], True
+
+    def expect(self, request: Request[Served], offset: int) -> None:
+        request.details.offset = offset
+        self._by_offset[offset] = request
+
+    def _send_frame(self, request: Request[Served], data: Sequence[memoryview]) -> None:
+        wire: Wire = request.details
+        wire.offset, wire.number = None, next(self._numbers)
+        wire.frame = infer.encode_infer(wire.number, wire.head, data)
+        self._by_number[wire.number] = request
+        if self._channel is not None:
+            self._channel.send(wire.frame, wire.number, alone=len(self.requests) == 1)
+
+    def _withdraw(self, request: Request[Served], outcome: Result | Error) -> None:
+        """One that is still in either table has not been answered, and the server is told to drop it."""
+        if (wire := request.details) is not None:
+            wire.frame = b""
+            if wire.offset is not None and self._by_offset.get(wire.offset) is request:
+                del self._by_offset[wire.offset]
+                if self.segment is not None:
+                    self.segment.ring(wire.offset, 0, now=False)
+            elif self._by_number.pop(wire.number, None) and self._channel and not self._channel.withdraw(wire.number):
+                self._channel.send(frames.frame(Kind.CANCEL, wire.number))
+        self.admission.withdraw(request)
 
     def close(self) -> None:
-        """As `run` is cancelled. The caller sees to it that no request or call comes after."""
         self.generation += 1
-        self._fail_all(PoolClosed(UNANSWERED))
-
-    def _fail_all(self, error: Error) -> None:
-        for request in [*reversed(self.waiting), *self.admitted.values()]:  # the last first, so that none is admitted
-            self.end(request, error)
+        super().close()
         self._fail_calls()
 
     def _fail_calls(self) -> None:
@@ -189,6 +141,8 @@ class Session:
             await self._connected.wait()
         if (channel := self._channel) is None:
             raise PoolClosed(f"there is no connection to {self.route.address}")
+        if self.segment is not None:
+            self.segment.flush()  # the requests made before it come first
         number = next(self._numbers)
         reply = self._replies[number] = _Reply()
         channel.send(frames.encode_call(number, msgspec.json.encode(call), data), number)
@@ -210,21 +164,21 @@ class Session:
 
     def after_waiting(self, *actions: Callable[[], object]) -> None:
         """Do these once the requests that now wait for room have been sent, or have ended."""
-        if not self.waiting:
+        if not self.admission.waiting:
             for action in actions:
                 action()
             return
-        last = next(reversed(self.waiting))
+        last = next(reversed(self.admission.waiting))
         if last not in self._deferred:
             self._deferred[last] = []
             last.on_admission = functools.partial(self._stopped_waiting, last, last.on_admission)
         self._deferred[last] += actions
 
-    def _stopped_waiting(self, request: Request, notify: Callable[[], object] | None) -> None:
+    def _stopped_waiting(self, request: Request[Served], notify: Callable[[], object] | None) -> None:
         if notify is not None:
             notify()
         actions = self._deferred.pop(request)
-        if request.number:
+        if request.admitted:
             for action in actions:
                 action()
         else:
@@ -235,52 +189,58 @@ class Session:
         if self._channel is not None:
             self._channel.send(frames.encode_call(next(self._numbers), msgspec.json.encode(call)))
 
-    async def run(self) -> None:
+    async def _run(self) -> None:
         while True:
-            error = await self._converse(self._link.channel)
-            self._channel = None
+            error = await self._converse(self.link)
             self.generation += 1
             self._fail_calls()
-            for request in self.admitted.values():
-                request.losses += 1
-            for request in [*reversed(self.waiting), *self.admitted.values()]:
-                if request.parameters.version or request.losses >= _MOST_LOSSES:  # another server numbers versions anew
+            for request in [*reversed(self.admission.waiting), *self._by_number.values()]:
+                wire: Wire = request.details
+                wire.losses += bool(wire.number)
+                if wire.head.parameters.version or wire.losses >= _MOST_LOSSES:  # another server numbers versions anew
                     self.end(request, error)
-            self._link = await self._reconnect(error)
-            self._channel, self.limits = self._link.channel, self._link.limits
-            self._changed(self._link.layouts)
+            link = self.link = await self._reconnect(error)
+            self._channel, self.segment = link.channel, link.segment
+            self._changed(link.layouts)
             self._connected.set()
             self._connected = trio.Event()
-            for number, request in self.admitted.items():
-                self._channel.send(request.frame, number)
-            self._admit_waiting()
+            for number, request in self._by_number.items():
+                link.channel.send(request.details.frame, number)
+            self.admission.resize(link.limits.max_rows, link.limits.max_bytes)
 
     async def _reconnect(self, error: Error) -> Link:
         """It never stops trying. But once the time allowed is up, each failure ends the requests that wait."""
-        give_up, delay = self._now() + self.route.reconnect, _FIRST_DELAY
+        give_up, delay = self.clock() + self.route.reconnect, _FIRST_DELAY
         while True:
-            if self._now() >= give_up:
-                self._fail_all(error)
+            if self.clock() >= give_up:
+                self.fail_all(error)
+                self._fail_calls()
             await trio.sleep(delay)
             try:
-                return await dial(self.route, min(max(give_up - self._now(), 2), GREETING_SECONDS))
+                return await dial(self.route, min(max(give_up - self.clock(), 2), GREETING_SECONDS))
             except Error as failure:
                 error, delay = PoolClosed(f"the server was lost, and {failure}"), min(2 * delay, _LONGEST_DELAY)
 
-    async def _converse(self, channel: Channel) -> Error:
-        """Returns why the connection ended."""
+    async def _converse(self, link: Link) -> Error:
+        """Returns why the connection ended. Every request that was sent is then a frame, for the next one."""
         why = "it broke"
         try:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._write, channel)
-                while not (drain_notice := self._take(*await channel.receive())):
+                nursery.start_soon(self._write, link.channel)
+                if link.segment is not None:
+                    nursery.start_soon(link.segment.write_forever)
+                    nursery.start_soon(self._listen, link.segment)
+                while not (drain_notice := self._take_frame(*await link.channel.receive())):
                     pass
                 why = str(drain_notice)
                 nursery.cancel_scope.cancel()
         except* (*BROKEN, ProtocolError) as errors:
             why = addresses.explain(errors)
         finally:
-            await trio.aclose_forcefully(channel.stream)
+            self._channel = self.segment = None
+            if link.segment is not None:
+                self._leave(link.segment)
+            await link.aclose()
         return PoolClosed(f"the connection to {self.route.address} ended: {why}")
 
     async def _write(self, channel: Channel) -> None:
@@ -289,23 +249,59 @@ class Session:
         except BROKEN:
             return  # the reader takes the answers that have come, and then finds the same
 
-    def _take(self, kind: int, number: int, payload: bytearray) -> Error | None:
+    @trio.lowlevel.enable_ki_protection
+    async def _listen(self, segment: Segment) -> None:
+        """It leaves the doorbell alone while nothing is in flight, so that the direct path wakes nobody."""
+        while True:
+            if segment.regions:
+                await trio.lowlevel.wait_readable(segment.bell)
+                for notice in segment.receive():
+                    self.take_notice(segment, notice)
+            else:
+                await segment.in_use.wait()
+
+    def _leave(self, segment: Segment) -> None:
+        with contextlib.suppress(*BROKEN, ProtocolError):
+            while notices := segment.receive():
+                for notice in notices:
+                    self.take_notice(segment, notice)
+        while self._by_offset:
+            offset = next(iter(self._by_offset))
+            self._send_frame(self._by_offset.pop(offset), segment.inputs(offset, segment.regions[offset]))
+
+    def take_notice(self, segment: Segment, notice: int) -> None:
+        offset = notice & ~doorbell.DECLINED
+        if (head := segment.regions.get(offset)) is None:
+            raise ProtocolError(f"the server answered offset {offset:,} of the shared memory, where no request lies")
+        outcome = None
+        if (request := self._by_offset.get(offset)) is not None:
+            outcome = _outcome(request, *segment.reply(offset, head)) if notice == offset else None
+            del self._by_offset[offset]
+            if outcome is None:
+                self._send_frame(request, segment.inputs(offset, head))
+        segment.free(offset)
+        if request is not None and outcome is not None:
+            self.end(request, outcome)
+
+    def _take_frame(self, kind: int, number: int, payload: bytearray) -> Error | None:
         """Returns the server's last word, if that is what this is."""
-        if kind == Kind.RESULT:
-            if (request := self.admitted.get(number)) is not None:
-                result, layout = Result(), request.layout
-                wanted, rows = request.choices[len(layout.inputs) :], None if request.single else request.rows
-                result.version = frames.decode_result(payload, layout, wanted, rows, result)
-                self.end(request, result, answered=True)
-        elif kind == Kind.GREETING:
+        if kind == Kind.GREETING:
             self._changed(frames.decode_greeting(payload)[1])
+        elif (request := self._by_number.get(number)) is not None:
+            if (outcome := _outcome(request, kind, payload)) is not None:
+                del self._by_number[number]
+                self.end(request, outcome)
         elif (reply := self._replies.get(number)) is not None:
             reply.outcome = payload if kind == Kind.REPLY else frames.decode_error(payload)
             reply.came.set()
-        elif kind == Kind.ERROR:
-            error = frames.decode_error(payload)
-            if not number:
-                return error
-            if (request := self.admitted.get(number)) is not None and not isinstance(error, PoolClosed):
-                self.end(request, error, answered=True)  # one that a draining server turns away is for the next server
+        elif kind == Kind.ERROR and not number:
+            return frames.decode_error(payload)
         return None
+
+
+def _outcome(request: Request[Served], kind: int, payload: bytearray) -> Result | Error | None:
+    """None for a request that a draining server has turned away, and that is for its successor."""
+    if kind == Kind.RESULT:
+        return infer.decode_result(payload, request.details.head, request.single)
+    error = frames.decode_error(payload)
+    return None if isinstance(error, PoolClosed) else error

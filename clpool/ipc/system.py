@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import select
 import socket
 import sys
 from collections.abc import Callable
@@ -49,6 +50,15 @@ def _after_fork() -> None:
 
 
 on_fork(after_in_child=_after_fork)
+
+
+def wait_readable(connection: socket.socket, seconds: float) -> bool:
+    """Whether it became readable, or ended, in time."""
+    if sys.platform == "win32":
+        return bool(select.select([connection], [], [], seconds)[0])
+    waiter = select.poll()  # `select` fails on descriptors past 1,023
+    waiter.register(connection, select.POLLIN)
+    return bool(waiter.poll(1000 * seconds))
 
 
 def usable_cores() -> int:

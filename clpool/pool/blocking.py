@@ -2,16 +2,13 @@
 
 from typing import Unpack
 
-from clpool.api.blocking import Blocking
-from clpool.pool.opening import Networks, open_pool
-from clpool.pool.settings import Options
+from clpool.api.blocking import Blocking, Threads
+from clpool.pool.opening import Networks, run_pool
+from clpool.pool.settings import Options, read_settings
 
 
 class BlockingPool(Blocking):
-    """`open_pool` for code that does not use trio: `with BlockingPool(net) as pool`. Any thread may call it.
-
-    `submit` gives a concurrent.futures.Future, which asyncio awaits through `asyncio.wrap_future`.
-    """
+    """`open_pool` for threads: `with BlockingPool(net) as pool`. `submit` gives a concurrent.futures.Future."""
 
     def __init__(self, networks: Networks, **options: Unpack[Options]) -> None:
-        super().__init__(open_pool(networks, **options))
+        self._threads = Threads(run_pool(networks, read_settings(options)))

@@ -1,7 +1,7 @@
-"""The evaluation cache: recent results by position, and the positions in flight, which identical ones join.
+"""The evaluation cache: recent results by position, and single-flight for the positions being evaluated.
 
-With the cache on, a caller's request never enters the scheduler. Its misses go there as an errand, which belongs to
-no caller and lives as long as any request waits on it.
+With the cache on, a caller's request never enters the scheduler. Its misses go there as a fetch: a request that belongs
+to no caller, and lives as long as any waits for it.
 """
 
 import functools
@@ -14,46 +14,49 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from clpool.api.options import Key, bad_keys
-from clpool.api.result import Result, cancellation
+from clpool.api.request import Request
+from clpool.api.result import Result, cancellation, out_of_memory
+from clpool.api.signature import as_bytes
 from clpool.api.statistics import CacheStatistics
-from clpool.errors import Error
 from clpool.pool.dispatcher import Dispatcher
-from clpool.pool.request import Request
+from clpool.pool.model import Model
 from clpool.pool.symmetry import SymmetryTransform
 
 _ENTRY_BYTES = 320  # what Python spends on an entry, beyond its results and the position's name
-_MAX_RIDERS = 1024  # riders take no room in the pool, so their number needs a bound of its own
+_MAX_WAITERS = 1024  # waiters take no room in the pool, so their number needs a bound of its own
+
+_Key = tuple[int, bytes, Hashable, int | None]
+"""The version's serial, the header or the outputs wanted, the position's name, and its transform."""
 
 
 @dataclass(eq=False)
-class _Errand:
-    request: Request
-    keys: list[Hashable]
-    sender: Request
-    riders: dict[Request, list[tuple[int, int]]] = field(default_factory=dict)
-    """For each request that waits, its rows, and the errand's rows that answer them."""
+class _Fetch:
+    request: Request[Model]
+    rows: dict[_Key, int]
+    """The row that has each key."""
+    sender: Request[Model]
+    waiters: dict[Request[Model], list[tuple[int, int]]] = field(default_factory=dict)
+    """For each request that waits, its rows, and the fetch's rows that answer them."""
 
 
 def position_keys(
-    request: Request, own: Key | Sequence[Key] | None, transform: SymmetryTransform | None
-) -> list[Hashable]:
-    """For each row: the version, the outputs wanted, and the caller's key and transform, or the exact input."""
-    serial, rows = request.lane.serial, request.rows
+    request: Request[Model], own: Key | Sequence[Key] | None, transform: SymmetryTransform | None
+) -> list[_Key]:
+    """For each row. A position's name is the caller's `own`, or else a digest of the exact input."""
+    serial, rows, header = request.model.serial, request.rows, request.header
     if own is None:
-        keys: list[Hashable] = []
-        sizes = [len(data) // rows for data in request.data]
-        for row in range(rows):
-            digest = hashlib.sha256()
-            for data, size in zip(request.data, sizes, strict=True):
-                digest.update(data[row * size : (row + 1) * size])
-            keys.append((serial, request.header, digest.digest()))
-        return keys
+        first, *others = (_rows_of(data, rows) for data in request.data)
+        digests = list(map(hashlib.sha256, first))
+        for parts in others:
+            for digest, part in zip(digests, parts, strict=True):
+                digest.update(part)
+        return [(serial, header, digest.digest(), None) for digest in digests]
     copies = transform.copies if transform else 1
     listed = own.tolist() if isinstance(own, np.ndarray | np.generic) else own
     names = list(listed) if isinstance(listed, list | tuple | range) else [listed]
     if len(names) * copies != rows or not all(isinstance(name, bytes | str | int | np.integer) for name in names):
         raise bad_keys(rows // copies)
-    wanted = request.header[len(request.data) :]
+    wanted = header[len(request.data) :]
     choices = transform.choices.tolist() if transform else [None] * rows
     return [(serial, wanted, names[row // copies], choice) for row, choice in enumerate(choices)]
 
@@ -64,8 +67,8 @@ class Cache:
     def __init__(self, max_bytes: int, dispatcher: Dispatcher) -> None:
         self._max_bytes = max_bytes
         self._dispatcher = dispatcher
-        self._entries: OrderedDict[Hashable, bytes] = OrderedDict()
-        self._in_flight: dict[Hashable, tuple[_Errand, int]] = {}
+        self._entries: OrderedDict[_Key, bytes] = OrderedDict()
+        self._in_flight: dict[_Key, _Fetch] = {}
         self._bytes = self._hits = self._misses = self._merged = 0
 
     def statistics(self) -> CacheStatistics:
@@ -77,130 +80,158 @@ class Cache:
         self._in_flight.clear()
         self._bytes = 0
 
-    def misses(self, request: Request, keys: list[Hashable]) -> dict[Hashable, int]:
-        """The keys that must be evaluated, each with a row that has it. Changes nothing."""
-        return {key: row for row, key in enumerate(keys) if key not in self._entries and not self._joins(request, key)}
-
-    def _joins(self, request: Request, key: Hashable) -> bool:
-        if (found := self._in_flight.get(key)) is None:
-            return False
-        return found[0].request.priority >= request.priority and len(found[0].riders) < _MAX_RIDERS
-
-    def serve(self, request: Request, keys: list[Hashable], misses: dict[Hashable, int]) -> None:
-        """Take over a tracked request."""
-        request.results = request.lane.allocate(
-            request.header[len(request.data) :], None if request.single else request.rows
-        )
-        request.admitted = request.rows
-        errands: list[_Errand] = []
-        request.on_release = functools.partial(self._leave, request, errands)
-        own = self._prepare(request, misses) if misses else None
-        for row, key in enumerate(keys):
-            if (entry := self._entries.get(key)) is not None:
-                self._entries.move_to_end(key)
-                self._hits += 1
-                _fill(request, row, entry)
-                continue
-            errand, there = self._in_flight[key]
-            if request not in errand.riders:
-                errands.append(errand)
-            errand.riders.setdefault(request, []).append((row, there))
-            self._merged += misses.get(key) != row
+    def serve(self, request: Request[Model], wait: bool) -> None:
+        """As Core.start, for a request with its keys in `details`."""
+        dispatcher, entries, in_flight = self._dispatcher, self._entries, self._in_flight
+        keys: list[_Key] = request.details
+        misses = {
+            key: row
+            for row, key in enumerate(keys)
+            if key not in entries and (key not in in_flight or not _may_join(request, in_flight[key]))
+        }
+        if not wait and not dispatcher.admission.has_room(len(misses), request.row_bytes):
+            raise dispatcher.admission.full(len(misses))
+        try:
+            request.results = request.model.allocate(request.header, None if request.single else request.rows)
+            own = self._make_fetch(request, misses) if misses else None
+        except MemoryError:
+            raise out_of_memory(request.rows) from None
+        dispatcher.track(request)
+        request.admitted, request.details = request.rows, None
+        fetches: list[_Fetch] = []
+        request.on_release = functools.partial(self._leave, request, fetches)
         self._misses += len(misses)
-        if any(errand is not own for errand in errands):
-            request.keep_data()  # in case another's errand fails
+        if own is not None:
+            in_flight.update(dict.fromkeys(misses, own))
+        if own is not None and len(misses) == len(keys):
+            fetches.append(own)
+            own.waiters[request] = []
+        else:
+            self._look_up(request, keys, misses, fetches)
+        if any(fetch is not own for fetch in fetches):
+            request.keep_data()  # in case another's fetch fails
         request.leaving = False
         if not request.left:
-            self._dispatcher.succeed(request)
+            dispatcher.succeed(request)
         elif own is not None:
-            self._dispatcher.enqueue(own.request)
+            dispatcher.enqueue(own.request)
             if own.request.admitted < own.request.rows:
                 request.admitted = 0
                 own.request.on_admission = functools.partial(self._admitted, own)
 
-    def _prepare(self, sender: Request, rows: dict[Hashable, int]) -> _Errand:
-        arrays = [array.take(list(rows.values()), axis=0) for array in sender.inputs()]
-        request = Request(sender.lane, arrays, len(rows), False, sender.header, sender.priority, sender.arrived)
+    def _look_up(
+        self, request: Request[Model], keys: list[_Key], misses: dict[_Key, int], fetches: list[_Fetch]
+    ) -> None:
+        hits = []
+        for row, key in enumerate(keys):
+            if (entry := self._entries.get(key)) is not None:
+                self._entries.move_to_end(key)
+                hits.append((row, entry))
+                continue
+            fetch = self._in_flight[key]
+            if request not in fetch.waiters:
+                fetches.append(fetch)
+            fetch.waiters.setdefault(request, []).append((row, fetch.rows[key]))
+            self._merged += misses.get(key) != row
+        self._hits += len(hits)
+        _fill(request, hits)
+
+    def _make_fetch(self, sender: Request[Model], rows: dict[_Key, int]) -> _Fetch:
+        model, data = sender.model, sender.data
+        if len(rows) < sender.rows or not sender.owns_data:
+            data = as_bytes(x.take(list(rows.values()), axis=0) for x in model.arrays(data, sender.header))
+        request = Request(model, data, len(rows), sender.row_bytes, False, sender.header, sender.arrived)
+        request.priority, request.flow, request.callers = sender.priority, sender.flow, min(sender.callers, len(rows))
         request.owns_data, request.counted = True, False
-        errand = _Errand(request, list(rows), sender)
-        request.on_end = functools.partial(self._returned, errand)
-        self._in_flight.update({key: (errand, there) for there, key in enumerate(rows)})
-        self._dispatcher.track(request, None)
-        return errand
+        fetch = _Fetch(request, dict(zip(rows, range(len(rows)), strict=True)), sender)
+        request.on_end = functools.partial(self._returned, fetch)
+        self._dispatcher.track(request)
+        return fetch
 
-    def _admitted(self, errand: _Errand) -> None:
-        if errand.request.admitted == errand.request.rows:
-            errand.sender.admitted = errand.sender.rows
-            self._dispatcher.notify_admitted(errand.sender)
+    def _admitted(self, fetch: _Fetch) -> None:
+        if fetch.request.admitted == fetch.request.rows:
+            fetch.sender.admitted = fetch.sender.rows
+            fetch.sender.notify_admitted()
 
-    def _leave(self, request: Request, errands: list[_Errand]) -> None:
-        for errand in errands:
-            if errand.riders.pop(request, None) and not errand.riders:
-                self._dispatcher.end(errand.request, cancellation())
+    def _leave(self, request: Request[Model], fetches: list[_Fetch]) -> None:
+        for fetch in fetches:
+            if fetch.waiters.pop(request, None) is not None and not fetch.waiters:
+                self._dispatcher.end(fetch.request, cancellation())
 
-    def _returned(self, errand: _Errand, ended: Request) -> None:
-        outcome, ended.outcome = ended.outcome, None
-        riders, errand.riders = errand.riders, {}
+    def _returned(self, fetch: _Fetch, ended: Request[Model]) -> None:
+        outcome, dispatcher = ended.take_outcome(), self._dispatcher
+        waiters, fetch.waiters = fetch.waiters, {}
         entries = _split(outcome, ended.rows) if isinstance(outcome, Result) else []
-        for there, key in enumerate(errand.keys):
-            if self._in_flight.get(key) == (errand, there):
+        for key, row in fetch.rows.items():
+            if self._in_flight.get(key) is fetch:
                 del self._in_flight[key]
-                if entries:
-                    self._store(key, entries[there])
-        for request, pairs in riders.items():
+                if entries and key not in self._entries:
+                    self._entries[key] = entries[row]
+                    self._bytes += _size(key, entries[row])
+        while self._bytes > self._max_bytes:
+            self._bytes -= _size(*self._entries.popitem(last=False))
+        for request, pairs in waiters.items():
             if request.ended:
                 continue
-            if not isinstance(outcome, Error):
-                for row, there in pairs:
-                    _fill(request, row, entries[there])
-                if not request.left:
-                    self._dispatcher.succeed(request)
-            elif request is errand.sender or self._dispatcher.refusal is not None:
-                self._dispatcher.end(request, outcome)
-            else:
-                self._send_again(request, [row for row, _ in pairs])
+            if not isinstance(outcome, Result):
+                if request is fetch.sender or dispatcher.refusal is not None:
+                    dispatcher.end(request, outcome)
+                else:
+                    self._fetch_again(request, [row for row, _ in pairs])
+                continue
+            if pairs:
+                _fill(request, [(row, entries[there]) for row, there in pairs])
+            elif request.single:
+                _fill(request, [(0, entries[0])])
+            else:  # the fetch is the whole of this request, row for row
+                request.results, request.left = outcome, 0
+            if not request.left:
+                dispatcher.succeed(request)
 
-    def _send_again(self, request: Request, rows: list[int]) -> None:
+    def _fetch_again(self, request: Request[Model], rows: list[int]) -> None:
         """The fault may have lain with the sender's other rows, or with its input under a shared key."""
-        errand = self._prepare(request, {(None, id(request), row): row for row in rows})
-        for key in errand.keys:
-            del self._in_flight[key]
-        errand.riders[request] = [(row, there) for there, row in enumerate(rows)]
+        fetch = self._make_fetch(request, {(-1, b"", row, None): row for row in rows})
+        fetch.waiters[request] = [(row, there) for there, row in enumerate(rows)]
         leave_others = request.on_release
 
         def leave() -> None:
-            self._leave(request, [errand])
+            self._leave(request, [fetch])
             if leave_others is not None:
                 leave_others()
 
         request.on_release = leave
-        self._dispatcher.scheduler.submit(errand.request)
+        self._dispatcher.admission.submit(fetch.request)
         self._dispatcher.wake()
 
-    def _store(self, key: Hashable, entry: bytes) -> None:
-        if key not in self._entries:
-            self._entries[key] = entry
-            self._bytes += _size(key, entry)
-        while self._bytes > self._max_bytes:
-            self._bytes -= _size(*self._entries.popitem(last=False))
+
+def _may_join(request: Request[Model], fetch: _Fetch) -> bool:
+    """Nobody waits behind a lower priority, or behind another connection's backlog."""
+    other = fetch.request
+    soon = other.priority >= request.priority if other.flow is request.flow else other.admitted == other.rows
+    return soon and len(fetch.waiters) < _MAX_WAITERS
 
 
-def _size(key: Hashable, entry: bytes) -> int:
-    assert isinstance(key, tuple)
+def _size(key: _Key, entry: bytes) -> int:
     return _ENTRY_BYTES + sys.getsizeof(key[2]) + len(entry)
+
+
+def _rows_of(data: memoryview, rows: int) -> list[memoryview]:
+    size = len(data) // rows
+    return [data[row * size : (row + 1) * size] for row in range(rows)]
 
 
 def _split(result: Result, rows: int) -> list[bytes]:
     """An entry for each row: its outputs, end to end."""
-    outputs = [(array.data.cast("B"), array.nbytes // rows) for array in result.values()]
-    return [b"".join([data[row * size : (row + 1) * size] for data, size in outputs]) for row in range(rows)]
+    return list(map(b"".join, zip(*(_rows_of(data, rows) for data in as_bytes(result.values())), strict=True)))
 
 
-def _fill(request: Request, row: int, entry: bytes) -> None:
+def _fill(request: Request[Model], entries: Sequence[tuple[int, bytes]]) -> None:
+    """Put entries in these rows of a request's results."""
     assert request.results is not None
-    source = memoryview(entry)
+    start = 0
     for array in request.results.values():
-        size = array.nbytes // request.rows
-        array.data.cast("B")[row * size : (row + 1) * size] = source[:size]
-        source = source[size:]
-    request.left -= 1
+        size, target = array.nbytes // request.rows, array.data.cast("B")
+        for row, entry in entries:
+            target[row * size : (row + 1) * size] = entry[start : start + size]
+        start += size
+    request.left -= len(entries)

@@ -1,20 +1,16 @@
-"""An open pool's parts, and the admission of requests to them. Pool is its public face, and a server its other one."""
-
-import time
+"""An open pool's parts, and the way into them. Pool is its public face, and a server its other one."""
 
 import numpy as np
 import trio
 
-from clpool.api.bridge import FORKED
-from clpool.api.options import RequestOptions, bad_callback, read_options, seeded
-from clpool.api.result import unwrap
-from clpool.errors import PoolClosed, PoolFull
-from clpool.ipc import system
-from clpool.network.arrays import Inputs
+from clpool.api.options import RequestOptions, seeded
+from clpool.api.request import Request
+from clpool.api.result import out_of_memory, unwrap
+from clpool.api.signature import as_bytes
 from clpool.pool.cache import Cache, position_keys
 from clpool.pool.dispatcher import Dispatcher
+from clpool.pool.model import Model
 from clpool.pool.registry import Registry
-from clpool.pool.request import Request
 from clpool.pool.settings import Settings
 from clpool.pool.symmetry import SymmetryTransform
 
@@ -25,68 +21,48 @@ class Core:
         self.dispatcher = Dispatcher(settings, nursery)
         self.registry = Registry(self.dispatcher)
         self.cache = Cache(settings.cache_bytes, self.dispatcher) if settings.cache_bytes else None
-        self._pid = system.pid
         self._rng = np.random.default_rng(None if settings.seed == "random" else settings.seed)
 
-    def check_process(self) -> None:
-        if system.pid != self._pid:
-            raise PoolClosed(FORKED)
+    def apply_options(self, request: Request[Model], options: RequestOptions) -> None:
+        """Apply `symmetry`, and make the cache's keys, which go in `details`. Only the request changes."""
+        model, transform = request.model, None
+        try:
+            if (symmetry := options.get("symmetry")) is not None:
+                rng = self._rng if (seed := options.get("seed")) is None else seeded(seed)
+                transform = SymmetryTransform(model.network, symmetry, request.rows, request.single, rng)
+                if request.rows:
+                    request.data = as_bytes(transform.apply(model.arrays(request.data, request.header)))
+                    request.rows = request.left = request.rows * transform.copies
+                    request.single, request.finish = False, transform.invert
+            if self.cache is not None and request.rows and options.get("cache", True):
+                request.details = position_keys(request, options.get("key"), transform)
+        except MemoryError:
+            raise out_of_memory(request.rows) from None
 
-    def enter(
-        self, inputs: Inputs, options: RequestOptions, callback: object, leaving: bool, wait: bool = True
-    ) -> Request:
-        """Check a request and hand it to the dispatcher. If this raises, nothing has changed.
-
-        With `leaving`, the caller will have its inputs back before the request ends.
-        """
-        started = time.perf_counter()
+    def start(self, request: Request[Model], wait: bool = True) -> None:
+        """Hand a request to the dispatcher. If this raises, nothing has changed."""
         dispatcher = self.dispatcher
-        if dispatcher.refusal is not None or system.pid != self._pid:
-            self.check_process()
-            unwrap(dispatcher.refusal)
-        if callback is not None and not callable(callback):
-            raise bad_callback(callback)
-        if options:
-            priority, timeout = read_options(options)
-            model, outputs = self.registry.find(options.get("network"), options.get("version")), options.get("outputs")
-            wanted = model.all_outputs if outputs is None else model.wanted(outputs)
-        else:
-            model = self.registry.find(None)
-            wanted, priority, timeout = model.all_outputs, 0, None
-        arrays, (rows, single, codes) = model.check(inputs)
-        transform = None
-        if options and (symmetry := options.get("symmetry")) is not None:
-            rng = self._rng if (seed := options.get("seed")) is None else seeded(seed)
-            transform = SymmetryTransform(model.network, symmetry, rows, single, rng)
-            if rows:
-                arrays, rows, single = transform.turn(arrays), rows * transform.copies, False
-        request = Request(model, arrays, rows, single, codes + wanted, priority, dispatcher.clock())
-        request.leaving = leaving
-        if not rows:
-            dispatcher.track(request, None)
-            request.results = model.allocate(wanted, 0)
-            dispatcher.succeed(request)
-            return request
-        if transform is not None:
-            request.finish = transform.invert
-
-        cache = self.cache if self.cache and options.get("cache", True) else None
-        if cache is not None:
-            keys = position_keys(request, options.get("key"), transform)
-            rows = len(misses := cache.misses(request, keys))
-        if not wait and not dispatcher.scheduler.has_room(rows, request.row_bytes):
-            raise self._full(rows)
-        dispatcher.track(request, timeout)
-        dispatcher.history.host_seconds += time.perf_counter() - started
-        if cache is not None:
-            cache.serve(request, keys, misses)
-        else:
+        if request.details is not None and self.cache is not None:
+            self.cache.serve(request, wait)
+        elif request.rows:
+            if not wait and not dispatcher.admission.has_room(request.rows, request.row_bytes):
+                raise dispatcher.admission.full(request.rows)
+            dispatcher.track(request)
             dispatcher.enqueue(request)
-        return request
+        else:
+            dispatcher.track(request)
+            request.results = request.model.allocate(request.header, 0)
+            dispatcher.succeed(request)
 
-    def _full(self, rows: int) -> PoolFull:
-        scheduler = self.dispatcher.scheduler
-        return PoolFull(
-            f"no room for {rows} more: {scheduler.rows} of {scheduler.max_rows} positions and {scheduler.bytes:,} of"
-            f" {scheduler.max_bytes:,} bytes are outstanding, and {len(scheduler.waiting)} requests wait for room"
-        )
+    async def wait_ready(self) -> None:
+        """Wait until no device in service is still loading a network that serves, or building kernels for one."""
+        dispatcher = self.dispatcher
+        await trio.lowlevel.checkpoint()
+        while True:
+            if dispatcher.refusal is not None:
+                unwrap(dispatcher.refusal)
+            devices = [device for device in dispatcher.devices if device.state != "quarantined"]
+            instances = [device.instances.get(model) for device in devices for model in self.registry.current.values()]
+            if all(instance is not None and not instance.ready.building for instance in instances):
+                return
+            await dispatcher.changed.wait()

@@ -2,11 +2,13 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+
+from clpool.api.request import AdmissionTarget
 
 Device = TypeVar("Device")
 
@@ -14,6 +16,8 @@ _LEARNING_RATE = 0.2
 _EQUAL = 1.15  # devices this close count as equals, so that noise in their timings idles neither
 _SLACK = 1.02  # a plan may be this much slower than the best, to use fewer and larger batches
 _WORTHWHILE = 0.04  # a device that would add less than this to the others' work costs the host more than it gives
+_EFFICIENT = 0.95  # of the rate of full batches
+_LEAST_SECONDS = 0.02  # of work in a server's pool, however fast the network: refilling takes the host time too
 
 
 class Costs:
@@ -75,10 +79,17 @@ class HostCosts:
     """Rough seconds that the pool's own thread spends. They only decide whether overlapping it with a device pays."""
 
     batch: float = 30e-6
-    request: float = 15e-6
+    request: float = 10e-6
+    """From answering one of many callers to having its next request."""
     byte: float = 1e-10
     wake_up: float = 80e-6
     """From a device's finishing to its starting again, where nothing was queued on it."""
+    remote: bool = False
+    """Whether callers are on other threads or in other processes, so that they ask again only after a while."""
+
+
+THREADS = HostCosts(request=30e-6, remote=True)
+CONNECTIONS = HostCosts(request=5e-6, remote=True)
 
 
 class Share(NamedTuple):
@@ -137,3 +148,20 @@ def _batch_size(costs: Costs, rows: int, requests: float, row_bytes: float, host
     fewest = math.ceil(rows / costs.max_batch)
     batches = min((n for n in range(fewest, 5) if n == fewest or n <= requests), key=round_trip)
     return math.ceil(rows / batches)
+
+
+def admission_target(devices: Sequence[tuple[Costs, int]], max_rows: int) -> AdmissionTarget:
+    """For the devices that run a network, each with its number of queues."""
+    rows = rate = 0.0
+    for costs, queues in devices:
+        enough = max(2 * _efficient_batch(costs), costs.rows_within(_LEAST_SECONDS))
+        rows += min(enough, max(2, queues) * costs.max_batch)
+        rate += costs.max_batch / costs.seconds(costs.max_batch)
+    return AdmissionTarget(rows, math.ceil(min(rows, max_rows) / 2), 1 / rate)
+
+
+def _efficient_batch(costs: Costs) -> int:
+    best, rows = costs.max_batch / costs.seconds(costs.max_batch), 1
+    while rows < costs.max_batch and rows / costs.seconds(rows) < _EFFICIENT * best:
+        rows *= 2
+    return min(rows, costs.max_batch)

@@ -1,114 +1,78 @@
-"""Carries out the scheduler's decisions on trio's thread, and ends every request exactly once."""
+"""Carries out the scheduler's decisions on trio's thread, and hands each batch's results to its requests."""
 
 import math
 import time
-from collections.abc import Callable
 from typing import cast
 
 import trio
 
-from clpool.api.callbacks import Callback, Callbacks
-from clpool.api.result import Result
-from clpool.api.ticket import Ticket
-from clpool.errors import DeadlineExceeded, DeviceError, Error, PoolClosed
+from clpool.api.alarm import Alarm
+from clpool.api.lifecycle import Lifecycle
+from clpool.api.request import Request
+from clpool.api.result import Result, out_of_memory
+from clpool.errors import DeadlineExceeded, DeviceError, Error
+from clpool.ipc import system
+from clpool.pool.batches import Chunk
 from clpool.pool.history import History
 from clpool.pool.link import InFlightBatch
 from clpool.pool.model import Model
-from clpool.pool.nonfinite import Inquest, bad_rows
-from clpool.pool.request import Request
+from clpool.pool.nonfinite import NonFiniteHandler, bad_rows
 from clpool.pool.scheduler import Scheduler
 from clpool.pool.settings import Settings
 from clpool.pool.supervisor import Supervisor
 
-UNANSWERED = "the pool closed before answering"
-
 # A request that was on a device when it went down is run again. The second time makes it a suspect, which runs alone.
 _CRASHES_TO_SUSPECT = 2
 _CRASHES_TO_FAIL = 4
+_TIMER_SECONDS = 1e-3  # trio's timers are no finer than this, so the end of a hold is polled for
+_NAP_SECONDS = 1e-4
 
 
-class Dispatcher:
+class Dispatcher(Lifecycle[Model]):
     def __init__(self, settings: Settings, nursery: trio.Nursery) -> None:
-        self.scheduler = Scheduler(settings.max_outstanding, settings.max_outstanding_bytes)
+        super().__init__(nursery, "pool")
+        self.scheduler = Scheduler(settings.max_outstanding, settings.max_outstanding_bytes, self.clock)
+        self.admission = self.scheduler.admission
         self.devices: list[Supervisor] = []
         self.models: list[Model] = []
         """All that the devices should hold: those serving, being loaded, pinned, or still answering requests."""
-        self.clock: Callable[[], float] = trio.lowlevel.current_clock().current_time
         self.history = History(self.clock())
-        self.requests: set[Request] = set()
-        self.refusal: Error | None = None
-        """What new requests get, while there is no device or once the pool is closing."""
-        self.closing = False
         self.changed = trio.Event()
         """Set and replaced when a device's state or networks change."""
-        self.polled: Supervisor | None = None
-        """The device with the latest batch, if that is alone in the pool and short enough to poll for."""
-        self.callbacks = Callbacks(nursery, self._check_quiet)
-        self._inquest = Inquest(self, nursery)
-        self._sleeper: trio.lowlevel.Task | None = None
+        self.lone: Supervisor | None = None
+        """The device with the latest batch, if that held the only request in the pool."""
+        self.spins = bool(settings.spin)
+        """Whether to keep the core while a batch is held. Otherwise it naps, which also lets go of the GIL."""
+        self._non_finite = NonFiniteHandler(self, nursery)
+        self._alarm = Alarm()
         self._wanted = self._answered = False
-        self._alarm = trio.CancelScope()
-        self._quiet = trio.lowlevel.ParkingLot()
         nursery.start_soon(self._run)
-        nursery.start_soon(self._enforce_deadlines)
 
-    def track(self, request: Request, timeout: float | None) -> None:
-        """From here on the request is sure to end."""
-        self.requests.add(request)
-        request.lane.users += 1
-        if timeout is not None:
-            deadline = request.arrived + timeout
-            self.scheduler.set_deadline(request, deadline)
-            if deadline < self._alarm.deadline:
-                self._alarm.deadline = deadline
+    def track(self, request: Request[Model]) -> None:
+        Lifecycle.track(self, request)
+        request.model.users += 1
 
-    def enqueue(self, request: Request) -> None:
+    def enqueue(self, request: Request[Model]) -> None:
         """A full batch leaves now. Less waits until the other tasks that can run have had their turn to add to it."""
-        scheduler, lane = self.scheduler, request.lane
-        scheduler.submit(request)
+        self.admission.submit(request)
+        queue = request.model
         # The queue has just reached a full batch, or holds all the callers that there have lately been.
-        if lane.queued >= lane.full > lane.queued - request.rows or request.rows >= lane.full:
+        if queue.queued >= queue.full > queue.queued - request.rows or request.rows >= queue.full:
             self._pump(more_coming=True)
-        if scheduler.active and not self._wanted:
+        if not self._wanted and (self.scheduler.active or self.admission.shed):
             self.wake()
 
-    def end(self, request: Request, error: Error | None = None) -> None:
-        """End a request with its results or with `error`, unless it has ended."""
-        if request.ended:
-            return
-        self.scheduler.end(request)
-        if error is not None:
-            request.outcome = error
-            self.history.failed += request.counted
-            if self.scheduler.active or self.scheduler.newly_admitted:
-                self.wake()
-        else:
-            results = cast(Result, request.results)
-            request.outcome = request.finish(results) if request.finish else results
-        request.data, request.results, request.finish = [], None, None
-        self.requests.remove(request)
-        if request.task is not None:
-            trio.lowlevel.reschedule(request.task)
-            request.task = None
-        if request.on_admission is not None:
-            self.notify_admitted(request)
-        if (on_release := request.on_release) is not None:
-            request.on_release = None
-            on_release()
-        if (on_end := request.on_end) is not None:
-            request.on_end = None
-            on_end(request)
-        self.release(request.lane)
-        if not self.requests and self._quiet:
-            self._check_quiet()
+    def _withdraw(self, request: Request[Model], outcome: Result | Error) -> None:
+        self.scheduler.withdraw(request)
+        request.results = None
+        if not isinstance(outcome, Result) and request.counted:
+            self.history.failed += request.callers
+        if self.scheduler.active or self.admission.shed:
+            self.wake()
+        self.release(request.model)
 
-    def notify_admitted(self, request: Request) -> None:
-        notify, request.on_admission = request.on_admission, None
-        if notify is not None:
-            notify()
-
-    def release(self, model: Model) -> None:
-        model.users -= 1
+    def release(self, model: Model, users: int = 1) -> None:
+        model.users -= users
         if model.replaced and not model.users:
             self.unload(model)
 
@@ -120,146 +84,159 @@ class Dispatcher:
                 device.notify()
 
     def refuse_more(self) -> None:
-        self.closing, self.refusal = True, PoolClosed("the pool is closed")
+        super().refuse_more()
         self.changed.set()
 
     def close(self) -> None:
-        """End what is left."""
-        self.refuse_more()
-        self._fail_all(PoolClosed(UNANSWERED))
-        self.callbacks.close()
+        super().close()
         for model in list(self.models):
             self.unload(model)
 
-    def _fail_all(self, error: Error) -> None:
-        for request in list(self.requests):
-            self.end(request, error)
-
-    def call_back(self, callback: Callback, ticket: Ticket) -> None:
-        self.callbacks.due.append((callback, ticket))
-        self.wake()
-
-    @property
-    def _busy(self) -> bool:
-        return bool(self.requests) or self.callbacks.unfinished
-
-    def _check_quiet(self) -> None:
-        if not self._busy:
-            self._quiet.unpark_all()
-
-    async def join(self) -> None:
-        self.callbacks.check_outside()
-        if self._busy:
-            await self._quiet.park()
-        await trio.lowlevel.checkpoint()  # tasks woken with their results run first
-
     def wake(self) -> None:
-        """Have the dispatcher's task run callbacks and start what batches it can."""
+        """Have the dispatcher's task start what batches it can."""
         self._wanted = True
-        if self._sleeper is not None:
-            trio.lowlevel.reschedule(self._sleeper)
-            self._sleeper = None
-
-    def _abort_sleep(self, _: object) -> trio.lowlevel.Abort:
-        self._sleeper = None
-        return trio.lowlevel.Abort.SUCCEEDED
+        self._alarm.ring()
 
     @trio.lowlevel.enable_ki_protection
     async def _run(self) -> None:
-        callbacks = self.callbacks
         while True:
             if self._wanted:
                 await trio.lowlevel.checkpoint()
+            elif self.scheduler.held_until == math.inf:
+                await self._alarm.wait()
             else:
-                self._sleeper = trio.lowlevel.current_task()
-                await trio.lowlevel.wait_task_rescheduled(self._abort_sleep)
-            if callbacks.due:
-                callbacks.run()
+                await self._hold(self.scheduler.held_until - self.clock())
             if self._answered:
                 # The callers just answered run in this same round of the loop, and some of them after this task.
                 await trio.lowlevel.checkpoint()
-            self._wanted, self._answered = bool(callbacks.due), False
+            self._wanted = self._answered = False
             self._pump(more_coming=False)
 
+    async def _hold(self, seconds: float) -> None:
+        if seconds > 2 * _TIMER_SECONDS:
+            with trio.move_on_after(seconds - _TIMER_SECONDS):
+                await self._alarm.wait()
+            return
+        if self.spins:
+            system.yield_core()
+        else:
+            time.sleep(_NAP_SECONDS)
+        await trio.lowlevel.checkpoint()
+
     def _pump(self, more_coming: bool) -> None:
-        scheduler = self.scheduler
-        if scheduler.newly_admitted:
-            for request in scheduler.newly_admitted:
-                self.notify_admitted(request)
-            scheduler.newly_admitted.clear()
+        admission = self.admission
+        while admission.shed:
+            self.end(admission.shed.pop(), DeadlineExceeded("the server is too busy to answer in the time left"))
         now = self.clock()
-        for batch in scheduler.poll(now, more_coming):
-            device = cast(Supervisor, batch.station)
+        for batch in self.scheduler.poll(now, more_coming):
+            device = cast(Supervisor, batch.device)
             assert device.link is not None
-            lone = batch.expected < device.spin and batch.rows == scheduler.rows and len(batch.pieces) == 1
-            self.polled = device if lone else None
+            lone = batch.rows == admission.rows and batch.queue.callers == len(batch.chunks) == 1
+            self.lone = device if lone else None
+            spin = device.spin if lone and batch.expected < device.spin else 0
             started = time.perf_counter()
-            device.link.send(batch, device.instances[cast(Model, batch.lane)], device.spin if lone else 0, now)
+            device.link.send(batch, device.instances[cast(Model, batch.queue)], spin, now)
             self.history.host_seconds += time.perf_counter() - started
 
-    @trio.lowlevel.enable_ki_protection
-    async def _enforce_deadlines(self) -> None:
-        while True:
-            with trio.CancelScope(deadline=self.scheduler.next_deadline()) as self._alarm:
-                await trio.sleep(math.inf)
-            now = self.clock()
-            for request in self.scheduler.expired(now):
-                self.end(request, DeadlineExceeded(f"no result after {now - request.arrived:.3g} s"))
+    def poll_lone(self) -> None:
+        """Poll for the answer to the only request in the pool, if it should come sooner than a sleep would end."""
+        device = self.lone
+        if device and device.link and len(self.requests) == len(device.batches) == 1:
+            if device.batches[0].expected < device.spin:
+                device.link.spin(device.spin)
 
-    def on_batch_done(self, device: Supervisor, flight: InFlightBatch, seconds: float, finite: bool) -> None:
-        batch, instance, input_slot, slot, sent = flight
+    def on_batch_done(self, device: Supervisor, sent: InFlightBatch, seconds: float, finite: bool) -> None:
+        batch, instance, input_slot, output_slot, sent_at = sent
         scheduler, history, now = self.scheduler, self.history, self.clock()
         started = time.perf_counter()
         scheduler.finish(batch, seconds, now)
-        at = answered = 0
-        for piece in batch.pieces:
-            _, _, first, rows, request = piece
-            if request.ended:
-                pass
-            elif instance.unhealthy:
-                request.keep_data()
-                scheduler.requeue(piece)
-            else:
-                if request.crashes and first <= request.lost_row < first + rows:
-                    request.crashes, request.suspect = 0, False
-                instance.collect(slot, at, request, first, rows)
-                if not finite and (bad := bad_rows(request, first, rows)):
-                    request.keep_data()
-                    self._inquest.open(device, instance, piece, bad)
-                else:
-                    answered += rows
-                    self.answer(request, rows, now)
-            at += rows
-        instance.release(input_slot, slot)
+        chunks = [chunk for chunk in batch.chunks if not chunk.request.ended]
+        if instance.unhealthy:
+            for chunk in chunks:
+                chunk.request.keep_data()
+                scheduler.requeue(chunk)
+            chunks = []
+        else:
+            instance.scatter(output_slot, batch.chunks)
+        if not finite:
+            chunks = [chunk for chunk in chunks if not self._set_aside(device, sent, chunk)]
+        instance.release(input_slot, output_slot)
+        answered = self.answer(instance.model, chunks, now)
         instance.rows_served += answered
         history.host_seconds += time.perf_counter() - started
-        if batch.pieces:
-            history.add_batch(now, batch, answered, sent - batch.pieces[0][4].arrived, seconds)
-        if scheduler.active or scheduler.newly_admitted:
+        if batch.chunks:
+            history.add_batch(now, batch, answered, sent_at - batch.chunks[0].request.arrived, seconds)
+        if scheduler.active or self.admission.shed:
             self._pump(more_coming=True)
             self._answered = True
             self.wake()
 
-    def answer(self, request: Request, rows: int, now: float) -> None:
-        """So many more of a living request's rows are in its results."""
-        self.scheduler.answer(request, rows)
-        if not request.left:
-            self.succeed(request, now)
+    def _set_aside(self, device: Supervisor, sent: InFlightBatch, chunk: Chunk) -> bool:
+        if chunk.request.results is None or not (bad := bad_rows(chunk)):
+            return False
+        chunk.request.keep_data()
+        self._non_finite.open(device, sent.instance, chunk, bad)
+        return True
 
-    def succeed(self, request: Request, now: float | None = None) -> None:
-        if request.counted:
-            self.history.add_request((self.clock() if now is None else now) - request.arrived)
-        self.end(request)
+    def answer(self, model: Model, chunks: list[Chunk], now: float) -> int:
+        """These chunks of living requests are in their `results`. Returns their rows."""
+        done: list[Request[Model]] = []
+        starved: list[Request[Model]] = []
+        rows = size = callers = 0
+        for chunk in chunks:
+            request = chunk.request
+            if request.results is None:
+                starved.append(request)
+                continue
+            if request.crashes and chunk.first <= request.lost_row < chunk.first + chunk.rows:
+                request.crashes, request.suspect = 0, False
+            rows += chunk.rows
+            size += chunk.rows * request.row_bytes
+            request.left -= chunk.rows
+            request.held -= chunk.rows
+            if not request.held:
+                callers += request.callers
+                if not request.left:
+                    request.ended = True
+                    done.append(request)
+        if chunks and (admitted_at := chunks[0].request.admitted_at) is not None:
+            self.admission.observe_stay(now - admitted_at)
+        self.admission.release(model, rows, size, callers)
+        self._complete(model, done, now)
+        for request in starved:
+            self.end(request, out_of_memory(request.rows))
+        return rows
+
+    def succeed(self, request: Request[Model]) -> None:
+        """For a living request whose `results` are whole, and which holds no room."""
+        request.ended = True
+        self._complete(request.model, [request], self.clock())
+
+    def _complete(self, model: Model, requests: list[Request[Model]], now: float) -> None:
+        counted = [request for request in requests if request.counted]
+        self.history.add_requests(sum([x.callers for x in counted]), [now - x.arrived for x in counted])
+        for request in requests:
+            outcome: Result | Error = request.results  # type: ignore[assignment]
+            request.results = None
+            if request.finish is not None:
+                try:
+                    outcome = request.finish(cast(Result, outcome))
+                except MemoryError:
+                    outcome = out_of_memory(request.rows)
+            self.deliver(request, outcome)
+        self.release(model, len(requests))
 
     def lost(self, device: Supervisor, in_flight: list[InFlightBatch]) -> None:
         now, alone = self.clock(), device.reserved
-        pieces = [piece for flight in in_flight for piece in flight.batch.pieces if not piece[4].ended]
-        for flight in in_flight:
-            self.scheduler.finish(flight.batch, None, now)
-        for piece in pieces:
-            self.scheduler.requeue(piece)
-        self.history.retried += len(pieces)
-        for request, first in {piece[4]: piece[2] for piece in sorted(pieces, reverse=True)}.items():
+        chunks = [chunk for sent in in_flight for chunk in sent.batch.chunks if not chunk.request.ended]
+        for sent in in_flight:
+            self.scheduler.finish(sent.batch, None, now)
+        first_rows: dict[Request[Model], int] = {}
+        for chunk in chunks:
+            self.scheduler.requeue(chunk)
+            first_rows[chunk.request] = min(chunk.first, first_rows.get(chunk.request, chunk.first))
+        self.history.retried += len(chunks)
+        for request, first in first_rows.items():
             request.keep_data()
             request.lost_row = first
             if alone or not request.suspect:
@@ -276,7 +253,7 @@ class Dispatcher:
         if not self.closing:
             self.refusal = error
         if error is not None:
-            self._fail_all(error)
+            self.fail_all(error)
         self.changed.set()
         self.changed = trio.Event()
         self.wake()

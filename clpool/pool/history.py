@@ -1,27 +1,29 @@
 """What a pool has been doing: cheap records on the hot path, and snapshots made from them on demand."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from clpool.api.statistics import Distribution, Limit, NetworkStatistics, WorkerStatistics
+from clpool.pool.batches import Batch, DeviceState
 from clpool.pool.costs import Costs
-from clpool.pool.scheduler import Batch, DeviceState
 from clpool.pool.supervisor import Supervisor
 
 _WINDOW_SECONDS = 5.0
 _RECORDS = 4096
 _SATURATED = 0.8
-_HOST_SATURATED = 0.4  # as much again goes unmeasured, in trio and in the callers' own code
+_HOST_SATURATED = (
+    0.25  # in gathering and scattering; more goes unmeasured, in admission, in trio and in the callers' own code
+)
 
 
 class _Record(NamedTuple):
     """A batch, with the running totals at its end."""
 
     ended: float
-    station: DeviceState
+    device: DeviceState
     rows: int
     queue_time: float
     device_time: float
@@ -58,16 +60,16 @@ class History:
         # The first record of a window only gives the totals that it starts from.
         self._records: deque[tuple[Any, ...]] = deque([(now, None, 0, 0, 0, 0, None, 0, 0, 0)], maxlen=_RECORDS)
 
-    def add_request(self, latency: float) -> None:
-        self.requests += 1
-        self._latencies.append(latency)
+    def add_requests(self, count: int, latencies: Iterable[float]) -> None:
+        self.requests += count
+        self._latencies.extend(latencies)
 
     def add_batch(self, now: float, batch: Batch, answered: int, queue_time: float, device_time: float) -> None:
         self.batches += 1
         self.rows += answered
-        costs = batch.lane.costs.get(batch.station)
+        costs = batch.queue.costs.get(batch.device)
         totals = self.rows, self.requests, self.host_seconds
-        self._records.append((now, batch.station, batch.rows, queue_time, device_time, batch.expected, costs, *totals))
+        self._records.append((now, batch.device, batch.rows, queue_time, device_time, batch.expected, costs, *totals))
 
     def summary(self, now: float, outstanding: int) -> Summary:
         records = list(map(_Record._make, self._records))
@@ -79,7 +81,7 @@ class History:
         requests = self.requests - before.total_requests if recent else 0
         utilization: dict[DeviceState, float] = {}
         for record in recent:
-            utilization[record.station] = min(1, utilization.get(record.station, 0) + record.device_time / span)
+            utilization[record.device] = min(1, utilization.get(record.device, 0) + record.device_time / span)
         busy = sum(record.device_time for record in recent)
 
         limit: Limit = "callers"

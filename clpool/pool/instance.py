@@ -4,18 +4,22 @@ Copies go through memoryviews. NumPy's let go of the GIL, which a busy thread th
 """
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
+from clpool.api.request import Request
 from clpool.api.result import Result
 from clpool.device.messages import Ready
 from clpool.device.slots import LENDING_BYTES, Slots
 from clpool.ipc import system
-from clpool.network.graph import Array
+from clpool.network.graph import Array, DType
+from clpool.pool.batches import Chunk
 from clpool.pool.model import Model
-from clpool.pool.request import Request
-from clpool.pool.scheduler import Batch
 from clpool.pool.zero_copy import lend
+
+_Output = tuple[str, tuple[int, ...], DType, memoryview, int, int]
+"""An output that a request wants: its name, shape and type, its bytes in a slot, a row's size, and its offset."""
 
 
 class ModelInstance:
@@ -41,69 +45,100 @@ class ModelInstance:
     def idle(self) -> bool:
         return len(self._free_inputs) == len(self.slots.inputs)
 
-    def stage(self, batch: Batch) -> tuple[int, int]:
-        """Copy a batch in. Gives its input and output slots."""
-        slot = self._free_inputs.pop()
-        pieces = batch.pieces
-        header = pieces[0][4].header if pieces else b""
-        if not pieces or len({piece[4].header for piece in pieces}) > 1:
-            header = self._stage_mixed(batch, slot)
-        else:
-            for index, target in enumerate(self.slots.input_bytes[slot]):
-                start = 0
-                for _, _, first, rows, request in pieces:
-                    data = request.data[index]
-                    if rows != request.rows:
-                        size = len(data) // request.rows
-                        data = data[first * size : (first + rows) * size]
-                    end = start + len(data)
-                    target[start:end] = data
-                    if request.leaving and rows == request.rows:
-                        request.data[index] = target[start:end]  # the slot is copy enough, unless the batch is lost
-                    start = end
-            for _, _, _, rows, request in pieces:
-                if rows == request.rows:
-                    request.leaving = False
-        self.slots.headers[slot][:] = header
-        return slot, self._free_outputs.pop()
+    def next_slots(self) -> tuple[int, int]:
+        """A free input slot and a free output slot."""
+        return self._free_inputs[-1], self._free_outputs[-1]
 
-    def _stage_mixed(self, batch: Batch, slot: int) -> bytes:
+    def take(self, input_slot: int, output_slot: int) -> None:
+        self._free_inputs.remove(input_slot)
+        self._free_outputs.remove(output_slot)
+
+    def gather(self, slot: int, chunks: Sequence[Chunk], rows: int) -> None:
+        """Copy a batch into an input slot."""
+        if len({chunk.request.header for chunk in chunks}) != 1:
+            self.slots.headers[slot][:] = self._gather_mixed(slot, chunks, rows)
+            return
+        self.slots.headers[slot][:] = chunks[0].request.header
+        for index, target in enumerate(self.slots.input_bytes[slot]):
+            start, last = 0, index == self.model.input_count - 1
+            for chunk in chunks:
+                request = chunk.request
+                data = request.data[index]
+                if chunk.rows != request.rows:
+                    size = len(data) // request.rows
+                    data = data[chunk.first * size : (chunk.first + chunk.rows) * size]
+                end = start + len(data)
+                target[start:end] = data
+                if request.leaving and chunk.rows == request.rows:
+                    request.data[index] = target[start:end]  # the slot is copy enough, unless the batch is lost
+                    request.leaving = not last
+                start = end
+
+    def _gather_mixed(self, slot: int, chunks: Sequence[Chunk], rows: int) -> bytes:
         """Widen each input to the widest type among the requests, and want every output that any of them does."""
         inputs = self.slots.inputs[slot]
-        if not batch.pieces:
+        if not chunks:
             for typed in inputs:
-                typed[0][: batch.rows] = 0
+                typed[0][:rows] = 0
             return bytes(len(inputs)) + self.model.all_outputs
-        columns = list(zip(*(piece[4].header for piece in batch.pieces), strict=True))
+        columns = list(zip(*(chunk.request.header for chunk in chunks), strict=True))
         codes = [min(column) for column in columns[: len(inputs)]]
         at = 0
-        for _, _, first, rows, request in batch.pieces:
-            for typed, code, array in zip(inputs, codes, request.inputs(), strict=True):
-                typed[code][at : at + rows] = array[first : first + rows]
-            at += rows
+        for chunk in chunks:
+            arrays = self.model.arrays(chunk.request.data, chunk.request.header)
+            for typed, code, array in zip(inputs, codes, arrays, strict=True):
+                typed[code][at : at + chunk.rows] = array[chunk.first : chunk.first + chunk.rows]
+            at += chunk.rows
         return bytes(codes + [max(column) for column in columns[len(inputs) :]])
 
-    def collect(self, slot: int, at: int, request: Request, first: int, rows: int) -> None:
-        """Give `request` the results of its rows from `first`, which lie from row `at` of an output slot."""
-        model, whole = self.model, rows == request.rows
-        results = request.results
-        if results is None:
+    def scatter(self, slot: int, chunks: Sequence[Chunk]) -> None:
+        """Copy a batch out of an output slot, into the `results` of its requests.
+
+        Where there is no memory for a request's, they are None afterwards.
+        """
+        version, ndarray = self.model.version, np.ndarray
+        header, rows, single, at = b"", 0, False, 0
+        outputs: list[_Output] = []
+        for chunk in chunks:
+            request = chunk.request
+            try:
+                if request.ended:
+                    pass
+                elif chunk.rows != request.rows or chunk.rows * self.model.result_bytes >= LENDING_BYTES:
+                    self._scatter_large(slot, at, chunk)
+                else:
+                    if request.header != header or request.rows != rows or request.single != single:
+                        header, rows, single = request.header, request.rows, request.single
+                        outputs = self._outputs(slot, request)
+                    request.results = results = Result()
+                    results.version = version
+                    for name, shape, dtype, source, size, _ in outputs:
+                        results[name] = ndarray(shape, dtype, bytearray(source[at * size : (at + rows) * size]))
+            except MemoryError:
+                request.results = None
+            at += chunk.rows
+
+    def _outputs(self, slot: int, request: Request[Model]) -> list[_Output]:
+        model, lead = self.model, () if request.single else (request.rows,)
+        sources, offsets = self.slots.output_bytes[slot], self.slots.output_offsets
+        return [
+            (name, lead + shape, dtype, sources[index], model.output_bytes[index], offsets[index])
+            for index, (name, shape, dtype) in enumerate(model.outputs)
+            if request.header[model.input_count + index]
+        ]
+
+    def _scatter_large(self, slot: int, at: int, chunk: Chunk) -> None:
+        request, first, rows = chunk.request, chunk.first, chunk.rows
+        if (results := request.results) is None:
             results = request.results = Result()
-            results.version = model.version
-        place = len(request.data)
-        for index, (name, shape, dtype) in enumerate(model.outputs):
-            if not request.header[place + index]:
-                continue
-            size = model.output_bytes[index]
-            if not request.single:
-                shape = (request.rows, *shape)
-            if whole and rows * size >= LENDING_BYTES and (loan := self._borrow(slot)) is not None:
-                results[name] = np.ndarray(shape, dtype, loan, self.slots.output_offsets[index] + at * size)
+            results.version = self.model.version
+        for name, shape, dtype, source, size, offset in self._outputs(slot, request):
+            if rows == request.rows and rows * size >= LENDING_BYTES and (loan := self._borrow(slot)) is not None:
+                results[name] = np.ndarray(shape, dtype, loan, offset + at * size)
                 continue
             if (array := results.get(name)) is None:
                 array = results[name] = np.empty(shape, dtype)
-            source = self.slots.output_bytes[slot][index][at * size : (at + rows) * size]
-            array.data.cast("B")[first * size : (first + rows) * size] = source
+            array.data.cast("B")[first * size : (first + rows) * size] = source[at * size : (at + rows) * size]
 
     def _borrow(self, slot: int) -> Array | None:
         if self._loan is None and len(self._free_outputs) > len(self._free_inputs):
@@ -115,7 +150,7 @@ class ModelInstance:
         return self._loan
 
     def release(self, input_slot: int, output_slot: int) -> None:
-        """After the last `collect` of a batch."""
+        """After `scatter`."""
         if self._loan is None:
             self._free_outputs.append(output_slot)
         self._loan = None

@@ -2,20 +2,21 @@
 
 import contextlib
 import math
-import os
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import trio
 
+from clpool.api.alarm import Alarm
 from clpool.device.messages import DONE, RUN, Connect, Mismatch, Upgraded
-from clpool.ipc.child import Child
+from clpool.ipc import system
+from clpool.ipc.child import Child, Files
+from clpool.pool.batches import Batch
 from clpool.pool.instance import ModelInstance
-from clpool.pool.scheduler import Batch
 
 _PATIENCE = 10  # times what the batches in flight should take, on top of batch_timeout
 _MESSAGE_SECONDS = 5  # messages are short and written whole, so this only guards against the unforeseen
@@ -35,6 +36,7 @@ class Worker:
 
     connection: socket.socket | None = None
     in_flight: deque[InFlightBatch] = field(default_factory=deque)
+    started: Alarm = field(default_factory=Alarm)
     batches: int = 0
     rows: int = 0
 
@@ -42,6 +44,7 @@ class Worker:
 class Owner(Protocol):
     def on_batch_done(self, flight: InFlightBatch, seconds: float, finite: bool) -> None: ...
     def mismatched(self, mismatch: Mismatch) -> None: ...
+    def upgraded(self, upgrade: Upgraded) -> None: ...
     def lost(self, in_flight: list[InFlightBatch]) -> None: ...
 
 
@@ -62,7 +65,7 @@ class Link:
         child.channel.socket.settimeout(_MESSAGE_SECONDS)
         nursery.start_soon(self._listen)
 
-    async def ask(self, command: object, timeout: float, doing: str, files: Sequence[int] = ()) -> Any:
+    async def ask(self, command: object, timeout: float, doing: str, files: Files = ()) -> Any:
         """The reply to a command. On a fault, the calling task is cancelled."""
         try:
             self.child.channel.send(command, files)
@@ -85,7 +88,9 @@ class Link:
                 return self.fail(None)
             if isinstance(message, Mismatch):
                 self._owner.mismatched(message)
-            elif not isinstance(message, Upgraded):
+            elif isinstance(message, Upgraded):
+                self._owner.upgraded(message)
+            else:
                 self._reply.send_nowait(message)
 
     async def connect(self, workers: list[Worker], start_timeout: float, batch_timeout: float) -> None:
@@ -94,9 +99,9 @@ class Link:
         with contextlib.ExitStack() as stack:
             theirs = []
             for worker in workers:
-                worker.connection, other = socket.socketpair()
+                worker.connection, other = system.socket_pair()
                 worker.connection.setblocking(False)
-                theirs.append(stack.enter_context(other).fileno())
+                theirs.append(stack.enter_context(other))
                 self._nursery.start_soon(self._work, worker, worker.connection)
             await self.ask(Connect(), start_timeout, "starting", theirs)
         self._nursery.start_soon(self._watch, batch_timeout)
@@ -105,28 +110,39 @@ class Link:
         worker = self._workers[0]
         if worker.in_flight:
             worker = min(self._workers, key=lambda worker: len(worker.in_flight))
-        input_slot, output_slot = instance.stage(batch)
+        input_slot, output_slot = instance.next_slots()
+        instance.gather(input_slot, batch.chunks, batch.rows)
         assert worker.connection is not None
         with contextlib.suppress(ConnectionError):  # the worker's task is about to find the process dead
-            worker.connection.send(RUN.pack(instance.key, input_slot, output_slot, batch.rows, spin))
-        worker.in_flight.append(InFlightBatch(batch, instance, input_slot, output_slot, now))
+            worker.connection.send(RUN.pack(instance.key, input_slot, output_slot, batch.rows, spin), system.SEND_FLAGS)
+        self.expect(worker, InFlightBatch(batch, instance, input_slot, output_slot, now))
+
+    def expect(self, worker: Worker, sent: InFlightBatch) -> None:
+        """Wait for the end of a batch that has been sent."""
+        sent.instance.take(sent.input_slot, sent.output_slot)
+        worker.in_flight.append(sent)
+        worker.started.ring()
         if self._idle is not None:
             self._idle.set()
 
     @trio.lowlevel.enable_ki_protection
     async def _work(self, worker: Worker, connection: socket.socket) -> None:
+        """It leaves the socket alone while nothing is in flight, so that the direct path wakes nobody."""
         while True:
-            await trio.lowlevel.wait_readable(connection)
-            self._drain(worker)
+            if worker.in_flight:
+                await trio.lowlevel.wait_readable(connection)
+                self._drain(worker)
+            else:
+                await worker.started.wait()
 
     def spin(self, seconds: float) -> None:
         """Poll for the answer to a lone batch, without returning to the event loop."""
         worker, until = self._workers[0], time.perf_counter() + seconds
         while worker.in_flight and not self._drain(worker) and time.perf_counter() < until:
-            os.sched_yield()  # the queue's thread may be waiting for this very core
+            system.yield_core()  # the queue's thread may be waiting for this very core
 
     def _drain(self, worker: Worker) -> bool:
-        """Land the batches that have ended. False if there was no news."""
+        """Report the batches that have ended. False if there was no news."""
         if self.failed or worker.connection is None:
             return True
         try:

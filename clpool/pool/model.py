@@ -1,4 +1,4 @@
-"""One version of one named network in a pool, and the results that it gives."""
+"""One version of one named network in a pool."""
 
 import itertools
 from collections import Counter
@@ -10,7 +10,7 @@ from clpool.api.result import Result
 from clpool.api.signature import Signature
 from clpool.errors import Error
 from clpool.network.network import Network
-from clpool.pool.scheduler import ModelQueue
+from clpool.pool.batches import ModelQueue
 
 _serials = itertools.count()
 
@@ -29,16 +29,15 @@ class Model(ModelQueue, Signature):
         self.version = 0
         self.users = 0
         """Requests and pins. A replaced version is unloaded when it has none."""
-        self.replaced = False
         self.refusals: dict[object, Error] = {}
         self.crashes: Counter[object] = Counter()
         """By device, how often its process died or hung over loading this."""
 
-    def allocate(self, wanted: bytes, rows: int | None) -> Result:
+    def allocate(self, header: bytes, rows: int | None) -> Result:
         """A result still to be filled in. With None for `rows`, it is of one position and has no batch axis."""
         result, lead = Result(), () if rows is None else (rows,)
         result.version = self.version
-        for (name, shape, dtype), want in zip(self.outputs, wanted, strict=True):
+        for (name, shape, dtype), want in zip(self.outputs, header[self.input_count :], strict=True):
             if want:
                 result[name] = np.empty(lead + shape, dtype)
         return result

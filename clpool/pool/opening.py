@@ -10,6 +10,7 @@ from typing import Unpack
 import trio
 
 from clpool.api.callbacks import open_background
+from clpool.api.loops import open_in_any_loop
 from clpool.api.sources import Source
 from clpool.device.backend import open_backend
 from clpool.device.discovery import ENUMERATOR, NUMPY, DeviceInfo, enumerate_devices, select
@@ -32,13 +33,14 @@ DEFAULT_NAME = "default"
 
 
 def open_pool(networks: Networks, **options: Unpack[Options]) -> AbstractAsyncContextManager[Pool]:
-    """Use as `async with open_pool(net) as pool`. `networks` is a Network or a path, or a mapping of names to those.
+    """Use as `async with open_pool(net) as pool`, under trio or asyncio.
 
+    `networks` is a Network or a path, or a mapping of names to those.
     The block is entered once every device has loaded and checked every network. Leaving it normally waits for the
     requests in the pool; leaving it by an error or a cancellation ends them with PoolClosed.
     The options are the settings of config/default.toml, and `config`, a file of them.
     """
-    return run_pool(networks, read_settings(options))
+    return open_in_any_loop(run_pool(networks, read_settings(options)))
 
 
 @asynccontextmanager

@@ -21,14 +21,16 @@ from clpool.pool.model import Model
 class Registry:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.current: dict[str, Model] = {}
+        self.only: Model | None = None
+        """The newest version, while there is just one network."""
         self.changing = trio.Lock()
         """Held over each add, swap and removal, so that they take effect in the order asked."""
         self._dispatcher = dispatcher
         self._versions: Counter[str] = Counter()
 
     def find(self, name: str | None, version: int | None = None) -> Model:
-        if name is None and len(self.current) == 1:
-            (model,) = self.current.values()
+        if name is None and self.only is not None:
+            model = self.only
         elif isinstance(name, str) and name in self.current:
             model = self.current[name]
         else:
@@ -75,6 +77,7 @@ class Registry:
             if old is not None:
                 self._retire(old)
             log().info("network_serving", network=model.name, version=model.version, source=model.network.description)
+        self._note_change()
 
     def _prepare(self, name: str, source: Source | Weights) -> Model:
         old = self.current[name].network if name in self.current else None
@@ -113,6 +116,11 @@ class Registry:
 
     def remove(self, name: str) -> None:
         self._retire(self.current.pop(self.find(name).name))
+        self._note_change()
+
+    def _note_change(self) -> None:
+        self.only = next(iter(self.current.values())) if len(self.current) == 1 else None
+        self._dispatcher.device_changed()
 
     def _retire(self, model: Model) -> None:
         model.replaced = True

@@ -12,17 +12,18 @@ from clpool.api.statistics import State
 from clpool.device.backend import open_backend
 from clpool.device.discovery import DeviceInfo
 from clpool.device.drivers import start_driver_process
-from clpool.device.messages import BATCHES_PER_QUEUE, Load, Mismatch, Opener, Refused, Start, Unload
+from clpool.device.messages import BATCHES_PER_QUEUE, Load, Mismatch, Opener, Ready, Refused, Start, Unload, Upgraded
 from clpool.device.slots import Slots
 from clpool.errors import DeviceError, NetworkError
 from clpool.ipc import system
 from clpool.ipc.child import Child
 from clpool.log import log
+from clpool.pool.batches import DeviceState
 from clpool.pool.costs import Costs
 from clpool.pool.instance import ModelInstance
 from clpool.pool.link import InFlightBatch, Link, Worker
 from clpool.pool.model import Model
-from clpool.pool.scheduler import DeviceState, Scheduler
+from clpool.pool.scheduler import Scheduler
 from clpool.pool.settings import Settings
 
 _MAX_RESTART_DELAY = 30.0
@@ -69,6 +70,8 @@ class Supervisor(DeviceState):
         self._child = child
         self._keys = itertools.count()
         self._retired: list[ModelInstance] = []
+        self._upgrades: dict[int, Ready] = {}
+        """By key. One can overtake the handling of its own Load's reply, so they are applied between commands."""
         self._in_fp32: set[int] = set()
         """The serials of the models that fp16 has failed on."""
         self._loading: Model | None = None
@@ -150,6 +153,7 @@ class Supervisor(DeviceState):
             self._chores = trio.Event()
             models = self._owner.models
             self._retire_all_but(models)
+            self._apply_upgrades()
             self._in_fp32 &= {model.serial for model in models}
             missing = [model for model in models if model not in self.instances and self not in model.refusals]
             if self.state not in ("starting", "ready") and not any(model.version for model in missing):
@@ -189,8 +193,7 @@ class Supervisor(DeviceState):
             slots = Slots(file.fileno(), model.network, reply.max_batch, self.depth)
         self._loading = None
         instance = self.instances[model] = ModelInstance(command.key, model, reply, slots)
-        for compromise in reply.compromises:
-            log().warning("network_limited", device=str(self.info), network=model.name, reason=compromise)
+        self._report_compromises(model, reply.compromises)
         self._owner.scheduler.attach(model, self, self._costs(instance), self._owner.clock())
         self._owner.device_changed()
 
@@ -199,7 +202,7 @@ class Supervisor(DeviceState):
 
         def kind(instance: ModelInstance) -> tuple[object, ...]:
             model, ready = instance.model, instance.ready
-            return model.name, model.network._graph.flops, ready.precision, ready.max_batch
+            return model.name, model.network._graph.flops, ready.precision, ready.max_batch, ready.building
 
         for old in self.instances.values():
             if self in old.model.costs and old is not new and kind(old) == kind(new):
@@ -235,6 +238,24 @@ class Supervisor(DeviceState):
         for instance in list(self.instances.values()):
             if instance.key == mismatch.key:
                 self.mark_unhealthy(instance, mismatch.reason)
+
+    def upgraded(self, upgrade: Upgraded) -> None:
+        """Faster kernels have taken over, so what was learnt of the old ones' times is of no more use."""
+        self._upgrades[upgrade.key] = upgrade.ready
+        self.notify()
+
+    def _apply_upgrades(self) -> None:
+        upgrades, self._upgrades = self._upgrades, {}
+        for model, instance in self.instances.items():
+            if (ready := upgrades.get(instance.key)) is not None:
+                self._report_compromises(model, [x for x in ready.compromises if x not in instance.ready.compromises])
+                instance.ready = ready
+                self._owner.scheduler.attach(model, self, Costs(ready.timings, ready.max_batch), self._owner.clock())
+                self._owner.device_changed()
+
+    def _report_compromises(self, model: Model, compromises: list[str]) -> None:
+        for compromise in compromises:
+            log().warning("network_limited", device=str(self.info), network=model.name, reason=compromise)
 
     def on_batch_done(self, flight: InFlightBatch, seconds: float, finite: bool) -> None:
         self.failures = 0

@@ -46,7 +46,7 @@ class SymmetryTransform:
         """Each row's."""
         return [self._symmetries.transforms[choice] for choice in self.choices]
 
-    def turn(self, arrays: Sequence[Array]) -> list[Array]:
+    def apply(self, arrays: Sequence[Array]) -> list[Array]:
         turned = []
         for (name, spec), array in zip(self._network.inputs.items(), arrays, strict=True):
             array = array.reshape(-1, *spec.shape)

@@ -12,11 +12,15 @@ T = TypeVar("T")
 
 NO_SWAP = "the server does not let clients change its networks; start it with --allow-swap"
 
+METADATA, SHARED_MEMORY, WAIT_READY = FEATURES = ("metadata", "shared_memory", "wait_ready")
+
 _PER_POSITION = ("symmetry", "key")
 
 
 class Call(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
-    call: Literal["statistics", "clear_cache", "pin", "unpin", "swap", "add", "remove"]
+    call: Literal[
+        "negotiate", "share_memory", "statistics", "wait_ready", "clear_cache", "pin", "unpin", "swap", "add", "remove"
+    ]
     network: str | None = None
     version: int | None = None
     """What to unpin."""
@@ -26,6 +30,8 @@ class Call(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     """For a swap of some weights: their shapes, in the order of the float32 data."""
     graph: dict[str, Any] | None = None
     """For a network that has no file. With neither this nor `weights`, the data are a file's contents."""
+    features: list[str] | None = None
+    """For "negotiate": the extensions that the client knows."""
 
 
 class _Options(msgspec.Struct, forbid_unknown_fields=True):

@@ -1,4 +1,4 @@
-"""The wire protocol of docs/protocol.md: bytes in, frames out, and the layout of each kind of frame. No I/O.
+"""The wire protocol of docs/protocol.md: bytes in, frames out, and most kinds of frame. No I/O.
 
 A length is checked against its limit before anything is allocated, and past 1 MB a buffer grows only as bytes arrive.
 Whatever the bytes, a decoder returns or raises ProtocolError.
@@ -6,35 +6,31 @@ Whatever the bytes, a decoder returns or raises ProtocolError.
 
 import enum
 import hashlib
-import math
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from clpool.errors import DeadlineExceeded, DeviceError, Error, NetworkError, PoolClosed, PoolFull, RequestError
-from clpool.network.arrays import TRAVEL_TYPES
-from clpool.network.graph import FLOAT, Array, DType, TensorSpec
+from clpool.network.graph import TensorSpec
 
 VERSION = 1
 MAGIC = b"CLPL"
 MAX_TOKEN_BYTES = 1024
 MAX_SMALL_BYTES = 1 << 16
 """The limit on a call that carries no network, and the room that a request has for all but its tensors."""
-NO_CACHE = 1
 
 HEADER = struct.Struct("<IIQ")
 _HELLO = struct.Struct("<4sI")
 _LIMITS = struct.Struct("<IIIII")
-_INFER = struct.Struct("<IIiIdII")
-_RESULT = struct.Struct("<II")
 _WORD = struct.Struct("<I")
-_PADDING = [bytes(-size % 8) for size in range(8)]
 _FIRST_BYTES = 1 << 20
 _MAX_MESSAGE_CHARACTERS = 4000
+_MAX_METADATA_BYTES = 8 << 20
 
 _ERRORS = (RequestError, PoolFull, DeadlineExceeded, DeviceError, PoolClosed, NetworkError)
 _TYPES = tuple(map(np.dtype, ("<f4", "<f2", "u1", "?", "i1", "<i2", "<i4", "<i8", "<u2", "<u4", "<u8")))
@@ -175,24 +171,12 @@ class Layout:
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
     description: str = field(default="", compare=False)
+    metadata: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     @cached_property
     def id(self) -> int:
         """It follows from the name and the tensors alone, so it outlives a swap of weights and a restart."""
         return int.from_bytes(hashlib.sha256(_text(self.name) + self._tensors()).digest()[:4], "little")
-
-    @cached_property
-    def result_bytes(self) -> int:
-        return sum(spec.size * spec.dtype.itemsize for spec in self.outputs.values())
-
-    @cached_property
-    def result_head(self) -> struct.Struct:
-        return struct.Struct(f"{HEADER.format}II{len(self.outputs)}Q")
-
-    @cached_property
-    def input_forms(self) -> list[tuple[str, tuple[int, ...], int, tuple[DType, ...]]]:
-        """Of each input: its name, shape and size, and the types that it may travel in."""
-        return [(n, s.shape, s.size, TRAVEL_TYPES if s.dtype == FLOAT else (s.dtype,)) for n, s in self.inputs.items()]
 
     def _tensors(self) -> bytes:
         parts = []
@@ -214,8 +198,15 @@ class Limits(NamedTuple):
     max_swap_bytes: int
 
 
-def encode_greeting(limits: Limits, layouts: Sequence[Layout]) -> bytes:
-    networks = (layout.encode() for layout in layouts)
+def encode_greeting(limits: Limits, layouts: Sequence[Layout], metadata: bool = False) -> bytes:
+    """`metadata` is only for a connection that has negotiated it."""
+    networks = [layout.encode() for layout in layouts]
+    if metadata:
+        documents = [msgspec.json.encode(dict(layout.metadata)) for layout in layouts]
+        fits = sum(map(len, documents)) <= _MAX_METADATA_BYTES
+        networks += [
+            _text(x.decode() if fits or len(x) * len(layouts) <= _MAX_METADATA_BYTES else "{}") for x in documents
+        ]
     return frame(Kind.GREETING, 0, _LIMITS.pack(VERSION, *limits), _WORD.pack(len(layouts)), *networks)
 
 
@@ -236,98 +227,18 @@ def decode_greeting(payload: bytearray) -> tuple[Limits, list[Layout]]:
         inputs, outputs = ({reader.text(): spec() for _ in range(reader.word())} for _ in range(2))
         layouts.append(layout := Layout(name, inputs, outputs, description))
         vars(layout)["id"] = number  # how it is made is the server's business
+    if reader.rest():
+        try:
+            for layout in layouts:
+                vars(layout)["metadata"] = msgspec.json.decode(reader.text(), type=dict[str, Any])
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ProtocolError(f"cannot read the metadata in the GREETING: {error}") from None
     return Limits(*limits), layouts
 
 
-class Parameters(NamedTuple):
-    """What a request asks for, beside its tensors. A version or a timeout of 0 is none."""
-
-    priority: int = 0
-    version: int = 0
-    timeout: float = 0.0
-    flags: int = 0
-    options: bytes = b""
-
-
-def encode_infer(
-    number: int, network: int, rows: int, choices: bytes, arrays: Iterable[Array], parameters: Parameters
-) -> bytes:
-    """`choices` has a byte for each input, its type, then one for each output. The arrays are C-contiguous."""
-    priority, version, timeout, flags, options = parameters
-    size = _INFER.size + len(choices) + len(options)
-    head = _INFER.pack(network, rows, priority, version, timeout, flags, len(options))
-    parts: list[bytes | memoryview] = [b"", head, choices, options, _PADDING[size % 8]]
-    size += -size % 8
-    for array in arrays:
-        parts += array.data, _PADDING[array.nbytes % 8]
-        size += array.nbytes + -array.nbytes % 8
-    parts[0] = HEADER.pack(size, Kind.INFER, number)
-    return b"".join(parts)
-
-
-def decode_infer(
-    payload: bytearray, layouts: Mapping[int, Layout]
-) -> tuple[Layout, int, dict[str, Array], bytes, Parameters]:
-    """The network, the rows, views of the inputs, a byte for each output, and the parameters."""
-    if len(payload) < _INFER.size:
-        raise ProtocolError("the INFER is cut short")
-    network, rows, priority, version, timeout, flags, options_size = _INFER.unpack_from(payload)
-    if (layout := layouts.get(network)) is None:
-        raise ProtocolError(f"no network has the id {network}; the GREETING lists them")
-    if flags & ~NO_CACHE or not timeout >= 0:
-        raise ProtocolError(f"expected flags of 0 or 1 and a timeout of 0 or more, got {flags} and {timeout}")
-    wanted_at = _INFER.size + len(layout.inputs)
-    options_at = wanted_at + len(layout.outputs)
-    at = options_at + options_size
-    if at > len(payload):
-        raise ProtocolError("the INFER is cut short")
-    parameters = Parameters(priority, version, timeout, flags, bytes(payload[options_at:at]) if options_size else b"")
-    inputs = {}
-    for index, (name, shape, size, types) in enumerate(layout.input_forms, _INFER.size):
-        if payload[index] >= len(types):
-            raise ProtocolError(f"input {name!r}: expected a type code below {len(types)}, got {payload[index]}")
-        dtype, start = types[payload[index]], at + -at % 8
-        at = start + rows * size * dtype.itemsize
-        if at <= len(payload):
-            inputs[name] = np.ndarray((rows, *shape), dtype, payload, start)
-    if at + -at % 8 != len(payload):
-        raise ProtocolError(f"expected {at + -at % 8:,} bytes in an INFER of {rows} positions, got {len(payload):,}")
-    return layout, rows, inputs, bytes(payload[wanted_at:options_at]), parameters
-
-
-def encode_result(number: int, layout: Layout, version: int, outputs: Mapping[str, Array]) -> bytes:
-    head, sizes = layout.result_head, []
-    parts: list[Any] = [b""]
-    total = head.size - HEADER.size
-    for name in layout.outputs:
-        if (array := outputs.get(name)) is None:
-            sizes.append(0)
-        else:
-            sizes.append(size := array.nbytes)
-            parts += np.ascontiguousarray(array), _PADDING[size % 8]
-            total += size + -size % 8
-    parts[0] = head.pack(total, Kind.RESULT, number, version, len(sizes), *sizes)
-    return b"".join(parts)
-
-
-def decode_result(payload: bytearray, layout: Layout, wanted: bytes, rows: int | None, into: dict[str, Array]) -> int:
-    """Fills in views of the payload, with no batch axis where `rows` is None. Returns the network's version."""
-    at = _RESULT.size + 8 * len(wanted)
-    for (name, spec), want in zip(layout.outputs.items(), wanted, strict=True):
-        if want:
-            shape = spec.shape if rows is None else (rows, *spec.shape)
-            size = math.prod(shape) * spec.dtype.itemsize
-            if at + size <= len(payload):
-                into[name] = np.ndarray(shape, spec.dtype, payload, at)
-            at += size + -size % 8
-    if at != len(payload):
-        raise ProtocolError(f"expected {at:,} bytes in the RESULT, got {len(payload):,}")
-    return int(_RESULT.unpack_from(payload)[0])
-
-
-def encode_error(number: int, error: Error) -> bytes:
+def encode_error(number: int, error: Error, characters: int = _MAX_MESSAGE_CHARACTERS) -> bytes:
     code = next(code for code, kind in enumerate(_ERRORS, 1) if isinstance(error, kind))
-    return frame(Kind.ERROR, number, _WORD.pack(code), _text(str(error)[:_MAX_MESSAGE_CHARACTERS]))
+    return frame(Kind.ERROR, number, _WORD.pack(code), _text(str(error)[:characters]))
 
 
 def decode_error(payload: bytearray) -> Error:

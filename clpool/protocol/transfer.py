@@ -56,6 +56,7 @@ class _Graph(msgspec.Struct):
     """The server judges half precision on these."""
     transforms: list[int]
     permutations: dict[str, _Stored]
+    metadata: dict[str, Any] = {}
 
 
 def pack(call: Call, source: object, max_bytes: int) -> list[bytes | memoryview]:
@@ -126,6 +127,7 @@ def _describe(network: Network, data: list[bytes | memoryview]) -> _Graph:
         {name: store(x) for name, x in network.sample_inputs(_SAMPLE_ROWS).items()},
         list(symmetries.transforms) if symmetries else [],
         {name: store(table) for name, table in tables.items()},
+        dict(network.metadata),
     )
 
 
@@ -181,7 +183,7 @@ def _rebuild(graph: _Graph, data: memoryview) -> Network:
             tensors.append(_operator(node)(*(tensors[place] for place in node.inputs)))
     inputs, outputs = ({name: tensors[place] for name, place in side.items()} for side in (graph.inputs, graph.outputs))
     samples = {name: _view(graph.samples[name], data) for name in inputs}
-    network = Network(Graph(inputs, outputs), graph.description, functools.partial(_repeat, samples))
+    network = Network(Graph(inputs, outputs), graph.description, functools.partial(_repeat, samples), graph.metadata)
     if not graph.transforms:
         return network
     tables = {name: _view(stored, data) for name, stored in graph.permutations.items()}

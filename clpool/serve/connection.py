@@ -1,48 +1,52 @@
 """The server's side of one connection. Every INFER and CALL that it reads is answered exactly once."""
 
-import functools
 import hmac
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
 
 import msgspec
 import trio
 
 from clpool.api.alarm import Alarm
-from clpool.api.result import Result, cancellation
-from clpool.errors import Error, PoolClosed, RequestError
+from clpool.api.request import Flow
+from clpool.api.result import cancellation
+from clpool.errors import Error, PoolClosed, PoolFull, RequestError
 from clpool.pool.model import Model
-from clpool.protocol import calls, frames, transfer
-from clpool.protocol.frames import Kind, Layout, ProtocolError
-from clpool.serve.fair import Flow, Job
+from clpool.protocol import calls, frames, infer, transfer
+from clpool.protocol.frames import Kind, ProtocolError
+from clpool.protocol.infer import Buffer, Head
+from clpool.serve.intake import Intake
+from clpool.serve.service import Service
 from clpool.serve.settings import check_name
+from clpool.serve.shared import Segment, SharedMemory
 from clpool.transport.channel import Channel
 
-if TYPE_CHECKING:
-    from clpool.serve.server import Server
-
-_FRAMES_A_TURN = 64  # before the other connections have theirs
+_FRAMES_A_TURN = 256  # before the other connections have theirs
 _FRAME_OVERHEAD = 256  # bytes of headers and padding, for each request in a full window
 _MAX_CALLS = 16
 _LINGER_SECONDS = 1.0
+_CATCH_UP_READS = 64
 
 
-class Connection:
-    def __init__(self, server: "Server", stream: trio.abc.Stream) -> None:
-        self.channel = Channel(stream, frames.HELLO_LIMITS, server.settings.stall_timeout)
+class Connection(Intake):
+    """A request's tag is its id."""
+
+    def __init__(self, service: Service, shared: SharedMemory, stream: trio.abc.Stream) -> None:
+        super().__init__(service, Flow())
+        self.channel = Channel(stream, frames.HELLO_LIMITS, service.settings.stall_timeout)
         self.channel.progressed = self._recount
-        self.greeted = False
+        self._greeted = False
         """From its GREETING until its last frame."""
-        self._server = server
-        self._flow = Flow()
-        self._jobs: dict[int, Job] = {}
+        self._features: list[str] = []
+        self._shared = shared
+        self._segment: Segment | None = None
         self._calls: dict[int, trio.CancelScope] = {}
         self._pins: Counter[Model] = Counter()
-        self._working = self._calling = self._counted = 0
-        """Bytes: of the INFERs in progress, of the CALLs, and of both and the unsent replies as last counted."""
-        self._most_call_bytes = server.limits.max_swap_bytes + frames.MAX_SMALL_BYTES
-        self._most_bytes = server.limits.max_request_bytes + frames.MAX_SMALL_BYTES
-        self._most_bytes += _FRAME_OVERHEAD * server.limits.max_rows
+        self._calling = self._counted = 0
+        """Bytes: of the CALLs in progress, and of those and the unsent replies as last counted."""
+        self._most_call_bytes = service.limits.max_swap_bytes + frames.MAX_SMALL_BYTES
+        self._most_bytes = service.limits.max_request_bytes + frames.MAX_SMALL_BYTES
+        self._most_bytes += _FRAME_OVERHEAD * service.limits.max_rows
         self._progress = Alarm()
         self._idle = Alarm()
         self._drain_notice: Error | None = None
@@ -55,10 +59,10 @@ class Connection:
                 self._nursery.start_soon(self.channel.write_forever)
                 self._nursery.start_soon(self._read)
                 await self._closing.wait()
-                while self._jobs or self._calls:
+                while self.unanswered or self._calls or self._segment_is_draining():
                     await self._idle.wait()
                 assert self._drain_notice is not None
-                self.greeted = False
+                self._greeted = False
                 self.channel.send(frames.encode_error(0, self._drain_notice))
                 while self.channel.unsent:
                     await self._idle.wait()
@@ -69,8 +73,11 @@ class Connection:
             self.channel.progressed = tuple  # it refers back to this
             self._abandon(PoolClosed("the connection has ended"))
             for model in self._pins.elements():
-                self._server.catalog.release(model)
-            self._server.held -= self._counted
+                self.service.dispatcher.release(model)
+            self.service.held -= self._counted
+
+    def _segment_is_draining(self) -> bool:
+        return self.service.drain_notice is not None and self._segment is not None and bool(self._segment.unanswered)
 
     def close(self, drain_notice: Error) -> None:
         """Take no more requests, answer those taken, and end the connection with this."""
@@ -78,28 +85,33 @@ class Connection:
             self._drain_notice = drain_notice
             self._closing.set()
 
+    def announce(self) -> None:
+        """Tell the client of the networks."""
+        if self._greeted:
+            self.channel.withdraw("greeting")  # one that is still unsent is out of date
+            self.channel.send(self.service.greetings[calls.METADATA in self._features], "greeting")
+
     def _abandon(self, error: Error) -> None:
-        for job in list(self._jobs.values()):
-            self._server.queue.end(job, error)
+        self.abandon(error)
         for scope in self._calls.values():
             scope.cancel()
 
     def _recount(self) -> None:
-        held = self._working + self._calling + self.channel.unsent
-        self._server.held += held - self._counted
+        held = self._calling + self.channel.unsent
+        self.service.held += held - self._counted
         self._counted = held
         self._progress.ring()
         if self._drain_notice is not None:
             self._idle.ring()
 
     def _is_full(self) -> bool:
-        server, held = self._server, self._working + self.channel.unsent
-        if held > self._most_bytes or len(self._jobs) > server.limits.max_rows:
+        service, held = self.service, self.held + self.channel.unsent
+        if held > self._most_bytes or len(self.unanswered) > service.limits.max_rows:
             return True
         # Calls have room of their own, so that requests, and a CANCEL, are still read during a large swap.
         if self._calls and (len(self._calls) > _MAX_CALLS or self._calling > self._most_call_bytes):
             return True
-        return held > 0 and server.held > server.settings.max_held_bytes
+        return held > 0 and service.held > service.settings.max_held_bytes
 
     async def _read(self) -> None:
         try:
@@ -108,18 +120,18 @@ class Connection:
                 self._handle(*await self.channel.receive())
                 for _ in range(_FRAMES_A_TURN):
                     if self._is_full() or (frame := self.channel.parser.next_frame()) is None:
-                        self._server.queue.pump()
+                        self.flush()
                         break
                     self._handle(*frame)
                 else:
-                    self._server.queue.pump()
+                    self.flush()
                     await trio.lowlevel.checkpoint()
                 frame = None
                 self._recount()
                 while self._is_full():
                     await self._progress.wait()
         except RequestError as error:
-            self._server.log.warning("client_refused", reason=str(error))
+            self.service.log.warning("client_refused", reason=str(error))
             self.close(error)
             self._abandon(error)
         while await self.channel.stream.receive_some():
@@ -127,90 +139,106 @@ class Connection:
         raise EOFError
 
     async def _greet(self) -> None:
-        server, limits = self._server, self._server.limits
-        with trio.move_on_after(server.settings.greeting_timeout) as scope:
+        service = self.service
+        with trio.move_on_after(service.settings.greeting_timeout) as scope:
             _, _, payload = await self.channel.receive()
         if scope.cancelled_caught:
-            raise ProtocolError(f"no HELLO came within {server.settings.greeting_timeout:g} s")
+            raise ProtocolError(f"no HELLO came within {service.settings.greeting_timeout:g} s")
         token = frames.decode_hello(payload)
-        if server.token and not hmac.compare_digest(token, server.token):
+        if service.token and not hmac.compare_digest(token, service.token):
             raise RequestError("the token is wrong" if token else "the server needs a token")
         self.channel.parser.limits = {
-            Kind.INFER: limits.max_request_bytes + frames.MAX_SMALL_BYTES,
+            Kind.INFER: service.limits.max_request_bytes + frames.MAX_SMALL_BYTES,
             Kind.CANCEL: 0,
             Kind.CALL: self._most_call_bytes,
         }
         if self._drain_notice is None:
-            self.greeted = True
-            self.channel.send(server.greeting)
+            self._greeted = True
+            self.channel.send(service.greetings[False])
 
     def _handle(self, kind: int, number: int, payload: bytearray) -> None:
-        if not self.greeted:
+        if not self._greeted:
             return
         if kind == Kind.CANCEL:
-            if number in self._jobs:
-                self._server.queue.end(self._jobs[number], cancellation())
-            elif number in self._calls:
+            self.cancel(number)
+            if number in self._calls:
                 self._calls[number].cancel()
-        elif not number or number in self._jobs or number in self._calls:
+        elif not number or number in self.unanswered or number in self._calls:
             raise ProtocolError(f"expected an id that is neither 0 nor in use, got {number}")
         elif self._drain_notice is not None:
-            self.channel.send(frames.encode_error(number, self._drain_notice))
+            self.send_error(number, self._drain_notice)
         else:
             try:
-                (self._infer if kind == Kind.INFER else self._call)(number, payload)
+                if kind == Kind.INFER:
+                    view = memoryview(payload)
+                    self.add(number, self.decode(view), view)
+                else:
+                    self._call(number, payload)
             except Error as error:
-                self.channel.send(frames.encode_error(number, error))
+                self.send_error(number, error)
 
-    def _infer(self, number: int, payload: bytearray) -> None:
-        server = self._server
-        layout, rows, inputs, wanted, parameters = frames.decode_infer(payload, server.catalog.layouts)
-        size = len(payload) + rows * layout.result_bytes
-        server.check_size(size - frames.MAX_SMALL_BYTES)
-        options: dict[str, Any] = calls.decode_options(parameters.options) if parameters.options else {}
-        if parameters.priority:
-            options["priority"] = parameters.priority
-        if parameters.flags & frames.NO_CACHE:
-            options["cache"] = False
-        if 0 in wanted:
-            options["outputs"] = [name for name, want in zip(layout.outputs, wanted, strict=True) if want]
-        model = server.catalog.match(layout, parameters.version or None)
-        done = functools.partial(self._answer, number, layout, size)
-        job = self._jobs[number] = Job(self._flow, model, inputs, rows, options, done)
-        self._working += size
-        server.queue.add(job, parameters.timeout or None)
+    def gather(self, payloads: list[Buffer], offset: int, size: int) -> memoryview:
+        if len(payloads) == 1:
+            return memoryview(payloads[0])[offset : offset + size]
+        return super().gather(payloads, offset, size)
 
-    def _answer(self, number: int, layout: Layout, size: int, outcome: Result | Error) -> None:
-        del self._jobs[number]
-        self._working -= size
-        if isinstance(outcome, Result):
-            self.channel.send(frames.encode_result(number, layout, outcome.version, outcome), alone=not self._jobs)
-        else:
-            self.channel.send(frames.encode_error(number, outcome))
+    def send_results(self, tags: Sequence[int | None], head: Head, version: int, outputs: list[memoryview]) -> None:
+        sized = [(output, size) for output, (_, size) in zip(outputs, head.outputs, strict=True)]
+        replies = [
+            infer.encode_result(tag, head, version, [x[place * size : (place + 1) * size] for x, size in sized])
+            for place, tag in enumerate(tags)
+            if tag is not None
+        ]
+        self.channel.send(b"".join(replies), alone=len(replies) > 1 or not self.unanswered)
+
+    def send_error(self, tag: int, error: Error) -> None:
+        self.channel.send(frames.encode_error(tag, error))
 
     def _call(self, number: int, payload: bytearray) -> None:
-        """Pins take effect in order with the requests round them. Other calls take time, and run beside them."""
+        """The quick calls take effect in order with the requests round them. The others run beside them."""
+        self.flush()
+        for _ in range(_CATCH_UP_READS):  # the requests that came before it through shared memory
+            if self._segment is None or not self._segment.serve():
+                break
         document, data = frames.decode_call(payload)
         call = calls.decode(document, calls.Call, "the CALL")
-        if call.call in ("pin", "unpin"):
-            self.channel.send(_reply(number, self._pin(call) if call.call == "pin" else self._unpin(call)))
-            return
-        self._calls[number] = trio.CancelScope()
-        self._calling += len(payload)
-        self._nursery.start_soon(self._answer_call, number, call, data, len(payload))
+        if call.call == "share_memory":
+            self._share_memory(number)
+        elif quick := {"negotiate": self._negotiate, "pin": self._pin, "unpin": self._unpin}.get(call.call):
+            self.channel.send(_reply(number, quick(call)))
+        else:
+            self._calls[number] = trio.CancelScope()
+            self._calling += len(payload)
+            self._nursery.start_soon(self._answer_call, number, call, data, len(payload))
+
+    def _negotiate(self, call: calls.Call) -> object:
+        local = self._shared.available and self.channel.carries_files
+        offered = [feature for feature in calls.FEATURES if local or feature != calls.SHARED_MEMORY]
+        self._features = [feature for feature in offered if feature in (call.features or ())]
+        if calls.METADATA in self._features:
+            self.announce()
+        return {"features": self._features, "server": self.service.id}
+
+    def _share_memory(self, number: int) -> None:
+        if calls.SHARED_MEMORY not in self._features or self._segment is not None:
+            raise RequestError('a connection may share memory once, after it has negotiated "shared_memory"')
+        with self._shared.open_segment(self.flow) as (segment, files):
+            if not self.channel.send_files(_reply(number, {"size": self._shared.size}), files):
+                raise PoolFull("memory can be shared only while the connection has nothing else to send")
+        self._segment = segment
+        segment.answered.append(self._idle)
 
     def _pin(self, call: calls.Call) -> object:
-        catalog = self._server.catalog
-        model = catalog.find(call.network)
-        catalog.hold(model)
+        model = self.service.find(call.network)
+        model.users += 1
         self._pins[model] += 1
-        return {"version": model.version, "id": catalog.layout(model).id}
+        return {"version": model.version, "id": self.service.layout(model).id}
 
     def _unpin(self, call: calls.Call) -> object:
         for model in self._pins:
             if (model.name, model.version) == (call.network, call.version):
                 self._pins -= Counter([model])
-                self._server.catalog.release(model)
+                self.service.dispatcher.release(model)
                 return {}
         raise RequestError(f"this connection has no pin on version {call.version} of {call.network!r}")
 
@@ -226,20 +254,22 @@ class Connection:
         self.channel.send(reply)
 
     async def _carry_out(self, call: calls.Call, data: memoryview) -> object:
-        server, catalog = self._server, self._server.catalog
+        service = self.service
         if call.call == "statistics":
-            return server.statistics()
-        if call.call == "clear_cache":
-            await server.pool.clear_cache()
-        elif not server.settings.allow_swap:
+            return service.statistics()
+        if call.call == "wait_ready":
+            await service.wait_ready()
+        elif call.call == "clear_cache":
+            await service.pool.clear_cache()
+        elif not service.settings.allow_swap:
             raise RequestError(calls.NO_SWAP)
         elif call.call == "remove":
-            await server.remove(catalog.find(call.network).name)
+            await service.remove(service.find(call.network).name)
         else:
-            old = catalog.find(call.network) if call.call == "swap" else None
+            old = service.find(call.network) if call.call == "swap" else None
             name = old.name if old else check_name(call.network)
             source = await trio.to_thread.run_sync(transfer.unpack, call, data, old.network if old else None)
-            return {"version": await server.install(name, source, new=call.call == "add")}
+            return {"version": await service.install(name, source, new=call.call == "add")}
         return {}
 
 

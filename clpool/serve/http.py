@@ -5,6 +5,7 @@ The server accepts the connections itself, so that its limits on their number an
 
 import contextlib
 import hmac
+import math
 from importlib import metadata
 from typing import Any, cast
 
@@ -20,14 +21,16 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
+from clpool.api import request as pool_request
+from clpool.api.request import Flow
 from clpool.api.result import Result, unwrap
 from clpool.errors import DeadlineExceeded, Error, PoolClosed, PoolFull, RequestError
 from clpool.network.arrays import check_inputs
+from clpool.network.graph import Array
 from clpool.pool.model import Model
 from clpool.serve import inference
-from clpool.serve.fair import Flow, Job
 from clpool.serve.metrics import CONTENT_TYPE, Metrics
-from clpool.serve.server import Server
+from clpool.serve.service import Service
 from clpool.transport import addresses
 from clpool.transport.channel import BROKEN
 
@@ -72,9 +75,9 @@ class _Stream:
 
 
 class Http:
-    def __init__(self, server: Server) -> None:
-        self._server = server
-        self._metrics = Metrics(server)
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._metrics = Metrics(service)
         self._requests = 0
         self._context = WorkerContext(None)
         self._config = Config()
@@ -103,7 +106,7 @@ class Http:
         )
 
     async def serve(self, stream: trio.abc.Stream, raw: trio.SocketStream) -> None:
-        settings = self._server.settings
+        settings = self._service.settings
 
         async def close_when_cancelled() -> None:
             try:
@@ -140,7 +143,7 @@ class Http:
         async def sending(message: Message) -> None:
             if message["type"] == "http.response.body" and unread:
                 await send({**message, "more_body": True})
-                with trio.move_on_after(self._server.settings.greeting_timeout):
+                with trio.move_on_after(self._service.settings.greeting_timeout):
                     while unread:
                         await receiving()
                 if unread:
@@ -160,10 +163,10 @@ class Http:
         except ClientDisconnect:
             connection.cancel()
         except Exception:
-            self._server.log.exception("http_request_failed")
+            self._service.log.exception("http_request_failed")
 
     def _authorize(self, request: Request) -> None:
-        if token := self._server.token:
+        if token := self._service.token:
             scheme, _, given = request.headers.get("Authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode("latin-1"), token):
                 raise HTTPException(401, "the token is missing or wrong", {"WWW-Authenticate": "Bearer"})
@@ -189,7 +192,7 @@ class Http:
         return JSONResponse({"name": name, "ready": self._is_ready()}, 200 if self._is_ready() else 503)
 
     def _is_ready(self) -> bool:
-        return self._server.catalog.usable and not self._server.stopping.is_set()
+        return self._service.ready
 
     async def _scrape(self, _: Request) -> Response:
         return Response(self._metrics.render(), media_type=CONTENT_TYPE)
@@ -199,7 +202,7 @@ class Http:
         with contextlib.suppress(TypeError, ValueError):
             version = int(cast(str, version))
         try:
-            return self._server.catalog.find(request.path_params["name"], version)
+            return self._service.find(request.path_params["name"], version)
         except RequestError as error:
             raise HTTPException(404, str(error)) from None
 
@@ -212,11 +215,11 @@ class Http:
         )
 
     async def _infer(self, request: Request) -> Response:
-        server, settings = self._server, self._server.settings
+        service, settings = self._service, self._service.settings
         self._find(request)
-        if server.stopping.is_set():
+        if service.drain_notice is not None:
             raise PoolClosed("the server is shutting down")
-        if self._requests >= settings.max_http_requests or server.held > settings.max_held_bytes:
+        if self._requests >= settings.max_http_requests or service.held > settings.max_held_bytes:
             self._metrics.overloads.inc()
             raise PoolFull(f"the server is full, with {self._requests} HTTP requests in progress; try again")
         with contextlib.ExitStack() as held:
@@ -228,10 +231,9 @@ class Http:
             arrays, rows, single = check_inputs(model.network.inputs, asked.inputs)
             size = rows * model.result_bytes
             self._check_size(size + sum(array.nbytes for array in arrays))
-            server.held += size
+            service.held += size
             held.callback(self._release, size)
-            inputs = dict(zip(model.network.inputs, arrays, strict=True))
-            result = await self._evaluate(request.state.flow, model, inputs, rows, asked)
+            result = await self._evaluate(request.state.flow, model, arrays, rows, asked)
         document, binaries = inference.encode_response(model.name, asked, result, single)
         if not binaries:
             return Response(document, media_type="application/json")
@@ -242,11 +244,11 @@ class Http:
         self._requests -= 1
 
     def _release(self, size: int) -> None:
-        self._server.held -= size
+        self._service.held -= size
 
     def _check_size(self, size: int) -> None:
         try:
-            self._server.check_size(size)
+            self._service.check_size(size)
         except RequestError as error:
             raise HTTPException(413, str(error)) from None
 
@@ -256,27 +258,39 @@ class Http:
         self._check_size(_length(request, "Content-Length", 0))
         body = bytearray()
         held.callback(lambda: self._release(len(body)))
-        with trio.move_on_after(self._server.settings.stall_timeout):
+        with trio.move_on_after(self._service.settings.stall_timeout):
             async with contextlib.aclosing(request.stream()) as chunks:
                 async for chunk in chunks:
                     self._check_size(len(body) + len(chunk))
                     body += chunk
-                    self._server.held += len(chunk)
+                    self._service.held += len(chunk)
             return body
-        raise HTTPException(408, f"the body did not arrive within {self._server.settings.stall_timeout:g} s")
+        raise HTTPException(408, f"the body did not arrive within {self._service.settings.stall_timeout:g} s")
 
     async def _evaluate(
-        self, flow: Flow, model: Model, inputs: dict[str, Any], rows: int, asked: inference.Inference
+        self, flow: Flow, model: Model, arrays: list[Array], rows: int, asked: inference.Inference
     ) -> Result:
-        queue = self._server.queue
-        send, outcome = trio.open_memory_channel[Result | Error](1)
-        job = Job(flow, model, inputs, rows, asked.options, send.send_nowait)
-        queue.add(job, asked.timeout)
-        queue.pump()
+        service, options = self._service, dict(asked.options)
+        wanted = model.wanted(options.pop("outputs"))
+        data, form = model.check(dict(zip(model.network.inputs, arrays, strict=True)))
+        header, now = form.header[: len(data)] + wanted, service.dispatcher.clock()
+        request, ended = pool_request.Request(model, data, rows, form.row_bytes, False, header, now), trio.Event()
+        request.flow, request.deadline = flow, now + (asked.timeout or math.inf)
+        request.on_end = lambda _: ended.set()
+        outcome: Result | Error = PoolClosed("the connection has ended")
         try:
-            return unwrap(await outcome.receive())
+            service.start(request, options)
+        except Error as error:
+            outcome = error
+        else:
+            try:
+                await ended.wait()
+            finally:
+                service.dispatcher.end(request, outcome)
+            outcome = request.take_outcome()
         finally:
-            queue.end(job, PoolClosed("the connection has ended"))
+            self._metrics.observe(model.name, 1, rows, service.dispatcher.clock() - now, outcome)
+        return unwrap(outcome)
 
 
 def _length(request: Request, header: str, default: int) -> int:

@@ -3,15 +3,13 @@
 import functools
 from collections.abc import Iterator
 
-import trio
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from clpool.api.result import Result
 from clpool.errors import Error
-from clpool.serve.fair import Job
-from clpool.serve.server import Server
+from clpool.serve.service import Service
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -21,8 +19,8 @@ _BUCKETS = [step * 10.0**power for power in range(-4, 1) for step in (1, 2.5, 5)
 class Metrics(Collector):
     """Labels hold only the names of served networks and of devices, so no client can multiply them."""
 
-    def __init__(self, server: Server) -> None:
-        self._server = server
+    def __init__(self, service: Service) -> None:
+        self._service = service
         self._registry = registry = CollectorRegistry()
         requests = Counter("clpool_requests", "Requests that have ended.", ["network", "outcome"], registry=registry)
         positions = Counter("clpool_positions", "Positions answered.", ["network"], registry=registry)
@@ -34,20 +32,21 @@ class Metrics(Collector):
         self.overloads = Counter("clpool_http_overloads", "HTTP requests answered with 429.", registry=registry)
         ProcessCollector(registry=registry)
         registry.register(self)
-        server.queue.observe = self._observe
+        service.observe = self.observe
 
-    def _observe(self, job: Job, outcome: Result | Error) -> None:
-        name = job.model.name
-        self._requests(name, "ok" if isinstance(outcome, Result) else type(outcome).__name__).inc()
+    def observe(self, name: str, requests: int, rows: int, seconds: float, outcome: Result | Error) -> None:
+        self._requests(name, "ok" if isinstance(outcome, Result) else type(outcome).__name__).inc(requests)
         if isinstance(outcome, Result):
-            self._positions(name).inc(job.rows)
-            self._seconds(name).observe(trio.current_time() - job.arrived)
+            self._positions(name).inc(rows)
+            observe = self._seconds(name).observe
+            for _ in range(requests):
+                observe(seconds)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        now = self._server.statistics()
+        now = self._service.statistics()
         yield GaugeMetricFamily("clpool_connections", "Open connections.", now.connections)
         yield GaugeMetricFamily("clpool_backlog_positions", "Positions that wait to enter the pool.", now.backlog)
         yield GaugeMetricFamily("clpool_outstanding_positions", "Positions in the pool.", now.outstanding)

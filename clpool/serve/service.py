@@ -1,83 +1,157 @@
-"""A server as a process of its own: its logs, its signals and its files."""
+"""What every transport calls: the networks on offer, the way into the pool, and the limits that clients share."""
 
-import gc
-import logging
-import signal
-import sys
-from collections.abc import Mapping
+import contextlib
+import secrets
+from collections.abc import Callable
+from typing import Any, cast
 
-import structlog
+import numpy as np
 import trio
 
-from clpool.formats import load
-from clpool.network.builtin import PREFIX
-from clpool.pool.opening import open_core
-from clpool.pool.settings import Settings
-from clpool.serve.server import Listeners, Server, open_listeners
-from clpool.serve.settings import NetworkFile, ServerSettings
-from clpool.serve.watch import signature, watch
-from clpool.transport.addresses import allow_files
+from clpool.api.options import RequestOptions, bad_keys, seeded
+from clpool.api.pieces import start_in_pieces
+from clpool.api.request import Request
+from clpool.api.result import Result
+from clpool.api.sources import Source, Weights
+from clpool.api.statistics import ServerStatistics
+from clpool.errors import Error, PoolClosed, RequestError
+from clpool.log import log
+from clpool.pool import costs
+from clpool.pool.core import Core
+from clpool.pool.model import Model
+from clpool.pool.pool import Pool
+from clpool.pool.symmetry import SymmetryTransform
+from clpool.protocol import calls, frames
+from clpool.protocol.frames import Layout
+from clpool.serve.settings import ServerSettings
 
-_YOUNG_OBJECTS = 20_000  # more than the requests in flight usually hold, so that the collector seldom looks at them
+_MAX_WINDOW_ROWS = 1 << 16
+
+Observer = Callable[[str, int, int, float, Result | Error], None]
+"""Told of ended requests: the network's name, how many, their positions together, their seconds, and the outcome."""
 
 
-def run(networks: Mapping[str, NetworkFile], settings: ServerSettings, pool_settings: Settings) -> None:
-    """Returns after SIGTERM or SIGINT, once drained. A second signal, or one while starting, stops it at once."""
-    _configure_logs(settings)
-    allow_files(settings.max_connections)
-    gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS)
-    with open_listeners(settings) as listeners:
-        trio.run(_serve, networks, settings, pool_settings, listeners)
-    structlog.get_logger().info("stopped")
-
-
-def _configure_logs(settings: ServerSettings) -> None:
-    """Both renderers quote what they are given, so no name can forge a line."""
-    renderer: structlog.typing.Processor = structlog.processors.JSONRenderer()
-    if settings.log_format == "console":
-        renderer = structlog.dev.ConsoleRenderer(
-            colors=sys.stderr.isatty(), repr_native_str=True, exception_formatter=structlog.dev.plain_traceback
+class Service:
+    def __init__(self, core: Core, settings: ServerSettings, token: bytes) -> None:
+        self.pool = Pool(core)
+        self.dispatcher = core.dispatcher
+        self.settings = settings
+        self.token = token
+        self.log = log()
+        self.id = secrets.token_hex(16)
+        """By which a client tells this server from its successor at the same address."""
+        self.limits = frames.Limits(
+            max_rows=min(core.settings.max_outstanding, _MAX_WINDOW_ROWS),
+            max_bytes=min(core.settings.max_outstanding_bytes, settings.max_request_bytes),
+            max_request_bytes=settings.max_request_bytes,
+            max_swap_bytes=settings.max_swap_bytes if settings.allow_swap else 0,
         )
-    structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper("iso"),
-            structlog.processors.format_exc_info,
-            renderer,
-        ],
-        wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelNamesMapping()[settings.log_level.upper()]),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
-    )
+        self.layouts: dict[int, Layout] = {}
+        """All that were ever offered: a pinned version, or a client that has not yet heard of a swap, may use one."""
+        self.greetings: dict[bool, bytes] = {}
+        """With and without metadata."""
+        self.announce: Callable[[], object] = tuple
+        """Called when the greetings have changed."""
+        self.observe: Observer | None = None
+        self.held = 0
+        """Bytes of requests and replies, for all connections."""
+        self.connections = 0
+        self.drain_notice: Error | None = None
+        """What new requests get, once the server is shutting down."""
+        self._core = core
+        self._waiting: set[trio.CancelScope] = set()
+        self._layouts: dict[Model, Layout] = {}
+        self.dispatcher.scheduler.host = costs.CONNECTIONS
+        self._networks_changed()
 
+    def layout(self, model: Model) -> Layout:
+        if (layout := self._layouts.get(model)) is None:
+            network = model.network
+            layout = Layout(model.name, network.inputs, network.outputs, network.description, network.metadata)
+            self._layouts[model] = self.layouts[layout.id] = layout
+        return layout
 
-async def _serve(
-    files: Mapping[str, NetworkFile], settings: ServerSettings, pool_settings: Settings, listeners: Listeners
-) -> None:
-    server: Server | None = None
+    def find(self, name: str | None, version: int | None = None) -> Model:
+        return self._core.registry.find(name, version)
 
-    async def obey_signals(task_status: trio.TaskStatus[None]) -> None:
-        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-            task_status.started()
-            async for _ in signals:
-                if server is None or server.stopping.is_set():
-                    nursery.cancel_scope.cancel()
-                else:
-                    server.stopping.set()
+    def match(self, layout: Layout, version: int | None) -> Model:
+        model = self._core.registry.find(layout.name, version)
+        if self.layout(model).id != layout.id:
+            raise RequestError(f"network {layout.name!r} now has other inputs or outputs than the request was made for")
+        return model
 
-    async with trio.open_nursery() as nursery:
-        await nursery.start(obey_signals)
-        signatures = {name: signature(source.file) for name, source in files.items()}
-        networks = await trio.to_thread.run_sync(
-            lambda: {name: load(source.file, board=source.board) for name, source in files.items()},
-            abandon_on_cancel=True,
-        )
-        async with open_core(networks, pool_settings) as core, trio.open_nursery() as watchers:
-            networks.clear()  # or they would stay in memory after a swap
-            server = Server(core, settings, listeners)
-            for name, source in files.items():
-                if settings.watch and not source.file.startswith(PREFIX):
-                    watchers.start_soon(watch, server, name, source, signatures[name])
-            await server.run()
-            watchers.cancel_scope.cancel()
-        nursery.cancel_scope.cancel()
+    def check_size(self, size: int) -> None:
+        if size > self.limits.max_request_bytes:
+            raise RequestError(
+                f"the request's inputs and outputs are past the limit of {self.limits.max_request_bytes:,} bytes"
+            )
+
+    def start(self, request: Request[Model], options: dict[str, Any]) -> None:
+        """`options` has those for symmetries and the cache. If this raises, nothing has changed."""
+        if (refusal := self.dispatcher.refusal) is not None:
+            raise type(refusal)(*refusal.args)
+        request.owns_data = True
+        if not options and self._core.cache is None:
+            self._core.start(request)
+            return
+        if "key" in options and len(options["key"]) != request.rows:
+            raise bad_keys(request.rows)
+        if request.rows <= request.model.target.chunk:
+            self._start_piece(request, options)
+            return
+        # Hashing or transforming all of a large request at once would hold up every other connection.
+        if options.get("symmetry") is not None:
+            rng = np.random.default_rng() if (seed := options.get("seed")) is None else seeded(seed)
+            transform = SymmetryTransform(request.model.network, options["symmetry"], request.rows, False, rng)
+            if seed is not None and options["symmetry"] == "random":
+                options = {**options, "symmetry": transform.transforms}
+
+        def start_piece(piece: Request[Model], rows: slice, _: None) -> None:
+            piece.owns_data = True
+            self._start_piece(piece, calls.options_for(rows, request.rows, options))
+
+        step = int(request.model.target.chunk)
+        start_in_pieces(self.dispatcher, request, step, start_piece, contextlib.nullcontext())
+
+    def _start_piece(self, request: Request[Model], options: dict[str, Any]) -> None:
+        self._core.apply_options(request, cast(RequestOptions, options))
+        self._core.start(request)
+
+    async def install(self, name: str, source: Source | Weights, *, new: bool = False) -> int:
+        version = await (self.pool.add(name, cast(Source, source)) if new else self.pool.swap(source, name))
+        self._networks_changed()
+        return version
+
+    async def remove(self, name: str) -> None:
+        await self.pool.remove(name)
+        self._networks_changed()
+
+    def _networks_changed(self) -> None:
+        self._layouts = {model: layout for model, layout in self._layouts.items() if model in self.dispatcher.models}
+        layouts = [self.layout(model) for model in self._core.registry.current.values()]
+        self.greetings = {full: frames.encode_greeting(self.limits, layouts, full) for full in (False, True)}
+        self.announce()
+
+    async def wait_ready(self) -> None:
+        """A build in the background must not hold up a drain."""
+        with trio.CancelScope() as scope:
+            self._waiting.add(scope)
+            try:
+                return await self.pool.wait_ready()
+            finally:
+                self._waiting.remove(scope)
+        raise PoolClosed("the server is shutting down")
+
+    def begin_drain(self) -> Error:
+        self.drain_notice = PoolClosed("the server is shutting down")
+        for scope in self._waiting:
+            scope.cancel()
+        return self.drain_notice
+
+    @property
+    def ready(self) -> bool:
+        return self.dispatcher.refusal is None and self.drain_notice is None
+
+    def statistics(self) -> ServerStatistics:
+        fields: dict[str, Any] = vars(self.pool.statistics())
+        return ServerStatistics(**fields, connections=self.connections, backlog=self.dispatcher.admission.backlog)

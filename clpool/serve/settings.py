@@ -37,6 +37,7 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
     max_request_bytes: _Bytes
     max_swap_bytes: _Bytes
     max_held_bytes: _Count
+    max_shared_bytes: Annotated[int, msgspec.Meta(ge=0)]
     max_http_requests: _Count
     greeting_timeout: _Seconds
     stall_timeout: _Seconds

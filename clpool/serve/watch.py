@@ -9,7 +9,7 @@ import trio
 
 from clpool.errors import Error, NetworkError
 from clpool.formats import load_successor
-from clpool.serve.server import Server
+from clpool.serve.service import Service
 from clpool.serve.settings import NetworkFile
 
 Signature = dict[str, tuple[int, ...]]
@@ -40,24 +40,24 @@ def is_being_written(path: str) -> bool:
     return False
 
 
-async def watch(server: Server, name: str, source: NetworkFile, served: Signature) -> None:
+async def watch(service: Service, name: str, source: NetworkFile, served: Signature) -> None:
     """`served` is the file's signature from before it was first read."""
     previous = served
     while True:
-        await trio.sleep(server.settings.watch_interval)
+        await trio.sleep(service.settings.watch_interval)
         settled, previous = previous, signature(source.file)
         if settled != previous or settled == served or source.file not in settled:
             continue
         if any(map(is_being_written, settled)):
             continue
         try:
-            old = server.catalog.find(name).network
+            old = service.find(name).network
             network = await trio.to_thread.run_sync(load_successor, source.file, old)
             if signature(source.file) != settled:
                 continue
             if (network.inputs, network.outputs) != (old.inputs, old.outputs):
                 raise NetworkError("its inputs or outputs differ from those that clients are using")
-            await server.install(name, network)
+            await service.install(name, network)
         except Error as error:
-            server.log.warning("watched_file_refused", network=name, file=source.file, reason=str(error))
+            service.log.warning("watched_file_refused", network=name, file=source.file, reason=str(error))
         served = settled

@@ -1,12 +1,14 @@
 """Frames over a stream, for both ends. Frames queued in one turn of the event loop leave in one write."""
 
+import contextlib
 import math
 import os
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import trio
 
 from clpool.api.alarm import Alarm
+from clpool.ipc import segments
 from clpool.protocol.frames import Frame, Parser
 
 BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError, EOFError, OSError)
@@ -86,6 +88,39 @@ class Channel:
         self._outbox[object() if key is None else key] = frame
         self.unsent += len(frame)
         self._posted.ring()
+
+    @property
+    def carries_files(self) -> bool:
+        return segments.AVAILABLE and self._socket is not None and self._socket.family.name == "AF_UNIX"
+
+    def send_files(self, frame: bytes, files: Sequence[int]) -> bool:
+        """Send a frame with open files attached, now or not at all."""
+        if self.unsent or self._socket is None:
+            return False
+        try:
+            sent = segments.send_files(self._socket.fileno(), frame, files)
+        except OSError:
+            return False
+        if sent < len(frame):
+            self.send(frame[sent:])
+        return True
+
+    async def receive_with_files(self, files: list[int], most: int) -> Frame:
+        """Adds the files that come meanwhile to `files`, for the caller to close."""
+        assert self._socket is not None
+        while (frame := self.parser.next_frame()) is None:
+            await trio.lowlevel.wait_readable(self._socket)
+            with contextlib.suppress(BlockingIOError):
+                data, received = segments.receive_files(self._socket.fileno(), _SMALL_BYTES, most)
+                files += received
+                self._feed(data)
+        return frame
+
+    def close_in_fork(self) -> None:
+        """Close a fork's copy of the socket, which would keep the connection open after its owner has gone."""
+        stream = self.stream.transport_stream if isinstance(self.stream, trio.SSLStream) else self.stream
+        if isinstance(stream, trio.SocketStream) and (descriptor := stream.socket.detach()) >= 0:
+            os.close(descriptor)
 
     def withdraw(self, key: Hashable) -> bool:
         frame = self._outbox.pop(key, b"")

@@ -1,0 +1,135 @@
+"""The futures that threads get from `submit`, and the thread that runs their callbacks."""
+
+import inspect
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from clpool.api.callbacks import JOIN_IN_CALLBACK
+from clpool.api.result import Result
+from clpool.api.ticket import Ticket
+from clpool.errors import Error, PoolClosed
+from clpool.ipc import system
+from clpool.log import log
+
+FutureCallback = Callable[["Future[Result]"], object]
+
+
+class CallbackThread:
+    """Callbacks run here one at a time. Futures are completed elsewhere, so a callback may wait for one."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        """The positions whose results wait here for their callbacks."""
+        self.pending: set[ResultFuture] = set()
+        """The futures that are not done."""
+        self._due: queue.SimpleQueue[tuple[FutureCallback, ResultFuture] | None] = queue.SimpleQueue()
+        self._unfinished = 0
+        self._progress = threading.Condition()
+        self._thread = threading.Thread(target=self._run, name="clpool-callbacks", daemon=True)
+        self._thread.start()
+        _threads.add(self)
+
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def add(self, callback: FutureCallback, future: "ResultFuture") -> None:
+        with self._progress:
+            self._unfinished += 1
+            self.rows += future.rows
+        self._due.put((callback, future))
+
+    def wait_for_room(self, has_room: Callable[[], bool]) -> None:
+        with self._progress:
+            self._progress.wait_for(has_room)
+
+    def check_outside(self) -> None:
+        if self.is_current:
+            raise RuntimeError(JOIN_IN_CALLBACK)
+
+    @property
+    def idle(self) -> bool:
+        return not self._unfinished
+
+    def wait_idle(self) -> None:
+        with self._progress:
+            self._progress.wait_for(lambda: self.idle)
+
+    def stop(self, _: object = None) -> None:
+        """Those that are due still run."""
+        self._due.put(None)
+
+    def join(self) -> None:
+        if not self.is_current:
+            self._thread.join()
+
+    def _run(self) -> None:
+        while due := self._due.get():
+            self._call(*due)
+            del due  # it holds a result
+
+    def _call(self, callback: FutureCallback, future: "ResultFuture") -> None:
+        try:
+            if inspect.iscoroutine(returned := callback(future)):
+                returned.close()
+                raise TypeError("nothing awaits an async callback here; use open_pool or connect under asyncio")
+        except BaseException:  # this thread serves every future, and there is nobody above it
+            log().exception("callback_failed", callback=repr(callback))
+        with self._progress:
+            self._unfinished -= 1
+            self.rows -= future.rows
+            self._progress.notify_all()
+
+
+class ResultFuture(Future[Result]):
+    """trio's thread completes it, and must not run a user's code: so its callbacks go to the callback thread."""
+
+    def __init__(self, callbacks: CallbackThread) -> None:
+        super().__init__()
+        self.rows = 0
+        self._callbacks = callbacks
+
+    def add_done_callback(self, fn: FutureCallback) -> None:
+        if self.done():
+            super().add_done_callback(fn)
+        else:
+            super().add_done_callback(lambda _: self._callbacks.add(fn, self))
+
+    def follow(self, cancel: Callable[[], object]) -> None:
+        """On trio's thread, once the request is admitted."""
+        if not self.done():
+            self._callbacks.pending.add(self)
+            super().add_done_callback(lambda future: cancel() if future.cancelled() else None)
+
+    def complete(self, callback: FutureCallback | None, ticket: Ticket) -> None:
+        self._callbacks.pending.discard(self)
+        self.rows = ticket._rows
+        if self.set_running_or_notify_cancel():
+            try:
+                result = ticket.result_nowait()
+            except Error as error:
+                self.set_exception(error)
+            else:
+                self.set_result(result)
+        if callback is not None:
+            self._callbacks.add(callback, self)
+
+    def _fail_in_fork(self) -> None:
+        """Its lock may be held by a thread that the fork lacks, and its callbacks are the parent's to run."""
+        Future.__init__(self)
+        self.set_exception(PoolClosed("the request belongs to the process that made it, and this is a fork"))
+
+
+_threads = weakref.WeakSet[CallbackThread]()
+
+
+def _after_fork() -> None:
+    for callbacks in list(_threads):
+        while callbacks.pending:
+            callbacks.pending.pop()._fail_in_fork()
+
+
+system.on_fork(after_in_child=_after_fork)

@@ -1,0 +1,168 @@
+"""`start_server`: a server in a child process, for programs that use multiprocessing."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import threading
+import warnings
+from collections.abc import Mapping, MutableMapping
+from typing import Any, NamedTuple, Self, Unpack
+
+import structlog
+import trio
+
+from clpool.api.sources import Source
+from clpool.errors import DeviceError, Error, NetworkError
+from clpool.ipc import system
+from clpool.ipc.child import Channel, Child, pack, unpack
+from clpool.log import log
+from clpool.network.network import Network
+from clpool.pool.opening import DEFAULT_NAME, Networks, open_core
+from clpool.pool.settings import Options, Settings, read_settings
+from clpool.serve.listeners import Listeners, open_listeners
+from clpool.serve.process import prepare_process, stop_on_signals
+from clpool.serve.server import Server
+from clpool.serve.settings import ServerSettings, server_settings
+
+_EXIT_SECONDS = 10  # beyond the drain
+
+
+class _Event(NamedTuple):
+    """Something that the server has logged, or with `category` a Python warning."""
+
+    level: str
+    text: str
+    fields: dict[str, Any]
+    category: type[Warning] | None = None
+
+
+class ChildServer:
+    """Made by `start_server`. It ends with its `with` block, with `close`, or with the process that started it."""
+
+    def __init__(self, networks: Networks, options: Options) -> None:
+        pool_settings = read_settings(options)
+        sources = dict(networks) if isinstance(networks, Mapping) else {DEFAULT_NAME: networks}
+        for name, source in sources.items():
+            if not isinstance(source, Network | str | os.PathLike):
+                raise NetworkError(f"network {name!r}: expected a Network or a path, got {type(source).__name__}")
+        self._pid = system.pid
+        with contextlib.ExitStack() as undo:
+            folder = tempfile.mkdtemp(prefix="clpool-")
+            undo.callback(shutil.rmtree, folder, ignore_errors=True)
+            self.address = f"unix:{os.path.join(folder, 'socket')}"
+            """For `connect` and BlockingClient. Only this user can reach it."""
+            self._settings = server_settings(listen=[self.address], allow_swap=True)
+            # The variable is meant for other servers, and this one's clients may not have it.
+            self._child = undo.enter_context(Child(f"{__name__}:main", {"CLPOOL_TOKEN": ""}, any_thread=True))
+            with pack(sources) as packed:
+                self._child.send((folder, self._settings, pool_settings), [packed.fileno()])
+                self._child.channel.socket.settimeout(None)
+                self._wait_until_serving()
+            self._undo = undo.pop_all()
+        self._relay = threading.Thread(target=self._relay_events, name="clpool-server-log", daemon=True)
+        self._relay.start()
+
+    def _wait_until_serving(self) -> None:
+        try:
+            while isinstance(message := self._child.channel.receive(), _Event):
+                _report(message)
+        except (EOFError, OSError):
+            raise DeviceError(f"the server did not start: {self._child.exit_reason()}") from None
+        if message is not None:
+            raise message
+
+    def _relay_events(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                _report(self._child.channel.receive())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._shut(abandon=error_type is not None)
+
+    def close(self) -> None:
+        """Answer the requests that the server has taken, and end it."""
+        self._shut(abandon=False)
+
+    def _shut(self, abandon: bool) -> None:
+        if system.pid != self._pid:
+            return
+        with self._undo:
+            try:
+                if not abandon:
+                    with contextlib.suppress(OSError):
+                        self._child.channel.send(None)
+                    self._relay.join(self._settings.drain_timeout + _EXIT_SECONDS)
+            finally:
+                self._child.kill()
+                self._relay.join(_EXIT_SECONDS)
+
+
+def start_server(networks: Networks, **options: Unpack[Options]) -> ChildServer:
+    """Serve networks from a process of their own: `with start_server(net) as server`. The arguments are open_pool's.
+
+    The server is serving when this returns. Clients connect to `server.address`, and may swap its networks. What it
+    logs and warns of is logged and warned of in this process.
+    """
+    return ChildServer(networks, options)
+
+
+def _report(event: _Event) -> None:
+    if event.category is not None:
+        warnings.warn(event.text, event.category, stacklevel=5)
+    else:
+        getattr(log(), event.level)(event.text, **event.fields)
+
+
+def main(channel: Channel) -> None:
+    """In the child. It sends None once it is serving, or else the error; and it drains when it is sent anything."""
+    (folder, settings, pool_settings), (file,) = channel.receive_with_files()
+    sources = unpack(file)
+    os.close(file)
+
+    def send(message: object) -> None:
+        with contextlib.suppress(OSError):  # the parent has gone, and this process is about to
+            channel.send(message)
+
+    def forward(_: object, level: str, event: MutableMapping[str, Any]) -> str:
+        send(_Event("error" if level == "exception" else level, event.pop("event"), dict(event)))
+        raise structlog.DropEvent
+
+    structlog.configure(processors=[structlog.processors.format_exc_info, forward])
+    warnings.showwarning = lambda text, category, *_, **__: send(_Event("warning", str(text), {}, category))
+    prepare_process(settings)
+    try:
+        with open_listeners(settings) as listeners:
+            trio.run(_serve, channel, sources, settings, pool_settings, listeners)
+    except* Error as errors:
+        error: BaseException = errors
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        send(error)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+async def _serve(
+    channel: Channel,
+    sources: dict[str, Source],
+    settings: ServerSettings,
+    pool_settings: Settings,
+    listeners: Listeners,
+) -> None:
+    async def drain_when_told(server: Server) -> None:
+        await trio.lowlevel.wait_readable(channel.socket)
+        server.stopping.set()
+
+    async with trio.open_nursery() as nursery:
+        await nursery.start(stop_on_signals, lambda: None, nursery.cancel_scope)
+        async with open_core(sources, pool_settings) as core:
+            sources.clear()  # or they would stay in memory after a swap
+            server = Server(core, settings, listeners)
+            nursery.start_soon(drain_when_told, server)
+            channel.send(None)
+            await server.run()
+        nursery.cancel_scope.cancel()

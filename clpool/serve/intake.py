@@ -1,0 +1,208 @@
+"""Turns a client's INFER payloads into requests of the pool, for the socket and for shared memory alike.
+
+INFERs that arrive together with the same head are merged into one request, so that the pool's work is paid once for all
+of them. If a merged request fails for a reason that may lie with one member, each member is run again by itself.
+"""
+
+import abc
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from clpool.api.request import Flow, Request
+from clpool.api.result import Result, cancellation
+from clpool.api.signature import as_bytes
+from clpool.errors import DeviceError, Error, RequestError
+from clpool.pool.model import Model
+from clpool.protocol import calls, frames, infer
+from clpool.protocol.infer import Buffer, Head
+from clpool.serve.service import Service
+
+_MAX_REMEMBERED = 64
+_MAX_REMEMBERED_BYTES = 512
+
+
+class Decoded(NamedTuple):
+    """A head, and what the server makes of it."""
+
+    key: bytes
+    head: Head
+    options: dict[str, Any]
+    mergeable: bool
+    cost: int
+    """The bytes that the server holds for such a request."""
+
+
+@dataclass(eq=False, slots=True)
+class _Group:
+    decoded: Decoded
+    model: Model
+    tags: list[int | None]
+    """Each member's, in the order of their rows. None for one that has been cancelled."""
+    data: list[memoryview]
+    arrived: float
+    request: Request[Model] | None = None
+
+
+class Intake(abc.ABC):
+    """A transport gives each request a tag, by which it gets exactly one answer."""
+
+    def __init__(self, service: Service, flow: Flow) -> None:
+        self.service = service
+        self.flow = flow
+        self.unanswered: dict[int, _Group | None] = {}
+        self.held = 0
+        """Bytes, for the unanswered requests."""
+        self._decoded: dict[bytes, Decoded] = {}
+        self._last: Decoded | None = None
+        self._arrivals: dict[bytes, tuple[Decoded, list[int], list[Buffer]]] = {}
+
+    @abc.abstractmethod
+    def send_results(self, tags: Sequence[int | None], head: Head, version: int, outputs: list[memoryview]) -> None:
+        """Each of `outputs` has the rows of all the tags, in order."""
+
+    @abc.abstractmethod
+    def send_error(self, tag: int, error: Error) -> None: ...
+
+    def decode(self, payload: Buffer) -> Decoded:
+        """Raises RequestError for a payload that is wrong in anything but its values."""
+        decoded = self._last
+        if decoded is None or payload[: len(decoded.key)] != decoded.key:
+            key = infer.copy_head(payload, self.service.layouts)
+            if (decoded := self._decoded.get(key)) is None:
+                decoded = self._decode_anew(key)
+            if len(key) <= _MAX_REMEMBERED_BYTES:
+                self._last = self._decoded[key] = decoded
+        if len(payload) != decoded.head.size:
+            infer.check_size(decoded.head, len(payload))
+        return decoded
+
+    def _decode_anew(self, key: bytes) -> Decoded:
+        if len(self._decoded) >= _MAX_REMEMBERED:
+            self._decoded.clear()
+        head = infer.decode_head(key, self.service.layouts)
+        if not head.outputs:
+            raise RequestError(f"expected some of the outputs {list(head.layout.outputs)}, got []")
+        cost = head.size + head.rows * sum(x.size * x.dtype.itemsize for x in head.layout.outputs.values())
+        self.service.check_size(cost - frames.MAX_SMALL_BYTES)
+        options = calls.decode_options(head.parameters.options) if head.parameters.options else {}
+        mergeable = options.keys() <= {"symmetry"} and not isinstance(options.get("symmetry"), list)
+        if head.parameters.flags & infer.NO_CACHE:
+            options["cache"] = False
+        return Decoded(key, head, options, mergeable and head.rows > 0, cost)
+
+    def add(self, tag: int, decoded: Decoded, payload: Buffer) -> None:
+        """It starts at the next `flush`, which must come before any other call, and before this task sleeps."""
+        if (arrival := self._arrivals.get(decoded.key)) is None:
+            arrival = self._arrivals[decoded.key] = decoded, [], []
+        arrival[1].append(tag)
+        arrival[2].append(payload)
+        self.unanswered[tag] = None
+        self.held += decoded.cost
+        self.service.held += decoded.cost
+
+    def flush(self) -> None:
+        if not self._arrivals:
+            return
+        arrivals, self._arrivals = self._arrivals, {}
+        now = self.service.dispatcher.clock()
+        for decoded, tags, payloads in arrivals.values():
+            head = decoded.head
+            try:
+                model = self.service.match(head.layout, head.parameters.version or None)
+            except Error as error:
+                self._fail(decoded, tags, error)
+                continue
+            first = 0
+            while first < len(tags):
+                # A group is answered all at once, so it should not straddle two batches.
+                room = min(model.full - model.queued % model.full, model.target.chunk)
+                end = first + (max(1, int(room) // head.rows) if decoded.mergeable else 1)
+                members = payloads[first:end]
+                data = [self.gather(members, offset, size) for offset, size in head.inputs]
+                self._start(_Group(decoded, model, list(tags[first:end]), data, now))
+                first = end
+
+    def gather(self, payloads: list[Buffer], offset: int, size: int) -> memoryview:
+        """One input of some payloads, end to end, in memory that only the server can write."""
+        return memoryview(b"".join([payload[offset : offset + size] for payload in payloads]))
+
+    def _start(self, group: _Group) -> None:
+        head, model, count = group.decoded.head, group.model, len(group.tags)
+        row_bytes = model.result_bytes + sum(map(len, group.data)) // (head.rows * count or 1)
+        request = Request(model, list(group.data), head.rows * count, row_bytes, False, head.header, group.arrived)
+        request.flow, request.callers, request.priority = self.flow, count, head.parameters.priority
+        if head.parameters.timeout:
+            request.deadline = group.arrived + head.parameters.timeout
+        request.on_end = functools.partial(self._ended, group)
+        group.request = request
+        self.unanswered.update(dict.fromkeys(group.tags, group))  # type: ignore[arg-type]
+        model.users += 1  # its members may have to run again
+        try:
+            if head.rows:
+                model.check_bytes(group.data, head.header)
+            self.service.start(request, group.decoded.options)
+        except Error as error:
+            self._finish(group, error)
+
+    def _ended(self, group: _Group, request: Request[Model]) -> None:
+        outcome = request.take_outcome()
+        if self._may_be_one_members_fault(group, outcome) and request.counted:
+            self.service.dispatcher.history.failed -= request.callers
+        self._finish(group, outcome)
+
+    def _may_be_one_members_fault(self, group: _Group, outcome: Result | Error) -> bool:
+        return len(group.tags) > 1 and isinstance(outcome, RequestError | DeviceError) and any(map(_lives, group.tags))
+
+    def _finish(self, group: _Group, outcome: Result | Error) -> None:
+        service, decoded, tags = self.service, group.decoded, group.tags
+        group.request = None
+        if self._may_be_one_members_fault(group, outcome):
+            for place, tag in enumerate(tags):
+                if tag is not None:
+                    spans = zip(group.data, decoded.head.inputs, strict=True)
+                    data = [data[place * size : (place + 1) * size] for data, (_, size) in spans]
+                    self._start(_Group(decoded, group.model, [tag], data, group.arrived))
+        else:
+            living = [tag for tag in tags if tag is not None]
+            if service.observe is not None and living:
+                seconds = service.dispatcher.clock() - group.arrived
+                service.observe(group.model.name, len(living), len(living) * decoded.head.rows, seconds, outcome)
+            if isinstance(outcome, Result):
+                self._forget(decoded, living)
+                self.send_results(tags, decoded.head, outcome.version, as_bytes(outcome.values()))
+            else:
+                self._fail(decoded, living, outcome)
+        service.dispatcher.release(group.model)
+
+    def _forget(self, decoded: Decoded, tags: Sequence[int]) -> None:
+        for tag in tags:
+            del self.unanswered[tag]
+        self.held -= decoded.cost * len(tags)
+        self.service.held -= decoded.cost * len(tags)
+
+    def _fail(self, decoded: Decoded, tags: Sequence[int], error: Error) -> None:
+        self._forget(decoded, tags)
+        for tag in tags:
+            self.send_error(tag, error)
+
+    def cancel(self, tag: int, error: Error | None = None) -> None:
+        """An unknown tag is ignored. The others of its group go on."""
+        self.flush()
+        if (group := self.unanswered.get(tag)) is None:
+            return
+        error = error or cancellation()
+        if len(group.tags) > 1:
+            group.tags[group.tags.index(tag)] = None
+            self._fail(group.decoded, [tag], error)
+        if group.request is not None and (len(group.tags) == 1 or not any(map(_lives, group.tags))):
+            self.service.dispatcher.end(group.request, error)
+
+    def abandon(self, error: Error) -> None:
+        for tag in reversed(list(self.unanswered)):  # the last first, so that none is given room
+            self.cancel(tag, error)
+
+
+def _lives(tag: int | None) -> bool:
+    return tag is not None

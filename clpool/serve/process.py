@@ -1,0 +1,93 @@
+"""A server as a process of its own: its logs, its signals and its files."""
+
+import gc
+import logging
+import signal
+import sys
+from collections.abc import Callable, Mapping
+
+import structlog
+import trio
+
+from clpool.formats import load
+from clpool.network.builtin import PREFIX
+from clpool.pool.opening import open_core
+from clpool.pool.settings import Settings
+from clpool.serve.listeners import Listeners, open_listeners
+from clpool.serve.server import Server
+from clpool.serve.settings import NetworkFile, ServerSettings
+from clpool.serve.watch import signature, watch
+from clpool.transport.addresses import allow_files
+
+_FILES_A_CONNECTION = 3  # its socket, and with shared memory a doorbell and a segment
+_YOUNG_OBJECTS = 20_000  # more than the requests in flight usually hold, so that the collector seldom looks at them
+
+
+def run(networks: Mapping[str, NetworkFile], settings: ServerSettings, pool_settings: Settings) -> None:
+    """Returns after SIGTERM or SIGINT, once drained. A second signal, or one while starting, stops it at once."""
+    _configure_logs(settings)
+    prepare_process(settings)
+    with open_listeners(settings) as listeners:
+        trio.run(_serve, networks, settings, pool_settings, listeners)
+    structlog.get_logger().info("stopped")
+
+
+def prepare_process(settings: ServerSettings) -> None:
+    allow_files(_FILES_A_CONNECTION * settings.max_connections)
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
+
+
+async def stop_on_signals(
+    running: Callable[[], Server | None], scope: trio.CancelScope, task_status: trio.TaskStatus[None]
+) -> None:
+    """The first signal drains the server that is running. Without one, or a second time, it cancels `scope`."""
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        task_status.started()
+        async for _ in signals:
+            if (server := running()) is None or server.stopping.is_set():
+                scope.cancel()
+            else:
+                server.stopping.set()
+
+
+def _configure_logs(settings: ServerSettings) -> None:
+    """Both renderers quote what they are given, so no name can forge a line."""
+    renderer: structlog.typing.Processor = structlog.processors.JSONRenderer()
+    if settings.log_format == "console":
+        renderer = structlog.dev.ConsoleRenderer(
+            colors=sys.stderr.isatty(), repr_native_str=True, exception_formatter=structlog.dev.plain_traceback
+        )
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper("iso"),
+            structlog.processors.format_exc_info,
+            renderer,
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelNamesMapping()[settings.log_level.upper()]),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )
+
+
+async def _serve(
+    files: Mapping[str, NetworkFile], settings: ServerSettings, pool_settings: Settings, listeners: Listeners
+) -> None:
+    server: Server | None = None
+
+    async with trio.open_nursery() as nursery:
+        await nursery.start(stop_on_signals, lambda: server, nursery.cancel_scope)
+        signatures = {name: signature(source.file) for name, source in files.items()}
+        networks = await trio.to_thread.run_sync(
+            lambda: {name: load(source.file, board=source.board) for name, source in files.items()},
+            abandon_on_cancel=True,
+        )
+        async with open_core(networks, pool_settings) as core, trio.open_nursery() as watchers:
+            networks.clear()  # or they would stay in memory after a swap
+            server = Server(core, settings, listeners)
+            for name, source in files.items():
+                if settings.watch and not source.file.startswith(PREFIX):
+                    watchers.start_soon(watch, server.service, name, source, signatures[name])
+            await server.run()
+            watchers.cancel_scope.cancel()
+        nursery.cancel_scope.cancel()
