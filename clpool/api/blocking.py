@@ -100,7 +100,7 @@ class Blocking:
             ticket = await pool.submit(inputs, functools.partial(future.complete, callback), **options)
             future.follow(lambda: bridge.soon(ticket.cancel))
 
-        bridge.call(submit)
+        bridge.run(submit)
         return future
 
     def submit_nowait(
@@ -138,30 +138,30 @@ class Blocking:
             await pool.join()
             return not pool._lifecycle.requests and callbacks.idle
 
-        while not bridge.call(join):
+        while not bridge.run(join):
             callbacks.wait_idle()
 
     def wait_ready(self) -> None:
         """Wait until the fastest kernels are in use."""
-        self._threads.bridge.call(lambda pool: pool.wait_ready())
+        self._threads.bridge.run(lambda pool: pool.wait_ready())
 
     def swap(self, source: Source | Weights, network: str | None = None) -> int:
-        return self._threads.bridge.call(lambda pool: pool.swap(source, network))
+        return self._threads.bridge.run(lambda pool: pool.swap(source, network))
 
     def add(self, name: str, source: Source) -> int:
-        return self._threads.bridge.call(lambda pool: pool.add(name, source))
+        return self._threads.bridge.run(lambda pool: pool.add(name, source))
 
     def remove(self, name: str) -> None:
-        self._threads.bridge.call(lambda pool: pool.remove(name))
+        self._threads.bridge.run(lambda pool: pool.remove(name))
 
     def clear_cache(self) -> None:
-        self._threads.bridge.call(lambda pool: pool.clear_cache())
+        self._threads.bridge.run(lambda pool: pool.clear_cache())
 
     @contextlib.contextmanager
     def pin(self, network: str | None = None) -> Iterator[int]:
         bridge, release = self._threads.bridge, trio.Event()
         try:
-            yield bridge.call(bridge.pin(network, release))
+            yield bridge.run(bridge.pin(network, release))
         finally:
             bridge.soon(release.set)
 

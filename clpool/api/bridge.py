@@ -87,7 +87,11 @@ class Bridge(trio.abc.Instrument):
             future.set_running_or_notify_cancel()  # so that a waiter cannot cancel it
         self.thread.start()
 
-    def call(self, function: Callable[[Evaluator[Any]], Awaitable[T] | T]) -> T:
+    def run(self, function: Callable[[Evaluator[Any]], Awaitable[T]]) -> T:
+        """As `call`, for an async function."""
+        return cast(T, self.call(function))
+
+    def call(self, function: Callable[[Evaluator[Any]], T]) -> T:
         """Blocks until it has run."""
         (returned := threading.Lock()).acquire()
         call = Call(returned.release)

@@ -21,6 +21,7 @@ from clpool.cli import options
 from clpool.cli.analyse_output import Chart, Table, describe, print_json
 from clpool.cli.output import complain, console
 from clpool.cli.plot import check_plot
+from clpool.client.client import BlockingClient
 from clpool.errors import RequestError
 from clpool.formats import load
 from clpool.games import go, lc0
@@ -28,8 +29,7 @@ from clpool.games.analysis import Analyser, Analysis
 from clpool.games.evaluation import NetworkInfo, wrong_network
 from clpool.games.records import Game
 from clpool.pool.blocking import BlockingPool
-from clpool.serve.addresses import read_token
-from clpool.serve.client import BlockingClient
+from clpool.transport.addresses import read_token
 
 _SGF = re.compile(rb"\(\s*;\s*[A-Za-z]+\s*\[")
 _PGN_OR_FEN = re.compile(rb'\[\s*\w+\s+"|\b1\.\s*[a-hN][a-h]?[34]|(?:[1-8pnbrqk]+/){7}', re.IGNORECASE)

@@ -1,4 +1,4 @@
-"""Memory that a server shares with a client that it does not trust. Only Linux can seal it, and so only Linux has it."""
+"""Memory that a server shares with a client that it does not trust. Only Linux can seal it, so only Linux has it."""
 
 import array
 import mmap

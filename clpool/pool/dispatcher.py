@@ -141,9 +141,10 @@ class Dispatcher(Lifecycle[Model]):
     def poll_lone(self) -> None:
         """Poll for the answer to the only request in the pool, if it should come sooner than a sleep would end."""
         device = self.lone
-        if device and device.link and len(self.requests) == len(device.batches) == 1:
-            if device.batches[0].expected < device.spin:
-                device.link.spin(device.spin)
+        if device is None or device.link is None or not len(self.requests) == len(device.batches) == 1:
+            return
+        if device.batches[0].expected < device.spin:
+            device.link.spin(device.spin)
 
     def on_batch_done(self, device: Supervisor, sent: InFlightBatch, seconds: float, finite: bool) -> None:
         batch, instance, input_slot, output_slot, sent_at = sent

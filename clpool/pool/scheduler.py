@@ -234,7 +234,7 @@ class Scheduler:
         self._dequeued(queue, rows - room)
         return self._book(queue, device, chunks, rows - room, now)
 
-    def _book(self, queue: ModelQueue, device: DeviceState, chunks: list[Piece], rows: int, now: float) -> Batch:
+    def _book(self, queue: ModelQueue, device: DeviceState, chunks: list[Chunk], rows: int, now: float) -> Batch:
         batch = Batch(device, queue, chunks, rows, queue.costs[device].seconds(rows))
         device.free_at = (max(now, device.free_at) if device.batches else now) + batch.expected
         device.batches.append(batch)

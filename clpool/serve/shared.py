@@ -88,7 +88,7 @@ class SharedMemory:
 
 
 class Segment(Intake):
-    """A request's tag is its offset. The segment lasts until its doorbell is closed, and shares its connection's flow."""
+    """A request's tag is its offset. It lasts until its doorbell is closed, and shares its connection's flow."""
 
     def __init__(self, owner: SharedMemory, flow: Flow, memory: mmap.mmap, bell: socket.socket) -> None:
         super().__init__(owner.service, flow)

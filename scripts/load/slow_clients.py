@@ -9,7 +9,7 @@ from served import Served, all_answered, conclude, describe, parser
 from clpool.bench.load import Clients
 from clpool.bench.traffic import random_plan
 from clpool.client.dialing import first_dial, route_to
-from clpool.protocol import frames
+from clpool.protocol import infer
 
 LIMIT = 1 << 22
 """The server's max_request_bytes."""
@@ -21,14 +21,14 @@ async def misbehave(server: Served, how: str, task_status: trio.TaskStatus[None]
         async with await trio.open_unix_socket(server.address.removeprefix("unix:")):
             task_status.started()
             await trio.sleep_forever()
-    channel, _, (layout,) = await first_dial(route_to(server.address))
+    channel, _, (layout,), *_ = await first_dial(route_to(server.address), negotiate=False)
     (inputs, *_) = random_plan(layout.inputs, 8, seconds=0).requests
-    arrays = [inputs[name].astype(spec.dtype) for name, spec in layout.inputs.items()]
-    choices = bytes(len(arrays)) + b"\1" * len(layout.outputs)
+    data = [inputs[name].astype(spec.dtype).tobytes() for name, spec in layout.inputs.items()]
+    head = infer.make_head(layout, 8, bytes(len(data)) + b"\1" * len(layout.outputs), infer.Parameters())
     async with channel.stream:
         with contextlib.suppress(trio.TooSlowError):
             for number in itertools.count(1):
-                frame = frames.encode_infer(number, layout.id, 8, choices, arrays, frames.Parameters())
+                frame = infer.encode_infer(number, head, data)
                 with trio.fail_after(2):
                     await channel.stream.send_all(frame[:-1] if how == "stalled" else frame)
                 if how == "stalled":

@@ -30,14 +30,17 @@ def serve():
         )
 
 
-@pytest.fixture(params=[*OPENERS, "client"])
+TRANSPORTS = {"client": {}, "socket": {"max_shared_bytes": 0}}
+
+
+@pytest.fixture(params=[*OPENERS, *TRANSPORTS])
 def open_pool(request, serve):
     """`open_pool(networks, **pool_options)` is an async context manager."""
-    if request.param == "client":
-        if request.node.originalname in EMBEDDED_ONLY:
-            pytest.skip("a client cannot see into the server's cache")
-        return lambda networks, **options: clpool.connect(serve(networks, **options))
-    return OPENERS[request.param]
+    if request.param in OPENERS:
+        return OPENERS[request.param]
+    if request.node.originalname in EMBEDDED_ONLY:
+        pytest.skip("a client cannot see into the server's cache")
+    return lambda networks, **options: clpool.connect(serve(networks, **options, **TRANSPORTS[request.param]))
 
 
 @pytest.fixture(params=[*BLOCKING_OPENERS, "client"])

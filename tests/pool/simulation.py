@@ -2,11 +2,14 @@
 
 import heapq
 import itertools
+import math
 import random
 from typing import NamedTuple
 
-from clpool.pool.costs import Costs, HostCosts
-from clpool.pool.scheduler import DeviceState, Job, ModelQueue, Scheduler
+from clpool.api.request import Request
+from clpool.pool.batches import DeviceState, ModelQueue
+from clpool.pool.costs import CONNECTIONS, Costs, HostCosts
+from clpool.pool.scheduler import Scheduler
 
 MAX_BATCH = 256
 FREE_HOST = HostCosts(0, 0, 0, 0)
@@ -32,6 +35,8 @@ DEVICES = {
 }
 LOADS = [(1, 1), (8, 1), (64, 1), (256, 1), (1024, 1), (1, 256), (4, 256), (16, 32), (64, 64)]
 """Callers, and the rows in each one's requests. A caller asks again as soon as it is answered."""
+THREADED = {"chess 6x64": Device(120e-6, 1.2e-6), "chess 20x256": Device(450e-6, 6e-6), "Go": Device(900e-6, 21e-6)}
+"""About as an H100 runs those networks."""
 
 
 class Outcome(NamedTuple):
@@ -40,49 +45,108 @@ class Outcome(NamedTuple):
     batches: list[int]
 
 
+def request_for(queue, rows=1, priority=0, row_bytes=1, flow=None, now=0.0):
+    request = Request(queue, [], rows, row_bytes, False, b"", now)
+    request.priority, request.flow = priority, flow
+    return request
+
+
+def end(scheduler, request):
+    request.ended = True
+    scheduler.withdraw(request)
+
+
+def new_scheduler(devices, host, believed=None):
+    scheduler, queue = Scheduler(1 << 16, 1 << 40, lambda: 0.0), ModelQueue()
+    scheduler.host = host
+    states = {DeviceState(queues=2, depth=4): device for device in devices}
+    for state, device in zip(states, believed or devices, strict=True):
+        scheduler.attach(queue, state, Costs({n: device.seconds(n) for n in (1, MAX_BATCH)}, MAX_BATCH), 0)
+    return scheduler, queue, states
+
+
+def answer(scheduler, batch):
+    """Returns how many requests have ended."""
+    for chunk in batch.chunks:
+        scheduler.admission.answer(chunk.request, chunk.rows)
+        chunk.request.ended = not chunk.request.left
+    return len({chunk.request for chunk in batch.chunks if chunk.request.ended})
+
+
 def simulate(devices, callers, rows, believed=None, seconds=None, host=FREE_HOST):
-    """Times vary by 5%. The scheduler starts out believing in `believed`, or else in the truth."""
+    """Callers on the pool's own thread. Times vary by 5%. The scheduler starts out believing `believed`, if given."""
     rng, order = random.Random(0), itertools.count()
-    scheduler, lane = Scheduler(1 << 16, 1 << 40, host), ModelQueue()
-    stations = {DeviceState(queues=2, depth=4): device for device in devices}
-    for station, device in zip(stations, believed or devices, strict=True):
-        scheduler.attach(lane, station, Costs({n: device.seconds(n) for n in (1, MAX_BATCH)}, MAX_BATCH), 0)
-    end = seconds or 60 * callers * rows / best_rate([min(devices)] * len(devices), callers * rows)
-    free = dict.fromkeys(stations, 0.0)
-    done = {station: [] for station in stations}
+    scheduler, queue, states = new_scheduler(devices, host, believed)
+    until = seconds or 60 * callers * rows / best_rate([min(devices)] * len(devices), callers * rows)
+    free = dict.fromkeys(states, 0.0)
+    done = {state: [] for state in states}
     events, now, first, answered, asking = [], 0.0, None, 0, callers
 
     def start(more_coming):
         nonlocal now
         for batch in scheduler.poll(now, more_coming):
             now += host.batch
-            took = stations[batch.station].seconds(batch.rows) * rng.uniform(0.95, 1.05)
-            free[batch.station] = max(free[batch.station], now) + took
-            heapq.heappush(events, (free[batch.station], next(order), batch, took))
+            took = states[batch.device].seconds(batch.rows) * rng.uniform(0.95, 1.05)
+            free[batch.device] = max(free[batch.device], now) + took
+            heapq.heappush(events, (free[batch.device], next(order), batch, took))
 
-    while now < end:
+    while now < until:
         for _ in range(asking):
             now += host.request
-            scheduler.submit(Job(lane, rows, 1, 0))
-            if lane.queued >= lane.full > lane.queued - rows or rows >= lane.full:
+            scheduler.admission.submit(request_for(queue, rows))
+            if queue.queued >= queue.full > queue.queued - rows or rows >= queue.full:
                 start(more_coming=True)
         start(more_coming=False)
         ended, _, batch, took = heapq.heappop(events)
         now = max(now, ended + host.wake_up)
         scheduler.finish(batch, took, now)
-        asking = 0
-        for _, _, _, count, job in batch.pieces:
-            scheduler.answer(job, count)
-            if not job.left:
-                scheduler.end(job)
-                asking += 1
+        asking = answer(scheduler, batch)
         start(more_coming=True)
-        if first is not None and batch.pieces:
+        if first is not None and batch.chunks:
             answered += batch.rows
-            done[batch.station].append(batch.rows)
-        elif first is None and now > end / 6:
+            done[batch.device].append(batch.rows)
+        elif first is None and now > until / 6:
             first = now
     return Outcome(answered / (now - first), [sum(rows) for rows in done.values()], [len(r) for r in done.values()])
+
+
+def simulate_threads(device, callers, think=0.0, host=CONNECTIONS):
+    """The rate of callers elsewhere, each with one position. They wake one by one, think, and then ask again."""
+    rng, order = random.Random(0), itertools.count()
+    scheduler, queue, _ = new_scheduler([device], host)
+    events = [(rng.uniform(0, 1e-3), next(order), None, 0) for _ in range(callers)]
+    heapq.heapify(events)
+    now, free, answered, first = 0.0, 0.0, 0, None
+    while answered < 100 * callers:
+        now = max(now, min(events[0][0] if events else math.inf, scheduler.held_until))
+        while events and events[0][0] <= now:
+            _, _, batch, took = heapq.heappop(events)
+            if batch is None:
+                scheduler.admission.submit(request_for(queue, now=now))
+                continue
+            scheduler.finish(batch, took, now)
+            for place in range(1, answer(scheduler, batch) + 1):
+                back = now + place * host.request + think * rng.uniform(0.5, 1.5)
+                heapq.heappush(events, (back, next(order), None, 0))
+            if (answered := answered + batch.rows) >= 20 * callers and first is None:
+                first = now, answered
+        for batch in scheduler.poll(now):
+            now += host.batch
+            took = device.seconds(batch.rows) * rng.uniform(0.95, 1.05)
+            free = max(free, now) + took
+            heapq.heappush(events, (free + host.wake_up, next(order), batch, took))
+    return (answered - first[1]) / (now - first[0])
+
+
+def best_threads_rate(device, callers, think=0.0, host=CONNECTIONS):
+    """Of the best split into even groups that go round in step."""
+
+    def cycle(groups):
+        rows = callers / groups
+        trip = device.seconds(rows) + host.batch + host.wake_up + rows * host.request + think
+        return max(groups * device.seconds(rows), trip)
+
+    return callers / min(map(cycle, range(math.ceil(callers / MAX_BATCH), callers + 1)))
 
 
 def best_rate(devices, positions):
@@ -109,3 +173,9 @@ if __name__ == "__main__":
         print(
             f"{name:14} {load[0]:7} {load[1]:5} {share_of_best(device, *load):15.3f} {gains[0]:13.3f} {gains[1]:14.3f}"
         )
+    print(f"\n{'device':14} {'threads':>7} {'think':>7} {'rate / best split':>18}")
+    for (name, device), callers, think in itertools.product(
+        THREADED.items(), (1, 4, 12, 64, 256, 600), (0, 1e-4, 2e-3)
+    ):
+        share = simulate_threads(device, callers, think) / best_threads_rate(device, callers, think)
+        print(f"{name:14} {callers:7} {think:7} {share:18.3f}")

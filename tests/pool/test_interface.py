@@ -124,7 +124,7 @@ async def test_inputs_may_be_reused_and_results_kept(open_pool):
 
 
 async def test_room_is_exact_and_given_first_come_first(open_pool, request):
-    remote = request.node.callspec.params["open_pool"] == "client"
+    remote = request.node.callspec.params["open_pool"] != "embedded"
     async with open_pool(scaler(), max_outstanding=8) as pool, trio.open_nursery() as nursery:
         admitted = []
 

@@ -7,10 +7,13 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from clpool.pool.costs import Costs, HostCosts
-from clpool.pool.scheduler import DeviceState, Job, ModelQueue, Scheduler
+from clpool.api.deadlines import Deadlines
+from clpool.api.request import Flow
+from clpool.pool.batches import DeviceState, ModelQueue
+from clpool.pool.costs import CONNECTIONS, Costs, HostCosts
+from clpool.pool.scheduler import Scheduler
 from tests.pool import simulation
-from tests.pool.simulation import DEVICES, simulate
+from tests.pool.simulation import DEVICES, THREADED, end, request_for, simulate
 
 
 def linear(fixed, per_row, max_batch):
@@ -28,49 +31,50 @@ class Promises(RuleBasedStateMachine):
         ),
     )
     def open(self, max_rows, max_bytes, devices):
-        self.scheduler = Scheduler(max_rows, max_bytes)
-        self.lanes = [ModelQueue(), ModelQueue()]
+        self.scheduler = Scheduler(max_rows, max_bytes, lambda: self.now)
+        self.timers = Deadlines()
+        self.queues = [ModelQueue(), ModelQueue()]
         self.devices = {DeviceState(depth=depth): (slowness, max_batch) for slowness, max_batch, depth in devices}
         self.now, self.down, self.flying = 0.0, list(self.devices), []
-        self.jobs, self.answered, self.endings, self.deadlines = [], {}, Counter(), {}
+        self.requests, self.answered, self.endings, self.deadlines = [], {}, Counter(), {}
         while self.down:
             self.restart()
 
     def living(self):
-        return [job for job in self.jobs if not self.endings[job]]
+        return [request for request in self.requests if not self.endings[request]]
 
-    def end(self, job):
-        self.endings[job] += 1
-        self.scheduler.end(job)
+    def end(self, request):
+        self.endings[request] += 1
+        end(self.scheduler, request)
 
     @rule(
-        lane=st.integers(0, 1),
+        queue=st.integers(0, 1),
         rows=st.integers(1, 30),
         size=st.integers(1, 6),
         priority=st.integers(-1, 1),
         timeout=st.none() | st.floats(0, 1),
     )
-    def submit(self, lane, rows, size, priority, timeout):
-        job = Job(self.lanes[lane], rows, size, priority)
-        room = self.scheduler.has_room(rows, size)
-        self.scheduler.submit(job)
-        assert room == (job.admitted == rows)
-        self.jobs.append(job)
-        self.answered[job] = []
+    def submit(self, queue, rows, size, priority, timeout):
+        request = request_for(self.queues[queue], rows, priority, size)
+        room = self.scheduler.admission.has_room(rows, size)
+        self.scheduler.admission.submit(request)
+        assert room == (request.admitted == rows)
+        self.requests.append(request)
+        self.answered[request] = []
         if timeout is not None:
-            self.deadlines[job] = self.now + timeout
-            self.scheduler.set_deadline(job, self.now + timeout)
+            request.deadline = self.deadlines[request] = self.now + timeout
+            self.timers.add(request)
 
     @rule(more_coming=st.booleans())
     def poll(self, more_coming):
         for batch in self.scheduler.poll(self.now, more_coming):
-            assert batch.station not in self.down
-            assert 0 < batch.rows <= self.devices[batch.station][1]
-            assert not batch.pieces or batch.rows == sum(piece[3] for piece in batch.pieces)
-            for *_, job in batch.pieces:
-                assert job.lane is batch.lane
-                assert not self.endings[job]
-                assert not job.suspect or (len(batch.pieces), batch.station.batches) == (1, [batch])
+            assert batch.device not in self.down
+            assert 0 < batch.rows <= self.devices[batch.device][1]
+            assert not batch.chunks or batch.rows == sum(chunk.rows for chunk in batch.chunks)
+            for request in (chunk.request for chunk in batch.chunks):
+                assert request.model is batch.queue
+                assert not self.endings[request]
+                assert not request.suspect or (len(batch.chunks), batch.device.batches) == (1, [batch])
             self.flying.append(batch)
         if not more_coming and not self.flying and len(self.down) < len(self.devices):
             assert not self.living(), "a request waits while every device is idle"
@@ -80,13 +84,14 @@ class Promises(RuleBasedStateMachine):
     def finish(self, pick, seconds):
         batch = self.flying.pop(pick % len(self.flying))
         self.scheduler.finish(batch, seconds, self.now)
-        for _, _, first, rows, job in batch.pieces:
-            if not job.ended:
-                self.answered[job] += range(first, first + rows)
-                self.scheduler.answer(job, rows)
-                if not job.left:
-                    assert sorted(self.answered[job]) == list(range(job.rows))
-                    self.end(job)
+        for chunk in batch.chunks:
+            request, first, rows = chunk.request, chunk.first, chunk.rows
+            if not request.ended:
+                self.answered[request] += range(first, first + rows)
+                self.scheduler.admission.answer(request, rows)
+                if not request.left:
+                    assert sorted(self.answered[request]) == list(range(request.rows))
+                    self.end(request)
 
     @precondition(lambda self: self.living())
     @rule(pick=st.integers(0, 99))
@@ -96,46 +101,50 @@ class Promises(RuleBasedStateMachine):
     @rule(seconds=st.sampled_from([0.001, 0.3, 10]))
     def wait(self, seconds):
         self.now += seconds
-        due = {job for job in self.living() if self.deadlines.get(job, float("inf")) <= self.now}
-        expired = self.scheduler.expired(self.now)
+        due = {request for request in self.living() if self.deadlines.get(request, float("inf")) <= self.now}
+        expired = self.timers.pop_expired(self.now)
         assert Counter(expired) == Counter(due)
-        for job in expired:
-            self.end(job)
+        for request in expired:
+            self.end(request)
 
     @precondition(lambda self: self.flying)
     @rule(pick=st.integers(0, 9), suspect=st.booleans())
     def crash(self, pick, suspect):
-        station = self.flying[pick % len(self.flying)].station
-        self.down.append(station)
-        for lane in self.lanes:
-            self.scheduler.detach(lane, station)
-        for batch in list(station.batches):
+        state = self.flying[pick % len(self.flying)].device
+        self.down.append(state)
+        for queue in self.queues:
+            self.scheduler.detach(queue, state)
+        for batch in list(state.batches):
             self.flying.remove(batch)
             self.scheduler.finish(batch, None, self.now)
-            for piece in batch.pieces:
-                self.scheduler.requeue(piece)
-                piece[4].suspect = suspect
+            for chunk in batch.chunks:
+                self.scheduler.requeue(chunk)
+                chunk.request.suspect = suspect
 
     @precondition(lambda self: self.down)
     @rule()
     def restart(self):
-        slowness, max_batch = self.devices[station := self.down.pop()]
-        for lane in self.lanes:
-            self.scheduler.attach(lane, station, linear(1e-3 * slowness, 1e-4 * slowness, max_batch), self.now)
+        slowness, max_batch = self.devices[state := self.down.pop()]
+        for queue in self.queues:
+            self.scheduler.attach(queue, state, linear(1e-3 * slowness, 1e-4 * slowness, max_batch), self.now)
 
     @invariant()
     def the_room_adds_up_and_is_within_its_limits(self):
-        held = {job: job.admitted - len(self.answered[job]) for job in self.living()}
-        assert self.scheduler.rows == sum(held.values()) <= self.scheduler.max_rows
-        assert self.scheduler.bytes == sum(rows * job.row_bytes for job, rows in held.items())
-        assert self.scheduler.bytes <= self.scheduler.max_bytes or self.scheduler.rows == 1
-        assert all(len(station.batches) <= station.depth for station in self.devices)
+        held = {request: request.admitted - len(self.answered[request]) for request in self.living()}
+        assert self.scheduler.admission.rows == sum(held.values()) <= self.scheduler.admission.max_rows
+        assert self.scheduler.admission.bytes == sum(rows * request.row_bytes for request, rows in held.items())
+        assert (
+            self.scheduler.admission.bytes <= self.scheduler.admission.max_bytes or self.scheduler.admission.rows == 1
+        )
+        assert all(len(state.batches) <= state.depth for state in self.devices)
 
     @invariant()
     def admission_is_first_come(self):
-        waiting = [job for job in self.living() if job.admitted < job.rows]
-        assert list(self.scheduler.waiting) == waiting
-        assert not waiting or not any(job.admitted for job in self.jobs[self.jobs.index(waiting[0]) + 1 :])
+        waiting = [request for request in self.living() if request.admitted < request.rows]
+        assert list(self.scheduler.admission.waiting) == waiting
+        assert not waiting or not any(
+            request.admitted for request in self.requests[self.requests.index(waiting[0]) + 1 :]
+        )
 
     def teardown(self):
         if not hasattr(self, "scheduler"):
@@ -145,8 +154,8 @@ class Promises(RuleBasedStateMachine):
         while self.living():
             self.poll(more_coming=False)
             self.finish(0, 1e-3)
-        assert all(self.endings[job] == 1 for job in self.jobs)
-        assert (self.scheduler.rows, self.scheduler.bytes, self.scheduler.active) == (0, 0, {})
+        assert all(self.endings[request] == 1 for request in self.requests)
+        assert (self.scheduler.admission.rows, self.scheduler.admission.bytes, self.scheduler.active) == (0, 0, {})
 
 
 TestPromises = Promises.TestCase
@@ -157,25 +166,24 @@ TestPromises.settings = settings(
 
 class Bench:
     def __init__(self, *devices, max_rows=1000):
-        self.scheduler, self.lane = Scheduler(max_rows, 1 << 40), ModelQueue()
-        self.stations = [DeviceState() for _ in devices]
-        for station, costs in zip(self.stations, devices, strict=True):
-            self.scheduler.attach(self.lane, station, costs, 0)
+        self.scheduler, self.queue = Scheduler(max_rows, 1 << 40, lambda: 0.0), ModelQueue()
+        self.states = [DeviceState() for _ in devices]
+        for state, costs in zip(self.states, devices, strict=True):
+            self.scheduler.attach(self.queue, state, costs, 0)
 
-    def submit(self, rows=1, priority=0, lane=None):
-        self.scheduler.submit(job := Job(lane or self.lane, rows, 1, priority))
-        return job
+    def submit(self, rows=1, priority=0, queue=None, flow=None):
+        self.scheduler.admission.submit(request := request_for(queue or self.queue, rows, priority, flow=flow))
+        return request
 
     def finish(self, batch):
         self.scheduler.finish(batch, batch.expected, 0)
-        for *_, rows, job in batch.pieces:
-            self.scheduler.answer(job, rows)
+        simulation.answer(self.scheduler, batch)
 
 
 def test_a_lone_request_leaves_at_once_on_the_faster_device():
     bench = Bench(linear(1e-2, 1e-5, 64), linear(1e-3, 1e-5, 64))
     bench.submit()
-    assert [(batch.station, batch.rows) for batch in bench.scheduler.poll(0)] == [(bench.stations[1], 1)]
+    assert [(batch.device, batch.rows) for batch in bench.scheduler.poll(0)] == [(bench.states[1], 1)]
 
 
 def test_idle_devices_split_a_queue_only_where_that_is_faster():
@@ -189,8 +197,13 @@ def test_a_large_request_is_dealt_out_in_order():
     bench = Bench(linear(1e-4, 1e-4, 16), linear(1e-4, 1e-4, 16))
     bench.submit(200)
     batches = bench.scheduler.poll(0)
-    assert [batch.pieces[0][2:4] for batch in batches] == [(0, 16), (16, 16), (32, 16), (48, 16)]
-    assert {batch.station for batch in batches} == set(bench.stations)
+    assert [(batch.chunks[0].first, batch.chunks[0].rows) for batch in batches] == [
+        (0, 16),
+        (16, 16),
+        (32, 16),
+        (48, 16),
+    ]
+    assert {batch.device for batch in batches} == set(bench.states)
 
 
 def test_a_slower_device_stands_in_for_one_that_has_stalled():
@@ -201,14 +214,14 @@ def test_a_slower_device_stands_in_for_one_that_has_stalled():
     bench.scheduler.poll(0)
     bench.submit()
     assert bench.scheduler.poll(0.002) == []
-    assert [batch.station for batch in bench.scheduler.poll(1)] == [bench.stations[1]]
+    assert [batch.device for batch in bench.scheduler.poll(1)] == [bench.states[1]]
 
 
 def test_a_flood_of_high_priority_starves_nobody():
     bench = Bench(linear(1e-3, 0, 1), max_rows=10)
     low, passed, flying = bench.submit(), 0, []
     while low.left:
-        while bench.scheduler.has_room(1, 1):
+        while bench.scheduler.admission.has_room(1, 1):
             bench.submit(priority=2)
         flying += bench.scheduler.poll(0)
         bench.finish(flying.pop(0))
@@ -218,34 +231,111 @@ def test_a_flood_of_high_priority_starves_nobody():
 
 def test_a_busy_network_does_not_shut_out_a_quiet_one():
     bench, quiet = Bench(linear(1e-3, 1e-5, 8)), ModelQueue()
-    bench.scheduler.attach(quiet, bench.stations[0], linear(1e-3, 1e-5, 8), 0)
+    bench.scheduler.attach(quiet, bench.states[0], linear(1e-3, 1e-5, 8), 0)
     bench.submit(16)
     flying = bench.scheduler.poll(0)
-    bench.submit(lane=quiet)
+    bench.submit(queue=quiet)
     bench.submit(80)
     bench.finish(flying[0])
-    assert [batch.lane for batch in bench.scheduler.poll(0)] == [quiet]
+    assert [batch.queue for batch in bench.scheduler.poll(0)] == [quiet]
 
 
 def test_a_quiet_network_that_waits_for_company_keeps_its_turn():
     bench, quiet = Bench(linear(1e-3, 1e-5, 8)), ModelQueue()
-    bench.scheduler.attach(quiet, bench.stations[0], linear(1e-3, 1e-5, 8), 0)
+    bench.scheduler.attach(quiet, bench.states[0], linear(1e-3, 1e-5, 8), 0)
     bench.submit(16)
     flying = bench.scheduler.poll(0)
-    bench.submit(lane=quiet)
+    bench.submit(queue=quiet)
     bench.submit(80)
     bench.finish(flying[0])
     batches = bench.scheduler.poll(0, more_coming=True) + bench.scheduler.poll(0)  # as the dispatcher does
-    assert [batch.lane for batch in batches] == [quiet]
+    assert [batch.queue for batch in batches] == [quiet]
 
 
-def test_ended_jobs_do_not_pile_up_behind_a_stalled_one():
-    bench = Bench()
-    bench.scheduler.set_deadline(bench.submit(), 1)
-    for _ in range(1000):
-        bench.scheduler.set_deadline(job := bench.submit(), 2)
-        bench.scheduler.end(job)
-    assert len(bench.lane.pieces) + len(bench.scheduler._deadlines) < 50
+def test_ended_requests_do_not_pile_up_behind_a_stalled_one():
+    bench, deadlines = Bench(), Deadlines()
+    for number in range(1000):
+        request = bench.submit()
+        request.deadline = number
+        deadlines.add(request)
+        if number:
+            end(bench.scheduler, request)
+    assert len(bench.queue.chunks) + len(deadlines) < 50
+
+
+def served_order(bench, count):
+    """The requests of so many batches, run one after another."""
+    order, in_flight = [], []
+    for _ in range(count):
+        in_flight += bench.scheduler.poll(0)
+        order += [chunk.request for chunk in in_flight[0].chunks for _ in range(chunk.rows)]
+        bench.finish(in_flight.pop(0))
+    return order
+
+
+def test_a_light_connection_does_not_wait_behind_a_flood():
+    bench, flood = Bench(linear(1e-3, 1e-4, 8)), Flow()
+    for _ in range(5):
+        bench.submit(500, priority=1000, flow=flood)
+    served_order(bench, 20)
+    light = bench.submit(flow=Flow())
+    assert light.admitted == 1
+    assert bench.scheduler.admission.backlog > 2000
+    assert light in served_order(bench, 2)
+
+
+def test_connections_get_equal_time_whatever_the_size_of_their_requests():
+    bench, flows = Bench(linear(1e-3, 1e-4, 8)), {rows: Flow() for rows in (1, 30, 3000)}
+    for rows, flow in flows.items():
+        for _ in range(3000 // rows):
+            bench.submit(rows, flow=flow)
+    served = Counter(request.rows for request in served_order(bench, 300))
+    assert max(served.values()) < 1.05 * min(served.values())
+
+
+def test_priorities_order_the_waiting_requests_of_one_connection():
+    bench, flow = Bench(linear(1e-3, 0, 1)), Flow()
+    requests = [bench.submit(priority=int(number == 9), flow=flow) for number in range(10)]
+    assert served_order(bench, 10) == requests[:2] + requests[9:] + requests[2:9]
+
+
+def test_under_overload_a_request_that_would_expire_in_the_pool_is_shed():
+    clock, queue, flow = [0.0], ModelQueue(), Flow()
+    scheduler = Scheduler(1000, 1 << 40, lambda: clock[0])
+    scheduler.attach(queue, DeviceState(), linear(1, 0, 1), 0)
+    requests = [request_for(queue, flow=flow) for _ in range(5)]
+    requests[2].deadline, requests[3].deadline = 3.5, 60
+    for request in requests:
+        scheduler.admission.submit(request)
+    for _ in range(50):
+        scheduler.admission.observe_stay(2)
+    clock[0] = 3
+    end(scheduler, requests[0])
+    assert (scheduler.admission.shed, requests[3].admitted, scheduler.admission.backlog) == ([requests[2]], 1, 1)
+
+
+@pytest.mark.parametrize("device", THREADED.values(), ids=THREADED)
+def test_threads_that_wait_for_their_answers_get_nearly_the_best_split(device):
+    for callers in (4, 12, 64, 256):
+        assert simulation.simulate_threads(device, callers) >= 0.9 * simulation.best_threads_rate(device, callers)
+
+
+def test_a_lone_caller_is_never_held_and_callers_that_have_left_are_waited_for_once():
+    scheduler, queue, _ = simulation.new_scheduler([THREADED["Go"]], CONNECTIONS)
+    now, holds = 0.0, []
+    for callers in [1, 1, 1, 16, 1, 1, 1]:
+        for _ in range(callers):
+            scheduler.admission.submit(request_for(queue, now=now))
+        holds.append(not (batches := scheduler.poll(now)))
+        if not batches:
+            assert now < scheduler.held_until < now + 2e-3
+            batches = scheduler.poll(now := scheduler.held_until)
+        while batches:
+            for batch in batches:
+                scheduler.finish(batch, batch.expected, now := now + batch.expected)
+                simulation.answer(scheduler, batch)
+            batches = scheduler.poll(now)
+    assert holds == [False, False, False, False, True, False, False]
 
 
 def test_costs_follow_measurements_but_not_one_stall():

@@ -2,22 +2,22 @@
 
 import pytest
 
+from clpool.pool.batches import Batch, DeviceState, ModelQueue
 from clpool.pool.costs import Costs
 from clpool.pool.history import History
-from clpool.pool.scheduler import Batch, DeviceState, ModelQueue
 
 
 def history_of(rows, busy, host):
     """Ten seconds of batches, with the device `busy` and the host busy for those shares of the time."""
-    history, lane, station, now = History(0), ModelQueue(), DeviceState(), 0.0
-    costs = lane.costs[station] = Costs({1: 0.002, 256: 0.01}, 256)
+    history, queue, state, now = History(0), ModelQueue(), DeviceState(), 0.0
+    costs = queue.costs[state] = Costs({1: 0.002, 256: 0.01}, 256)
     while now < 10:
         seconds = costs.seconds(rows)
         now += seconds / busy
         history.host_seconds += host * seconds / busy
-        history.add_request(seconds)
-        history.add_batch(now, Batch(station, lane, [], rows, seconds), rows, 0, seconds)
-    return history, station
+        history.add_requests(1, [seconds])
+        history.add_batch(now, Batch(state, queue, [], rows, seconds), rows, 0, seconds)
+    return history, state
 
 
 @pytest.mark.parametrize(
@@ -29,11 +29,11 @@ def test_what_limits_throughput(rows, busy, host, limit):
 
 
 def test_rates_cover_the_recent_past_only():
-    history, station = history_of(256, 0.5, 0)
+    history, state = history_of(256, 0.5, 0)
     summary = history.summary(10, 0)
     assert summary.rows_per_second == pytest.approx(12_800, rel=0.01)
     assert summary.requests_per_second == pytest.approx(50, rel=0.01)
-    assert summary.utilization[station] == pytest.approx(0.5, rel=0.01)
+    assert summary.utilization[state] == pytest.approx(0.5, rel=0.01)
     assert (summary.batch_rows.p99, summary.device_time.p50, summary.latency.max) == (256, 0.01, 0.01)
     later = history.summary(20, 0)
     assert (later.rows_per_second, later.latency.max, later.limited_by) == (0, 0, "idle")

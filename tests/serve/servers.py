@@ -14,8 +14,9 @@ import trio
 
 from clpool.pool.opening import open_core
 from clpool.pool.settings import read_settings
-from clpool.protocol import frames
-from clpool.serve.server import Server, open_listeners
+from clpool.protocol import frames, infer
+from clpool.serve.listeners import open_listeners
+from clpool.serve.server import Server
 from clpool.serve.settings import ServerSettings, server_settings
 from tests.cli.command import COMMAND
 
@@ -60,7 +61,7 @@ class ServerThread:
 
     def statistics(self):
         answer = Future()
-        self._token.run_sync_soon(lambda: answer.set_result(self.server.statistics()))
+        self._token.run_sync_soon(lambda: answer.set_result(self.server.service.statistics()))
         return answer.result(60)
 
     def drain(self):
@@ -136,7 +137,8 @@ class RawClient:
     def infer(self, number, x, **parameters):
         layout = self.layouts[0]
         choices = b"\0" + b"\1" * len(layout.outputs)
-        return frames.encode_infer(number, layout.id, len(x), choices, [x], frames.Parameters(**parameters))
+        head = infer.make_head(layout, len(x), choices, infer.Parameters(**parameters))
+        return frames.frame(frames.Kind.INFER, number, head.encoded, x.tobytes())
 
     def receive(self):
         """The next frame, or None at the end of the stream."""

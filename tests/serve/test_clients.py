@@ -183,7 +183,7 @@ def test_a_wrong_option_is_named(address, options, message):
 async def test_all_symmetries_pass_through_a_pool_that_holds_fewer_positions():
     with ServerThread(scaler().with_symmetries((2, 2), ["x", "y"]), max_outstanding=3) as server:
         async with clpool.connect(server.address) as pool:
-            assert vars(pool.networks["default"]).keys() == {"inputs", "outputs", "description"}
+            assert not hasattr(pool.networks["default"], "weights")
             assert_scaled(await pool.forward(numbered(1, 2), symmetry="all"), numbered(1, 2))
         assert server.statistics().rows == 16
 

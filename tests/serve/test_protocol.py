@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import clpool
-from clpool.protocol import calls, frames
-from clpool.protocol.frames import Kind, Layout, Limits, Parameters, Parser, ProtocolError
+from clpool.protocol import calls, frames, infer
+from clpool.protocol.frames import Kind, Layout, Limits, Parser, ProtocolError
 
 quick = settings(max_examples=300, derandomize=True, database=None, deadline=None)
 
@@ -25,12 +25,12 @@ LAYOUT = Layout("ñet", {"x": spec("f4", 3), "index": spec("i8")}, {"y": spec("f
 LIMITS = Limits(8, 1 << 20, 1 << 21, 0)
 INPUTS = [np.uint8([[1, 2, 3], [4, 5, 6], [7, 8, 9]]), np.int64([-1, 0, 1])]
 OUTPUTS = {"y": np.float32([[1], [2], [3]]), "flag": np.eye(3, 5, dtype=bool)}
-TERMS = Parameters(-3, 7, 0.25, frames.NO_CACHE, b'{"symmetry":1}')
+HEAD = infer.make_head(LAYOUT, 3, b"\2\0\1\1", infer.Parameters(-3, 7, 0.25, infer.NO_CACHE, b'{"symmetry":1}'))
 FRAMES = [
     frames.encode_hello(b"secret"),
     frames.encode_greeting(LIMITS, [LAYOUT]),
-    frames.encode_infer(1, LAYOUT.id, 3, b"\2\0\1\1", INPUTS, TERMS),
-    frames.encode_result(1, LAYOUT, 7, OUTPUTS),
+    infer.encode_infer(1, HEAD, [x.tobytes() for x in INPUTS]),
+    infer.encode_result(1, HEAD, 7, [y.tobytes() for y in OUTPUTS.values()]),
     frames.encode_error(2, clpool.PoolFull("no room")),
     frames.frame(Kind.CANCEL, 2),
     frames.encode_call(1 << 63, b'{"call":"swap"}', [b"data"]),
@@ -53,9 +53,11 @@ def decode(kind, payload):
         case Kind.GREETING:
             return frames.decode_greeting(payload)
         case Kind.INFER:
-            return frames.decode_infer(payload, {LAYOUT.id: LAYOUT})
+            head = infer.decode_head(infer.copy_head(payload, {LAYOUT.id: LAYOUT}), {LAYOUT.id: LAYOUT})
+            infer.check_size(head, len(payload))
+            return head, [payload[start : start + size] for start, size in head.inputs]
         case Kind.RESULT:
-            return frames.decode_result(payload, LAYOUT, b"\1\1", 3, outputs := {}), outputs
+            return infer.decode_result(payload, HEAD, single=False)
         case Kind.ERROR:
             return frames.decode_error(payload)
         case Kind.CALL:
@@ -64,12 +66,12 @@ def decode(kind, payload):
 
 
 def test_every_frame_decodes_to_what_was_encoded():
-    hello, greeting, infer, result, error, _, call = (decode(kind, payload) for kind, _, payload in parse(STREAM)[0])
+    hello, greeting, asked, result, error, _, call = (decode(kind, payload) for kind, _, payload in parse(STREAM)[0])
     assert (hello, greeting, call) == (b"secret", (LIMITS, [LAYOUT]), (calls.Call("swap"), b"data"))
     assert (greeting[1][0].id, greeting[1][0].description) == (LAYOUT.id, "about")
-    np.testing.assert_equal(infer, (LAYOUT, 3, dict(zip(LAYOUT.inputs, INPUTS, strict=True)), b"\1\1", TERMS))
-    np.testing.assert_equal(result, (7, OUTPUTS))
-    assert all(array.flags.aligned and array.flags.writeable for array in [*infer[2].values(), *result[1].values()])
+    assert asked == (HEAD, [x.tobytes() for x in INPUTS])
+    np.testing.assert_equal((result.version, result), (7, OUTPUTS))
+    assert all(array.flags.aligned and array.flags.writeable for array in result.values())
     assert (type(error), str(error)) == (clpool.PoolFull, "no room")
 
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import clpool
 from clpool.protocol import frames
 from clpool.protocol.frames import Kind
-from clpool.serve.server import open_listeners
+from clpool.serve.listeners import open_listeners
 from clpool.serve.settings import server_settings
 from clpool.transport import addresses
 from tests.pool.helpers import assert_scaled, frozen, numbered, scaled, scaler, until, wait_until
@@ -147,10 +147,10 @@ def test_a_client_that_never_reads_costs_bounded_memory_and_loses_nothing(server
     with RawClient(server.address) as client:
         sent = fill(client)
         assert sent < 1000
-        assert server.server.held < 3 << 20
+        assert server.server.service.held < 3 << 20
         assert_serving(server)
         assert sorted(client.receive()[1] for _ in range(sent)) == list(range(1, sent + 1))
-    wait_until(lambda: server.server.held == 0)
+    wait_until(lambda: server.server.service.held == 0)
 
 
 def test_past_the_total_limit_each_connection_goes_one_request_at_a_time():
@@ -165,7 +165,7 @@ def test_a_client_that_stalls_is_dropped_and_an_idle_one_is_not():
         halfway.socket.sendall(halfway.infer(1, numbered(0, 1))[:-1])
         deaf.socket.sendall(deaf.infer(1, numbered(0, 400_000)))
         wait_until(lambda: server.statistics().connections == 1)
-        assert (halfway.receive(), deaf.receive(), server.server.held) == (None, None, 0)
+        assert (halfway.receive(), deaf.receive(), server.server.service.held) == (None, None, 0)
         idle.socket.sendall(idle.infer(1, numbered(0, 1)))
         assert idle.receive()[0] == Kind.RESULT
 
@@ -196,7 +196,7 @@ async def test_a_flood_leaves_a_polite_client_its_half():
                 tickets = [polite.submit_nowait(numbered(number)) for number in range(400)]
                 await until(lambda: server.statistics().backlog > 2380)
                 order = []  # taken in the server, where it does not depend on when this thread runs
-                server.server.queue.observe = lambda job, _: order.append(job.rows)
+                server.server.service.observe = lambda _, count, rows, *__: order.extend([rows // count] * count)
             await polite.join()
             await flooding.join()
             assert order.index(500) >= 400  # the flood has had fewer than 500 positions when the polite 400 are done
