@@ -21,7 +21,7 @@ from clpool.cli import options
 from clpool.cli.analyse_output import Chart, Table, describe, print_json
 from clpool.cli.output import complain, console
 from clpool.cli.plot import check_plot
-from clpool.client.client import BlockingClient
+from clpool.client.blocking import BlockingClient
 from clpool.errors import RequestError
 from clpool.formats import load
 from clpool.games import go, lc0

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from clpool.api.request import Destination, Request
-from clpool.pool.costs import Costs, Share
+from clpool.pool.costs import Costs, Share, ThinkTime
 
 _BACKLOG_SECONDS = 0.05  # work queued on a device is beyond the reach of priorities, so there should be little
 
@@ -33,6 +33,7 @@ class ModelQueue(Destination):
         self.peak_rows = self.peak_callers = 0.0
         """What has lately been outstanding. Callers just answered are about to ask again, and plans must count them."""
         self.asked_at = self.answered_at = -math.inf
+        self.think = ThinkTime()
         self.plan: dict[DeviceState, Share] = {}
         self.plan_rows = 0
         self.plan_expires = self.target_expires = -math.inf

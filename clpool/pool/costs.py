@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left, bisect_right
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -16,6 +17,8 @@ _LEARNING_RATE = 0.2
 _EQUAL = 1.15  # devices this close count as equals, so that noise in their timings idles neither
 _SLACK = 1.02  # a plan may be this much slower than the best, to use fewer and larger batches
 _WORTHWHILE = 0.04  # a device that would add less than this to the others' work costs the host more than it gives
+_THINK_STEP_SECONDS = 1e-3  # with this bound on a sample, one long pause moves the mean little
+_FORGET_BATCHES = 64
 _EFFICIENT = 0.95  # of the rate of full batches
 _LEAST_SECONDS = 0.02  # of work in a server's pool, however fast the network: refilling takes the host time too
 
@@ -100,7 +103,7 @@ class Share(NamedTuple):
 
 
 def share_out(
-    costs: Mapping[Device, Costs], rows: int, requests: int, row_bytes: float, host: HostCosts
+    costs: Mapping[Device, Costs], rows: int, requests: int, row_bytes: float, host: HostCosts, think: float = 0
 ) -> dict[Device, Share]:
     """Divide `rows` positions so that every device takes equally long over its part. Fastest first.
 
@@ -118,7 +121,7 @@ def share_out(
         least = _WORTHWHILE * max(sizes)
         parts = {device: math.ceil(size - 0.5) for device, size in zip(order, sizes, strict=True) if size >= least}
     return {
-        device: Share(part, _batch_size(costs[device], part, requests * part / rows, row_bytes, host))
+        device: Share(part, _batch_size(costs[device], part, requests * part / rows, row_bytes, host, think))
         for device, part in parts.items()
     }
 
@@ -134,13 +137,13 @@ def _common_time(curves: list[Costs], rows: int) -> float:
     return high
 
 
-def _batch_size(costs: Costs, rows: int, requests: float, row_bytes: float, host: HostCosts) -> int:
-    """One batch leaves the device idle while the host answers it; several overlap the two, but are smaller."""
+def _batch_size(costs: Costs, rows: int, requests: float, row_bytes: float, host: HostCosts, think: float) -> int:
+    """One batch leaves the device idle while its callers are answered and think; several overlap, but are smaller."""
     serving = requests * host.request + rows * row_bytes * host.byte
 
     def round_trip(batches: int) -> float:
         each = costs.seconds(rows / batches)
-        alone = each + serving / batches + host.batch + host.wake_up
+        alone = each + max(serving / batches, think) + host.batch + host.wake_up
         return max(batches * each, serving + batches * host.batch, alone)
 
     if rows >= 2 * costs.max_batch:
@@ -165,3 +168,34 @@ def _efficient_batch(costs: Costs) -> int:
     while rows < costs.max_batch and rows / costs.seconds(rows) < _EFFICIENT * best:
         rows *= 2
     return min(rows, costs.max_batch)
+
+
+class ThinkTime:
+    """The mean time from answering a caller to its next request. Arrivals are matched to answers in order."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.arrivals = 0
+        self.arrival_times = 0.0
+        """The number of callers that have asked since the last answer, and the sum of the times at which they did."""
+        self._away: deque[tuple[float, int]] = deque()
+        self._answers = 0
+
+    def answered(self, callers: int, now: float) -> None:
+        arrivals, away = self.arrivals, self._away
+        arrived, matched, answer_times = self.arrival_times / (arrivals or 1), 0, 0.0
+        while away and matched < arrivals:
+            then, count = away.popleft()
+            taken = min(count, arrivals - matched)
+            if taken < count:
+                away.appendleft((then, count - taken))
+            matched += taken
+            answer_times += taken * then
+        if matched:
+            sample = min(max(0.0, arrived - answer_times / matched), 2 * self.seconds + _THINK_STEP_SECONDS)
+            self.seconds += _LEARNING_RATE * (sample - self.seconds)
+        self.arrivals, self.arrival_times = 0, 0.0
+        self._answers += 1
+        if self._answers % _FORGET_BATCHES == 0:
+            away.clear()  # callers that have left would otherwise shift every later match
+        away.append((now, callers))

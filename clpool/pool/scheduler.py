@@ -62,13 +62,19 @@ class Scheduler:
         else:
             bisect.insort(chunks, Chunk(request, first, rows, rank), key=_place_in_queue)
         queue.queued += rows
-        queue.asked_at = request.arrived
+        if self.host.remote and not first:
+            queue.asked_at = request.arrived
+            queue.think.arrivals += request.callers
+            queue.think.arrival_times += request.callers * request.arrived
         request.queued += rows
 
     def requeue(self, chunk: Chunk) -> None:
         """Give a chunk of a batch its old place back."""
-        if not chunk.request.ended:
-            self._enqueue(chunk.request, chunk.first, chunk.rows, chunk.rank)
+        if not (request := chunk.request).ended:
+            bisect.insort(request.model.chunks, chunk, key=_place_in_queue)
+            self.active[request.model] = None
+            request.model.queued += chunk.rows
+            request.queued += chunk.rows
 
     def withdraw(self, request: Request[Any]) -> None:
         """Forget a request that has ended, at whatever stage. Its rows in a batch are not recalled."""
@@ -124,7 +130,7 @@ class Scheduler:
         changed = abs(rows - queue.plan_rows) * 8 > rows and min(rows, queue.plan_rows) < queue.saturated
         if changed or now >= queue.plan_expires:
             callers = max(queue.callers, int(queue.peak_callers))
-            queue.plan = share_out(queue.costs, rows, callers, queue.bytes / queue.rows, self.host)
+            queue.plan = share_out(queue.costs, rows, callers, queue.bytes / queue.rows, self.host, queue.think.seconds)
             queue.plan_rows, queue.plan_expires = rows, now + _PLAN_SECONDS
             queue.full = min(share.batch for share in queue.plan.values())
             queue.saturated = 2 * queue.costs[next(iter(queue.plan))].max_batch if len(queue.plan) == 1 else math.inf
@@ -146,7 +152,7 @@ class Scheduler:
                     continue
                 if len(plan) > 1 and device.rows + rows > _CRUMBS * share.rows:
                     continue
-            elif self.host.remote and not urgent and rows < share.batch and self._holds(queue, device, now):
+            if self.host.remote and not urgent and rows < share.batch and self._holds(queue, device, now):
                 return None
             if rows := (self._not_last(queue, device, rows, now) if several else rows):
                 return self.start(queue, device, rows, now)
@@ -256,7 +262,10 @@ class Scheduler:
         queue.peak_callers = max(queue.callers, _PEAK_DECAY * queue.peak_callers)
         if seconds is not None and (costs := queue.costs.get(device)):
             (costs.observe if batch.chunks else costs.rescale)(batch.rows, seconds)
-        queue.answered_at = now
+        if self.host.remote:
+            queue.answered_at = now
+            last = [chunk.request.callers for chunk in batch.chunks if chunk.first + chunk.rows == chunk.request.rows]
+            queue.think.answered(sum(last), now)
         if now >= queue.target_expires and queue.costs:
             self._set_target(queue, now)
 

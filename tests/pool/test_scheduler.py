@@ -371,6 +371,6 @@ def test_routing_corrects_wrong_first_timings():
 
 
 def test_the_hosts_work_is_overlapped_with_the_devices():
-    device, host = DEVICES["balanced"], HostCosts()
+    device, host = DEVICES["balanced"], HostCosts(request=15e-6)
     in_turn = 256 / (device.seconds(256) + 256 * host.request)
     assert simulate([device], 256, 1, host=host).rate > 1.3 * in_turn
