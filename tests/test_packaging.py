@@ -1,6 +1,7 @@
 """The package list, the layering, and a wheel that works away from the source tree."""
 
 import ast
+import graphlib
 import json
 import os
 import shutil
@@ -46,6 +47,24 @@ def test_a_package_imports_only_from_those_above_it():
     assert upward == []
 
 
+def test_no_modules_import_each_other_in_a_cycle():
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__") for path in SOURCES}
+    needs = {module: set() for module in modules}
+    for file, _, name in imports():
+        importer = file.removesuffix(".py").replace("/", ".").removesuffix(".__init__")
+        imported = next((x for x in (".".join(name), ".".join(name[:-1])) if x in modules), None)
+        if imported and importer != "clpool":  # the top module only lists the public names
+            needs[importer].add(imported)
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(modules)
+
+
+def test_a_client_imports_no_pool_device_or_compiler_code():
+    program = "import sys, clpool; clpool.connect, clpool.BlockingClient; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-P", "-c", program], text=True).split()
+    assert "clpool.client.session" in loaded
+    assert [name for name in loaded if name.startswith(("clpool.pool", "clpool.device", "clpool.compiler"))] == []
+
+
 @pytest.mark.parametrize(
     ("module", "allowed"),
     [
@@ -54,7 +73,7 @@ def test_a_package_imports_only_from_those_above_it():
         ("onnx", {"formats"}),
         ("typer", {"cli"}),
         ("rich", {"cli"}),
-        ("clpool.formats", {"__init__", "formats", "api", "pool", "protocol", "serve", "games", "cli"}),
+        ("clpool.formats", {"__init__", "formats", "api", "pool", "protocol", "client", "serve", "games", "cli"}),
     ],
 )
 def test_a_dependency_stays_in_its_packages(module, allowed):

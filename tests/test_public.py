@@ -12,7 +12,7 @@ import clpool
 ROOT = Path(__file__).resolve().parents[1]
 
 POOL = "add can_issue clear_cache forward join max_outstanding networks outstanding pin remove statistics submit"
-POOL += " submit_nowait swap"
+POOL += " submit_nowait swap wait_ready"
 # A name that has been released stays for good. Add to this only what is documented, and remove nothing.
 PUBLIC = {
     "Pool": POOL,

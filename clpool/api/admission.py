@@ -78,6 +78,7 @@ class Admission(Generic[M]):
             if not flow.listed:
                 flow.clock = max(flow.clock, self._virtual_time - _CREDIT_SECONDS)
             if not self.waiting and self._allowance(request) == rows:
+                request.admitted_at = request.arrived
                 self._admit(request, rows)
                 return
             rank = flow.rows_ever - request.priority * self.max_rows
@@ -121,7 +122,7 @@ class Admission(Generic[M]):
         self._admit_waiting()
 
     def observe_stay(self, seconds: float) -> None:
-        """A request that had to wait was answered so long after its admission."""
+        """A request was answered so long after its admission."""
         self._stay += _LEARNING_RATE * (seconds - self._stay)
 
     def _room(self, row_bytes: int) -> int:

@@ -64,7 +64,7 @@ class Request(Generic[M]):
     """Whether statistics count it. They leave out those that clpool makes for itself."""
 
     admitted_at: float | None = None
-    """When it was last given room, if it had to wait for it."""
+    """When it was last given room. Only a server needs to know."""
 
     owns_data = False
     leaving = False
