@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import trio
 
 from clpool.api.alarm import Alarm
-from clpool.device.messages import DONE, RUN, Connect, Mismatch, Upgraded
+from clpool.device.messages import DONE, RUN, Connect, Mismatch, Notice, Upgraded
 from clpool.ipc import system
 from clpool.ipc.child import Child, Files
 from clpool.pool.batches import Batch
@@ -44,6 +44,7 @@ class Worker:
 class Owner(Protocol):
     def on_batch_done(self, flight: InFlightBatch, seconds: float, finite: bool) -> None: ...
     def mismatched(self, mismatch: Mismatch) -> None: ...
+    def noticed(self, notice: Notice) -> None: ...
     def upgraded(self, upgrade: Upgraded) -> None: ...
     def lost(self, in_flight: list[InFlightBatch]) -> None: ...
 
@@ -88,6 +89,8 @@ class Link:
                 return self.fail(None)
             if isinstance(message, Mismatch):
                 self._owner.mismatched(message)
+            elif isinstance(message, Notice):
+                self._owner.noticed(message)
             elif isinstance(message, Upgraded):
                 self._owner.upgraded(message)
             else:

@@ -29,6 +29,8 @@ class Model(ModelQueue, Signature):
         self.version = 0
         self.users = 0
         """Requests and pins. A replaced version is unloaded when it has none."""
+        self.warnings: set[str] = set()
+        """Those that have been logged. A new version shares the set with the one that it replaces."""
         self.refusals: dict[object, Error] = {}
         self.crashes: Counter[object] = Counter()
         """By device, how often its process died or hung over loading this."""

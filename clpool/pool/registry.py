@@ -91,7 +91,10 @@ class Registry:
             network = old.with_weights(module_weights(source, old.metadata))
         else:
             raise NetworkError(f"network {name!r}: expected a Network or a path, got {type(source).__name__}")
-        return Model(name, network, pack(network))
+        model = Model(name, network, pack(network))
+        if name in self.current:
+            model.warnings = self.current[name].warnings
+        return model
 
     def _settled(self, models: list[Model], opening: bool, any_device: bool) -> bool:
         """Whether the models can start to serve. Raises if they never will."""

@@ -12,7 +12,18 @@ from clpool.api.statistics import State
 from clpool.device.backend import open_backend
 from clpool.device.discovery import DeviceInfo
 from clpool.device.drivers import start_driver_process
-from clpool.device.messages import BATCHES_PER_QUEUE, Load, Mismatch, Opener, Ready, Refused, Start, Unload, Upgraded
+from clpool.device.messages import (
+    BATCHES_PER_QUEUE,
+    Load,
+    Mismatch,
+    Notice,
+    Opener,
+    Ready,
+    Refused,
+    Start,
+    Unload,
+    Upgraded,
+)
 from clpool.device.slots import Slots
 from clpool.errors import DeviceError, NetworkError
 from clpool.ipc import system
@@ -238,6 +249,13 @@ class Supervisor(DeviceState):
         for instance in list(self.instances.values()):
             if instance.key == mismatch.key:
                 self.mark_unhealthy(instance, mismatch.reason)
+
+    def noticed(self, notice: Notice) -> None:
+        """Each warning is logged once for a network's name, whichever devices, processes and versions repeat it."""
+        keys = {instance.key: instance.model for instance in (*self.instances.values(), *self._retired)}
+        if (model := keys.get(notice.key, self._loading)) is not None and notice.text not in model.warnings:
+            model.warnings.add(notice.text)
+            log().warning("network_warning", device=str(self.info), network=model.name, reason=notice.text)
 
     def upgraded(self, upgrade: Upgraded) -> None:
         """Faster kernels have taken over, so what was learnt of the old ones' times is of no more use."""

@@ -9,6 +9,7 @@ import pytest
 import trio
 
 import clpool
+from clpool.device.messages import Notice
 from tests.pool.faults import POISON, Faults, open_faulty
 from tests.pool.helpers import alive, assert_scaled, frozen, numbered, pids, scaled, scaler, until
 
@@ -243,3 +244,13 @@ async def test_polling_for_a_lone_request_changes_no_outcome(tmp_path):
         await assert_serves(pool)
         (pid,) = pids(pool)
     assert not alive(pid)
+
+
+async def test_a_notice_is_logged_once_for_a_network(device, caplog):
+    async with open_faulty(scaler(), device) as pool:
+        (supervisor,) = pool._dispatcher.devices
+        for _ in range(2):
+            for instance in supervisor.instances.values():
+                supervisor.noticed(Notice(instance.key, "an index is out of range"))
+            await pool.swap(scaled(2))
+    assert caplog.text.count("network_warning") == 1
