@@ -24,7 +24,8 @@ from tests.cli.command import COMMAND
 class ServerThread:
     """Options are those of the pool and of the server. It listens on a Unix socket unless told otherwise."""
 
-    def __init__(self, networks, **options):
+    def __init__(self, networks, clock=None, **options):
+        self._clock = clock
         own = {key: options.pop(key) for key in ServerSettings.__struct_fields__ if key in options}
         self._folder = tempfile.TemporaryDirectory()  # a socket's path must be short
         settings = server_settings(**{"listen": [f"unix:{self._folder.name}/s"], **own})
@@ -52,17 +53,21 @@ class ServerThread:
                     await self.server.run()
 
         try:
-            trio.run(serve)
+            trio.run(serve, clock=self._clock)
         except BaseException as error:
             if self._started.done():
                 self._failure = error
             else:
                 self._started.set_exception(error)
 
-    def statistics(self):
+    def call(self, function):
+        """On the server's thread."""
         answer = Future()
-        self._token.run_sync_soon(lambda: answer.set_result(self.server.service.statistics()))
+        self._token.run_sync_soon(lambda: answer.set_result(function()))
         return answer.result(60)
+
+    def statistics(self):
+        return self.call(self.server.service.statistics)
 
     def drain(self):
         self._token.run_sync_soon(self.server.stopping.set)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import trio
+import trio.testing
 
 import clpool
 from clpool.bench.load import Plan, load_pool
@@ -38,15 +39,17 @@ async def test_under_overload_every_request_is_counted_once():
 
 
 async def test_a_request_that_would_expire_in_the_pool_never_enters_it():
-    with ServerThread(scaler(), max_batch=1) as server:
+    clock = trio.testing.MockClock(rate=1)
+    with ServerThread(scaler(), clock, max_batch=1, batch_timeout=1e6) as server:
         async with clpool.connect(server.address) as pool:
-            with frozen(server):  # the first requests stay in the pool so long that it seems slow
-                tickets = [
-                    pool.submit_nowait(numbered(0), timeout=1.2 if number == 9 else None) for number in range(20)
-                ]
-                await until(lambda: (now := server.statistics()).backlog + now.outstanding == 20)
-                await trio.sleep(1.1)
-            with pytest.raises(clpool.DeadlineExceeded):
-                await tickets[9].result()
+            tickets = []
+            with frozen(server):
+                for timeout in [None] * 6 + [11_000, 100_000, None]:
+                    tickets.append(pool.submit_nowait(numbered(0), timeout=timeout))
+                    # Requests that arrive together are sorted by their options, so these arrive one at a time.
+                    await until(lambda: (now := server.statistics()).backlog + now.outstanding == len(tickets))
+                server.call(lambda: clock.jump(10_000))  # the first stay in the pool so long that it seems slow
+            with pytest.raises(clpool.DeadlineExceeded, match="too busy"):
+                await tickets[6].result()
             await pool.join()
-            assert server.statistics().rows == 19
+            assert server.statistics().rows == 8
