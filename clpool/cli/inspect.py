@@ -2,15 +2,17 @@
 
 from collections import Counter
 
-from clpool.cli.options import Board, Json, Net
+from clpool.cli.options import Board, Json, Net, Outputs, Shapes, load_arguments
 from clpool.cli.output import fields, show, show_json, table
 from clpool.formats import load
 from clpool.network.pointwise import Apply
 
 
-def inspect(net: Net, board: Board = None, as_json: Json = False) -> None:
+def inspect(
+    net: Net, board: Board = None, outputs: Outputs = None, shapes: Shapes = None, as_json: Json = False
+) -> None:
     """Show a network's inputs, outputs, size and operators. It needs no device."""
-    network = load(net, board=board)
+    network = load(net, **load_arguments(board, outputs, shapes))
     weights = sum(array.size for array in network.weights.values())
     operators = Counter(
         tensor.op.function if isinstance(tensor.op, Apply) else type(tensor.op).__name__.lower()
@@ -24,7 +26,8 @@ def inspect(net: Net, board: Board = None, as_json: Json = False) -> None:
             f"{side}s": {name: {"shape": spec.shape, "dtype": spec.dtype.name} for name, spec in specs.items()}
             for side, specs in sides.items()
         }
-        facts = {"weights": weights, "flops": network._graph.flops, "symmetries": symmetries}
+        facts: dict[str, object] = {"weights": weights, "flops": network._graph.flops, "symmetries": symmetries}
+        facts["metadata"] = dict(network.metadata)
         show_json({"network": network.description, **tensors, **facts, "operators": dict(operators)})
         return
     summary = [
@@ -33,6 +36,7 @@ def inspect(net: Net, board: Board = None, as_json: Json = False) -> None:
         ("work", f"{network._graph.flops / 1e6:,.1f} MFLOP a position"),
         ("symmetries", len(symmetries) or "none"),
         ("operators", ", ".join(f"{count} {name}" for name, count in operators)),
+        *((f"metadata {key}", value) for key, value in network.metadata.items()),
     ]
     rows = [(side, name, spec.dtype, list(spec.shape)) for side, specs in sides.items() for name, spec in specs.items()]
     show(fields(summary), "", table(["", "name", "type", "shape of one position"], rows))

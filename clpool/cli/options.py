@@ -3,11 +3,12 @@
 import enum
 import math
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypedDict
 
 import typer
 
@@ -36,7 +37,16 @@ def positive(value: float | None) -> float | None:
 
 
 Net = Annotated[str, typer.Argument(metavar="NET", help="A network file, or a name such as builtin:chess-6x64.")]
-Board = Annotated[int | None, typer.Option(metavar="N", help="The board size for a KataGo network, if not 19.")]
+Board = Annotated[
+    int | None, typer.Option(metavar="N", help="The board size, for KataGo (19) or an ONNX model with free axes.")
+]
+Outputs = Annotated[
+    list[str] | None, typer.Option("--outputs", metavar="NAME,NAME", help="Compute only these outputs of the network.")
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shapes", "--shape", metavar="INPUT=3,9,9", help="The shape of one position. May be repeated."),
+]
 Devices = Annotated[
     list[str] | None,
     typer.Option(
@@ -68,6 +78,26 @@ def pool_options(
         max_batch=max_batch,
         config=config,
     )
+
+
+class LoadArguments(TypedDict):
+    board: int | None
+    outputs: list[str] | None
+    shapes: dict[str, list[int]] | None
+
+
+def load_arguments(board: int | None, outputs: list[str] | None, shapes: list[str] | None) -> LoadArguments:
+    """The shared options, as arguments for `clpool.load`."""
+    names = [name.strip() for text in outputs or () for name in text.split(",")]
+    return LoadArguments(board=board, outputs=names or None, shapes=dict(map(_shape, shapes or ())) or None)
+
+
+def _shape(text: str) -> tuple[str, list[int]]:
+    name, _, sizes = text.rpartition("=")
+    words = re.split("[,x]", sizes) if sizes else []
+    if not name or not all(word.strip().isdecimal() and len(word) < 10 for word in words):
+        raise typer.BadParameter(f"expected an input and its shape, as in x=3,9,9, got {text!r}", param_hint="--shapes")
+    return name, list(map(int, words))
 
 
 def counts(text: str, option: str, most: int) -> list[int]:

@@ -28,6 +28,8 @@ def run(
     inputs: Annotated[Path, typer.Argument(metavar="IN.npz", help="Arrays under the inputs' names, or one .npy.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.npz", help="Where the outputs go.")],
     board: options.Board = None,
+    outputs: options.Outputs = None,
+    shapes: options.Shapes = None,
     devices: options.Devices = None,
     precision: options.Precision = None,
     kernels: options.Kernels = None,
@@ -37,7 +39,7 @@ def run(
 ) -> None:
     """Evaluate the positions in a file."""
     options.check_writable(output)
-    network = load(net, board=board)
+    network = load(net, **options.load_arguments(board, outputs, shapes))
     arrays, rows, single = check_inputs(network.inputs, _read_arrays(inputs))
     for source in (inputs, Path(net)):
         if output.exists() and source.exists() and output.samefile(source):
@@ -61,8 +63,8 @@ def run(
         else:
             write_atomically(Path(os.path.realpath(output)), _archive(results))
     if as_json:
-        outputs = {name: {"shape": y.shape, "dtype": y.dtype.name} for name, y in results.items()}
-        show_json({"positions": rows, "outputs": outputs})
+        written = {name: {"shape": y.shape, "dtype": y.dtype.name} for name, y in results.items()}
+        show_json({"positions": rows, "outputs": written})
     else:
         show(table(["output", "type", "shape"], [(name, y.dtype, list(y.shape)) for name, y in results.items()]))
 

@@ -2,13 +2,16 @@
 
 import gzip
 import io
+import json
 import logging
 
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
+from typer.testing import CliRunner
 
+from clpool.cli.app import app
 from clpool.errors import NetworkError
 from clpool.formats import load, load_successor
 from tests.formats.katago_file import KataGoFile
@@ -159,3 +162,14 @@ def test_metadata_of_a_katago_file(version, multiplier, flag):
     assert (metadata["format"], metadata["name"], metadata["version"]) == ("katago", "test-net", version)
     assert (metadata["variance_time_multiplier"], metadata["shortterm_score_error_multiplier"]) == (40, multiplier)
     assert metadata["prefer_pass_alive_under_suicide_rules"] is flag
+
+
+def test_commands_take_the_options(tmp_path):
+    onnx.save(free_board(), tmp_path / "net.onnx")
+    result = CliRunner().invoke(
+        app, ["inspect", str(tmp_path / "net.onnx"), "--shapes", "input0=3,5,7", "--outputs", "y", "--json"]
+    )
+    facts = json.loads(result.stdout)
+    assert (facts["outputs"], facts["metadata"]["opset"]) == ({"y": {"shape": [2, 5, 7], "dtype": "float32"}}, 17)
+    result = CliRunner().invoke(app, ["inspect", str(tmp_path / "net.onnx"), "--shapes", "3,5,7"])
+    assert (result.exit_code, "x=3,9,9" in result.stderr) == (2, True)

@@ -18,6 +18,7 @@ from onnx import helper, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 from clpool.formats.onnx.operators import OPERATORS
+from clpool.formats.onnx.storage import PACKED_BITS
 from clpool.formats.onnx.walk import OLDEST_OPSET
 from tests.onnx_reader.models import read
 
@@ -50,8 +51,13 @@ class Case:
         return {
             name: self.inputs[name]
             for index, name in enumerate(self.model.graph.node[-1].input)
-            if index in chosen and name in self.inputs
+            if index in chosen and name in self.inputs and not self._packed(name)
         }
+
+    def _packed(self, name):
+        """Weights of a few bits can only be stored."""
+        code = helper.np_dtype_to_tensor_dtype(self.inputs[name].dtype)
+        return self.operator == "DequantizeLinear" and code in PACKED_BITS
 
 
 def _array(value):

@@ -48,6 +48,8 @@ def test_cases_pass_with_their_first_axis_as_the_batch_unless_refused(batch):
     for case in cases().values():
         if excluded(case.name) or (not case.data or min(a.shape[:1] for a in case.data.values()) < (2,)):
             continue
+        if case.operator == "DynamicQuantizeLinear":
+            continue  # it takes the range of each position
         model, inputs = batch_model(case, batch)
         if not all(np.isfinite(array).all() for array in inputs.values()):
             continue

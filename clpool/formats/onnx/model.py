@@ -149,7 +149,11 @@ def _reason_to_leave_out(result: Known | Refusal) -> str:
 def _position(result: Known | Refusal, tracked: bool) -> Tensor:
     """An output without its batch axis. One that has none, or shares it with other things, keeps its shape."""
     if not isinstance(result, Value):
-        raise NetworkError("it has no elements" if isinstance(result, Empty) else "it is a sequence, not a tensor")
+        raise NetworkError(
+            "it has no elements"
+            if isinstance(result, Empty)
+            else "it is a sequence, or of a type that is not supported"
+        )
     if result.by_size is not None or result.drift is not None:
         raise NetworkError("it mixes positions with each other: it depends on their number or their order")
     if tracked and result.batch is None:

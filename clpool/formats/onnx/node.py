@@ -9,12 +9,12 @@ import numpy as np
 from onnx import AttributeProto, GraphProto, defs, helper
 
 from clpool.errors import NetworkError
-from clpool.formats.onnx.storage import Storage
-from clpool.formats.onnx.values import BATCH_SIZES, Empty, Extent, NoElements, Parts, Value, elements
+from clpool.formats.onnx.storage import Storage, type_name
+from clpool.formats.onnx.values import BATCH_SIZES, Empty, Extent, NoElements, Packed, Parts, Value, elements
 from clpool.network.graph import FLOAT, Array
 
 Result = Value | Empty
-Known = Result | Parts
+Known = Result | Packed | Parts
 Translator = Callable[["Node"], Known | Sequence[Known]]
 Subgraph = Callable[[Sequence[Known]], list[Known]]
 """Translates a subgraph once more, for these inputs."""
@@ -119,6 +119,8 @@ class Node:
     def maybe_empty(self, index: int) -> Result:
         if isinstance(x := self.argument(index), Parts):
             raise NetworkError(f"input {index} must be a tensor, not a sequence")
+        if isinstance(x, Packed):
+            raise NetworkError(f"elements of type {type_name(x.code)} are not supported, except in DequantizeLinear")
         return x
 
     def input(self, index: int) -> Value:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,12 +10,18 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from clpool.errors import NetworkError
-from clpool.formats.onnx.values import Empty, Extent, Value, check_rank
+from clpool.formats.onnx.values import Empty, Extent, Packed, Value, check_rank
 from clpool.network.graph import FLOAT, MAX_WEIGHTS, Array, DType, Shape, Tensor, check_shape, constant, static_value
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 _SIGNED = (TensorProto.INT8, TensorProto.INT16, TensorProto.INT32, TensorProto.INT64)
 _UNSIGNED = (TensorProto.UINT8, TensorProto.UINT16, TensorProto.UINT32, TensorProto.UINT64)
+PACKED_BITS = {
+    code: int(found[1])
+    for name, code in TensorProto.DataType.items()
+    if (found := re.fullmatch(r"(?:U?INT|FLOAT)([24]|8(?=E))(?:E\w+)?", name))
+}
+"""The widths of the types that only quantisation uses."""
 
 
 def graph_type(code: int) -> DType:
@@ -23,8 +30,11 @@ def graph_type(code: int) -> DType:
         return FLOAT
     if code in (*_SIGNED, *_UNSIGNED, TensorProto.BOOL):
         return np.dtype(helper.tensor_dtype_to_np_dtype(code))
-    name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code
-    raise NetworkError(f"elements of type {name} are not supported")
+    raise NetworkError(f"elements of type {type_name(code)} are not supported")
+
+
+def type_name(code: int) -> str:
+    return str(TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code)
 
 
 class Storage:
@@ -35,9 +45,15 @@ class Storage:
         self._elements = 0
         self._weights: dict[str, Tensor] = {}
 
-    def read(self, proto: TensorProto, name: str = "") -> Value | Empty:
+    def read(self, proto: TensorProto, name: str = "") -> Value | Empty | Packed:
         """With a name, finite floats become a weight. Masks hold infinities, and stay plain constants."""
-        shape, dtype = tuple(proto.dims), graph_type(proto.data_type)
+        if (code := proto.data_type) not in PACKED_BITS:
+            return self._read(proto, graph_type(code), name)
+        wide = self._read(proto, FLOAT if "FLOAT" in type_name(code) else np.dtype(np.int8), "")
+        return Packed(wide, code) if isinstance(wide, Value) else wide
+
+    def _read(self, proto: TensorProto, dtype: DType, name: str) -> Value | Empty:
+        shape = tuple(proto.dims)
         if 0 in shape and min(shape) == 0:
             return Empty(tuple(map(Extent, shape)), dtype)
         check_rank(len(shape))
@@ -66,7 +82,7 @@ class Storage:
         location = entries.get("location")
         path = self._locate(location)
         dtype = np.dtype(helper.tensor_dtype_to_np_dtype(proto.data_type))
-        needed = math.prod(shape) * dtype.itemsize
+        needed = -(-math.prod(shape) * PACKED_BITS.get(proto.data_type, 8 * dtype.itemsize) // 8)
         try:
             offset, length = int(entries.get("offset", 0)), int(entries.get("length", needed))
         except ValueError:
@@ -80,9 +96,12 @@ class Storage:
                 raise NetworkError(
                     f"the external data file {location!r} is truncated: {size:,} bytes, of at least {offset + needed:,}"
                 )
-            return np.fromfile(path, np.uint8, needed, offset=offset).view(dtype).reshape(shape)
+            data = np.fromfile(path, np.uint8, needed, offset=offset)
         except OSError as error:
             raise NetworkError(f"cannot read the external data file {location!r}: {error.strerror}") from None
+        if proto.data_type in PACKED_BITS:
+            return _embedded(TensorProto(data_type=proto.data_type, dims=shape, raw_data=data.tobytes()))
+        return data.view(dtype).reshape(shape)
 
     def _locate(self, location: object) -> Path:
         if not isinstance(location, str) or not location or "\0" in location:

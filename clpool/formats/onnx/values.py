@@ -12,7 +12,9 @@ import numpy as np
 
 from clpool.errors import NetworkError
 from clpool.network import layers
-from clpool.network.graph import Array, DType, Shape, Tensor, constant, in_order, placeholder, static_value
+from clpool.network.graph import FLOAT, Array, DType, Shape, Tensor, constant, in_order, placeholder, static_value
+from clpool.network.movement import Reshape
+from clpool.network.pointwise import Cast
 from clpool.network.windows import Conv, LocalResponseNorm, MaxPoolIndices, Pool, Taps
 
 MAX_RANK = 16
@@ -28,6 +30,11 @@ MAX_STEPS = 1 << 10
 
 BATCH_SIZES = np.array([*range(1, 18), 64, 255, 4096], np.int64)
 """Shape arithmetic on a symbolic batch is carried out for each of these sizes."""
+
+
+def check_rank(rank: int) -> None:
+    if rank > MAX_RANK:
+        raise NetworkError(f"a tensor of {rank} axes is past the limit of {MAX_RANK}")
 
 
 class BatchOfOneOnly(NetworkError):
@@ -77,6 +84,8 @@ class Value:
 
     Not static where that is unknown.
     """
+    unrounded: "Unrounded | None" = None
+    """For a quantised tensor, or a cast of one to floats."""
 
     def __post_init__(self) -> None:
         check_rank(self.rank)
@@ -111,6 +120,25 @@ class Value:
         return str(self.extents)
 
 
+ZERO = Value(constant(np.float32(0)))
+
+
+class Unrounded(NamedTuple):
+    """What a quantised tensor would be without its rounding: x / scale + zero."""
+
+    x: Value
+    scale: Value
+    zero: Value
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A tensor of a type that only quantisation uses, such as INT4 or FLOAT8E5M2, in a wider type."""
+
+    value: Value
+    code: int
+
+
 @dataclass(frozen=True)
 class Empty:
     """A tensor with no elements. Graphs have none, but shape arithmetic makes them and joins them to others."""
@@ -137,16 +165,11 @@ class Parts:
             raise NetworkError(f"a sequence is past the limit of {MAX_PARTS:,} parts")
 
     @classmethod
-    def of(cls, items: Iterable["Value | Empty | Parts"]) -> "Parts":
+    def of(cls, items: Iterable["Value | Empty | Packed | Parts"]) -> "Parts":
         items = list(items)
-        if len(tensors := tuple(x for x in items if not isinstance(x, Parts))) < len(items):
-            raise NetworkError("a sequence cannot hold sequences")
+        if len(tensors := tuple(x for x in items if isinstance(x, Value | Empty))) < len(items):
+            raise NetworkError("a sequence can hold only ordinary tensors")
         return cls(tensors)
-
-
-def check_rank(rank: int) -> None:
-    if rank > MAX_RANK:
-        raise NetworkError(f"a tensor of {rank} axes is past the limit of {MAX_RANK}")
 
 
 def wrap_axis(axis: int, rank: int) -> int:
@@ -196,6 +219,13 @@ def elements(tensor: Tensor) -> Array:
     if work(tensor) > MAX_WORK:
         raise NetworkError(f"a constant of {tensor} is needed at load, and computing it is past the limit of work")
     return static_value(tensor)
+
+
+def origin(tensor: Tensor) -> Tensor:
+    """The tensor before any reshapes and casts to floats."""
+    while isinstance(tensor.op, Reshape) or tensor.op == Cast(FLOAT):
+        tensor = tensor.inputs[0]
+    return tensor
 
 
 def mixing(x: Value) -> NetworkError:

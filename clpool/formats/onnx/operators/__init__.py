@@ -9,6 +9,7 @@ from clpool.formats.onnx.operators import (  # noqa: F401
     indexing,
     norms,
     products,
+    quantised,
     recurrent,
     reductions,
     resize,

@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from clpool.errors import NetworkError
-from clpool.formats.onnx.node import Node, Result, translates
+from clpool.formats.onnx.node import Known, Node, Result, translates
 from clpool.formats.onnx.operators.shapes import expand
 from clpool.formats.onnx.values import BATCH_SIZES, MAX_COUNT, Batch, Empty, Extent, Value, from_sizes
 from clpool.network.graph import FLOAT, INT64, constant
 
 
 @translates("Constant")
-def stored(node: Node) -> Result:
+def stored(node: Node) -> Known:
     if len(node.given) != 1:
         raise NetworkError("it needs exactly one value")
     (kind,) = node.given
@@ -29,7 +29,7 @@ def stored(node: Node) -> Result:
 @translates("ConstantOfShape")
 def filled(node: Node) -> Result:
     fill = node.storage.read(node.attribute("value")) if "value" in node.given else Value(constant(np.float32(0)))
-    if isinstance(fill, Empty) or fill.tensor.value is None or fill.tensor.size != 1:
+    if not isinstance(fill, Value) or fill.tensor.value is None or fill.tensor.size != 1:
         raise NetworkError("its value must be one number")
     extents = node.extents(0)
     if Extent(0) in extents:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -11,12 +12,13 @@ from clpool.formats.onnx import compose
 from clpool.formats.onnx.compose import apply
 from clpool.formats.onnx.node import Node, Result, translates
 from clpool.formats.onnx.storage import graph_type
-from clpool.formats.onnx.values import Empty, Value, elements
+from clpool.formats.onnx.values import ZERO, Empty, Value, elements, origin
 from clpool.network import layers
 from clpool.network.graph import FLOAT, Tensor, constant
+from clpool.network.pointwise import Apply
 
 _SAME_NAME = (
-    *("Abs", "Add", "And", "Ceil", "Cos", "Div", "Equal", "Erf", "Exp", "Floor", "Less", "Log", "Mish", "Mul", "Neg"),
+    *("Abs", "Add", "And", "Ceil", "Cos", "Div", "Equal", "Erf", "Exp", "Floor", "Less", "Log", "Mish", "Neg"),
     *("Not", "Or", "Round", "Sigmoid", "Sign", "Sin", "Softplus", "Sqrt", "Sub", "Tanh", "Where", "Xor"),
 )
 _FUNCTIONS = {name: name.lower() for name in _SAME_NAME} | {"LessOrEqual": "less_equal"}
@@ -94,7 +96,23 @@ def power(node: Node) -> Result:
 def cast(node: Node) -> Result:
     dtype = graph_type(node.attribute("to")) if node.type == "Cast" else node.maybe_empty(1).dtype
     x = node.maybe_empty(0)
-    return Empty(x.extents, dtype) if isinstance(x, Empty) else compose.cast(node.input(0), dtype)
+    if isinstance(x, Empty):
+        return Empty(x.extents, dtype)
+    if (exact := x.unrounded) is not None and dtype == FLOAT:
+        return replace(apply("add", apply("div", exact.x, exact.scale), exact.zero), unrounded=exact)
+    return compose.cast(node.input(0), dtype)
+
+
+@translates("Mul")
+def multiply(node: Node) -> Result:
+    """Dynamic quantisation ends in (sums / scale) * (scale * c). Without the scale, no kernel searches for a range."""
+    x, y = _inputs(node)
+    product, exact = origin(y.tensor), x.unrounded
+    if exact and x.dtype == FLOAT and exact.zero is ZERO and product.op == Apply("mul") and y.batch is None:
+        for scale, c in (product.inputs, product.inputs[::-1]):
+            if origin(scale) is origin(exact.scale.tensor) and scale.size == 1:
+                return apply("mul", exact.x, Value(layers.reshape(c, *y.shape)))
+    return apply("mul", x, y)
 
 
 @translates("Clip")

@@ -9,7 +9,7 @@ from clpool.errors import NetworkError
 from clpool.formats.onnx import compose
 from clpool.formats.onnx.compose import apply
 from clpool.formats.onnx.node import Node, Result, translates
-from clpool.formats.onnx.values import MAX_STEPS, Value, keep_apart
+from clpool.formats.onnx.values import MAX_STEPS, ZERO, Value, keep_apart
 from clpool.network import layers
 from clpool.network.graph import INT64, constant
 
@@ -124,7 +124,7 @@ class _Cell:
 
 def _initial(node: Node, index: int, direction: int, count: int, size: int) -> Value:
     if not node.has(index):
-        return Value(compose.broadcast(Value(constant(np.float32(0))), (1, size)).tensor)
+        return Value(compose.broadcast(ZERO, (1, size)).tensor)
     given, axis = node.real(index), node.attribute("layout", 0)
     if given.rank != 3 or (given.shape[axis], given.shape[2]) != (count, size):
         raise NetworkError(f"the initial state {given} does not fit {count} direction(s) of size {size}")
