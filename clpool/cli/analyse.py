@@ -49,6 +49,8 @@ def analyse(
     ] = None,
     token_file: options.TokenFile = None,
     board: options.Board = None,
+    outputs: options.Outputs = None,
+    shapes: options.Shapes = None,
     devices: options.Devices = None,
     precision: Annotated[options.PrecisionName | None, typer.Option(help="The default here is fp32.")] = None,
     kernels: options.Kernels = None,
@@ -58,8 +60,8 @@ def analyse(
     """Show the likeliest moves and the win rate through games of chess or Go."""
     if file is None and not connect:
         raise typer.BadParameter("expected a network and then a file of games", param_hint="FILE")
-    if connect and any((board, devices, precision, kernels, max_batch, config)):
-        raise typer.BadParameter("the server chooses the board, devices and pool settings", param_hint="--connect")
+    if connect and any((board, outputs, shapes, devices, precision, kernels, max_batch, config)):
+        raise typer.BadParameter("the server chooses how the network is loaded and run", param_hint="--connect")
     check_plot(plot)
     wanted, path = (None, net) if file is None else (net, file)
     pool: BlockingPool | BlockingClient
@@ -71,7 +73,7 @@ def analyse(
             name = _served_name(pool.networks, wanted)
             network = pool.networks[name]
         else:
-            network = loaded = load(net, board=board)
+            network = loaded = load(net, **options.load_arguments(board, outputs, shapes))
         module, games = _read(source, path, network, rules, komi)
         advance = stack.enter_context(_progress(source))
         if not connect:

@@ -57,6 +57,8 @@ def bench(
     concurrency: Annotated[str, typer.Option(metavar="N,N...", help="Requests in flight.")] = "1,4",
     seconds: options.Seconds = 0.5,
     board: options.Board = None,
+    outputs: options.Outputs = None,
+    shapes: options.Shapes = None,
     devices: options.Devices = None,
     precision: options.Precision = None,
     kernels: options.Kernels = None,
@@ -71,7 +73,7 @@ def bench(
     if profile and plot is not None:
         raise typer.BadParameter("a profile has no chart", param_hint="--plot")
     check_plot(plot)
-    network = load(net, board=board)
+    network = load(net, **options.load_arguments(board, outputs, shapes))
     settings = options.pool_options(devices, precision, kernels, max_batch, config)
     if profile:
         show_profile(network, settings, sizes, as_json)

@@ -52,6 +52,8 @@ def check(
         int, typer.Option(min=1, max=4096, metavar="N", help="How many random positions to compare.")
     ] = 32,
     board: options.Board = None,
+    outputs: options.Outputs = None,
+    shapes: options.Shapes = None,
     devices: options.Devices = None,
     precision: options.Precision = None,
     kernels: options.Kernels = None,
@@ -66,15 +68,16 @@ def check(
 ) -> None:
     """Compare each working device with the NumPy reference, at several batch sizes."""
     wanted = read_settings(options.pool_options(devices, precision, kernels, config=config))
+    loading = options.load_arguments(board, outputs, shapes)
     if report is not None:
         options.check_writable(report)
         _report(
-            report, standard_networks() if net is None else {"given network": load(net, board=board)}, wanted, as_json
+            report, standard_networks() if net is None else {"given network": load(net, **loading)}, wanted, as_json
         )
         return
     if net is None:
         raise typer.BadParameter("a network is needed, unless --report is given", param_hint="NET")
-    network = load(net, board=board)
+    network = load(net, **loading)
     with progress("Looking for devices") as step:
         found = enumerate_devices(trust_cache=True)
         if not (chosen := _choose(found, wanted)):

@@ -55,6 +55,8 @@ def load(
     connections: Annotated[int, typer.Option(min=1, max=1 << 16, help="In all; at least one a process.")] = 1,
     token_file: options.TokenFile = None,
     board: options.Board = None,
+    outputs: options.Outputs = None,
+    shapes: options.Shapes = None,
     devices: options.Devices = None,
     precision: options.Precision = None,
     kernels: options.Kernels = None,
@@ -77,7 +79,8 @@ def load(
     check_plot(plot)
     if csv_file is not None:
         options.check_writable(csv_file)
-    reference = None if check is None else formats.load(check, board=board)
+    loading = options.load_arguments(board, outputs, shapes)
+    reference = None if check is None else formats.load(check, **loading)
     # The requests repeat, so a cache would answer them all.
     asked = {"cache": False, "network": network, "timeout": timeout}
     fields = {"seconds": seconds, "concurrency": concurrency or 16, "rate": rate, "options": asked}
@@ -97,7 +100,7 @@ def load(
             access = ClientOptions(token=read_token(token_file).decode())
             async with connect(target, **access) as client:
                 return await measure(client, Clients(target, access, processes, connections).load)
-        async with open_pool(formats.load(target, board=board), **settings) as pool:
+        async with open_pool(formats.load(target, **loading), **settings) as pool:
             return await measure(pool, lambda plan: load_pool(pool, plan))
 
     with progress("Connecting" if remote else "Building kernels") as step:
@@ -131,7 +134,7 @@ def _plan(pool: Pool | Client, name: str | None, rows: int, reference: Network |
         return traffic.random_plan(served.inputs, rows, **fields)
     if (reference.inputs, reference.outputs) != (served.inputs, served.outputs):
         ours, theirs = ({n: list(x.shape) for n, x in {**t.inputs, **t.outputs}.items()} for t in (reference, served))
-        raise RequestError(f"--check has the tensors {ours}, but {name!r} has {theirs} (for KataGo, see --board)")
+        raise RequestError(f"--check has the tensors {ours}, but {name!r} has {theirs} (see --board and --outputs)")
     precisions = [worker.networks[name].precision for worker in pool.statistics().workers if name in worker.networks]
     return traffic.checked_plan(reference, rows, cast(Precision, min(precisions, default="fp16")), **fields)
 

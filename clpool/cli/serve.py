@@ -33,6 +33,8 @@ def serve(
     watch: Annotated[bool | None, typer.Option(help="Swap in a network when its file is replaced.")] = None,
     log_format: Annotated[LogFormat | None, typer.Option(help="Of the log, on standard error.")] = None,
     board: options.Board = None,
+    outputs: options.Outputs = None,
+    shapes: options.Shapes = None,
     devices: options.Devices = None,
     precision: options.Precision = None,
     kernels: options.Kernels = None,
@@ -40,8 +42,12 @@ def serve(
     config: options.Config = None,
 ) -> None:
     """Own the devices, and share their batches with any number of clients."""
-    if board is not None and not networks:
-        raise typer.BadParameter("it is for networks named here; in --config, give `board`", param_hint="--board")
+    loading = options.load_arguments(board, outputs, shapes)
+    for name, value in loading.items():
+        if value is not None and not networks:
+            raise typer.BadParameter(
+                f"it is for networks named here; in --config, give `{name}`", param_hint=f"--{name}"
+            )
     server = {
         "listen": listen or None,
         "http": http,
@@ -53,4 +59,4 @@ def serve(
         "log_format": log_format and log_format.value,
     }
     pool = options.pool_options(devices, precision, kernels, max_batch)
-    process.run(*read_configuration(config, name_networks(networks or [], board), server, pool))
+    process.run(*read_configuration(config, name_networks(networks or [], **loading), server, pool))

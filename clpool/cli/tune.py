@@ -25,6 +25,8 @@ def tune(
     seconds: Annotated[float, typer.Option(callback=options.positive, help="The time budget for each device.")] = 60,
     fresh: Annotated[bool, typer.Option("--fresh", help="Forget this network's earlier tuning first.")] = False,
     board: options.Board = None,
+    outputs: options.Outputs = None,
+    shapes: options.Shapes = None,
     devices: options.Devices = None,
     precision: options.Precision = None,
     kernels: options.Kernels = None,
@@ -33,7 +35,7 @@ def tune(
     as_json: options.Json = False,
 ) -> None:
     """Search for faster kernel variants, tiles and work-group sizes. Pools opened later use what is found."""
-    network, reports = load(net, board=board), []
+    network, reports = load(net, **options.load_arguments(board, outputs, shapes)), []
     with progress("Looking for devices") as step:
         for job in jobs(options.pool_options(devices, precision, kernels, max_batch, config)):
             step(f"Opening device {job.device}")

@@ -154,7 +154,7 @@ def encoding_of(network: NetworkInfo) -> Encoding:
         raise wrong_network(network, "a chess network with Lc0's inputs and outputs")
     # An older server sends no metadata, but the description has the format too.
     described = re.search(r"\(Lc0, input format (\d+)", network.description)
-    input_format = int(getattr(network, "metadata", {}).get("input_format") or (described[1] if described else 1))
+    input_format = int(network.metadata.get("input_format") or (described[1] if described else 1))
     if input_format not in INPUT_FORMATS:
         raise NetworkError(f"{network.description} has input format {input_format}; expected one of {INPUT_FORMATS}")
     outputs = find_outputs(network)

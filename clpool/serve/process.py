@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 import structlog
 import trio
 
-from clpool.formats import load
 from clpool.network.builtin import PREFIX
 from clpool.pool.opening import open_core
 from clpool.pool.settings import Settings
@@ -79,7 +78,7 @@ async def _serve(
         await nursery.start(stop_on_signals, lambda: server, nursery.cancel_scope)
         signatures = {name: signature(source.file) for name, source in files.items()}
         networks = await trio.to_thread.run_sync(
-            lambda: {name: load(source.file, board=source.board) for name, source in files.items()},
+            lambda: {name: source.load() for name, source in files.items()},
             abandon_on_cancel=True,
         )
         async with open_core(networks, pool_settings) as core, trio.open_nursery() as watchers:

@@ -8,7 +8,9 @@ from typing import Annotated, Any, Literal, cast
 import msgspec
 
 from clpool.errors import RequestError
+from clpool.formats import load
 from clpool.network.builtin import PREFIX
+from clpool.network.network import Network
 from clpool.pool.opening import DEFAULT_NAME
 from clpool.pool.settings import Options, Settings, checked, read_file, read_settings, shipped
 
@@ -45,8 +47,15 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class NetworkFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The arguments of `clpool.load`."""
+
     file: str
-    board: int | None = None
+    board: int | tuple[int, int] | None = None
+    outputs: list[str] | None = None
+    shapes: dict[str, list[int]] | None = None
+
+    def load(self) -> Network:
+        return load(self.file, board=self.board, outputs=self.outputs, shapes=self.shapes)
 
 
 def check_name(name: str | None) -> str:
@@ -90,10 +99,17 @@ def _network_file(config: Path, name: str, entry: object) -> NetworkFile:
         found = msgspec.convert({"file": entry} if isinstance(entry, str) else entry, NetworkFile)
     except (RequestError, msgspec.ValidationError) as error:
         raise RequestError(f"{config}: in [networks], {name!r}: {error}") from None
-    return found if found.file.startswith(PREFIX) else NetworkFile(str(config.parent / found.file), found.board)
+    if found.file.startswith(PREFIX):
+        return found
+    return msgspec.structs.replace(found, file=str(config.parent / found.file))
 
 
-def name_networks(arguments: Sequence[str], board: int | None) -> dict[str, NetworkFile]:
+def name_networks(
+    arguments: Sequence[str],
+    board: int | None,
+    outputs: list[str] | None = None,
+    shapes: dict[str, list[int]] | None = None,
+) -> dict[str, NetworkFile]:
     """From `[NAME=]NET` arguments. Unnamed, a lone network is "default", and one of several has its file's name."""
     networks: dict[str, NetworkFile] = {}
     for argument in arguments:
@@ -105,5 +121,5 @@ def name_networks(arguments: Sequence[str], board: int | None) -> dict[str, Netw
             raise RequestError(f"{name!r} will not do as a network's name; give it another, as in NAME={file}")
         if name in networks:
             raise RequestError(f"two networks are called {name!r}; name them apart, as in NAME={file}")
-        networks[name] = NetworkFile(file, board)
+        networks[name] = NetworkFile(file, board, outputs, shapes)
     return networks

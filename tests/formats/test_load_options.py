@@ -9,13 +9,16 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
+from typer.main import get_command
 from typer.testing import CliRunner
 
+from clpool import BlockingClient
 from clpool.cli.app import app
 from clpool.errors import NetworkError
 from clpool.formats import load, load_successor
 from tests.formats.katago_file import KataGoFile
 from tests.onnx_reader.models import Model, assert_close, onnx_runtime, random_inputs
+from tests.serve.servers import ServerProcess
 
 
 def dense():
@@ -173,3 +176,21 @@ def test_commands_take_the_options(tmp_path):
     assert (facts["outputs"], facts["metadata"]["opset"]) == ({"y": {"shape": [2, 5, 7], "dtype": "float32"}}, 17)
     result = CliRunner().invoke(app, ["inspect", str(tmp_path / "net.onnx"), "--shapes", "3,5,7"])
     assert (result.exit_code, "x=3,9,9" in result.stderr) == (2, True)
+
+
+def test_every_command_with_a_board_also_takes_outputs_and_shapes():
+    commands = {name: {p.name for p in command.params} for name, command in get_command(app).commands.items()}
+    loading = {name for name, options in commands.items() if {"board", "outputs", "shapes"} <= options}
+    assert loading == {"analyse", "bench", "check", "inspect", "load", "run", "serve", "tune"}
+
+
+def test_server_takes_the_options_from_its_settings_and_its_command_line(tmp_path):
+    onnx.save(free_board(), file := tmp_path / "net.onnx")
+    (config := tmp_path / "server.toml").write_text(
+        '[networks]\nby_shape = { file = "net.onnx", outputs = ["y"], shapes = { input0 = [3, 5, 7] } }\n'
+        'by_board = { file = "net.onnx", outputs = ["y"], board = [5, 7] }\n'
+    )
+    arguments = f"named={file}", "--outputs=y", "--shapes=input0=3,5,7", "-d", "numpy", "--listen=tcp://127.0.0.1:0"
+    with ServerProcess("--config", config, *arguments) as server, BlockingClient(server.address) as client:
+        served = [{name: y.shape for name, y in net.outputs.items()} for net in client.networks.values()]
+    assert served == [{"y": (2, 5, 7)}] * 3

@@ -53,7 +53,6 @@ class KataGo:
     def encode(self, positions: Sequence[Position]) -> dict[str, Array]:
         spatial = np.zeros((len(positions), _PLANES, *self._size), np.uint8)
         features = np.zeros((len(positions), _FEATURES), np.float32)
-        metadata = getattr(self._network, "metadata", {})
         for row, position in enumerate(positions):
             height, width = self._checked_size(position)
             state = position._state
@@ -62,7 +61,7 @@ class KataGo:
             hidden = state.rules.friendly_pass and state.rules.scoring == "area"
             hidden = hidden and state.passes == 1 and not state.pass_repeats
             moves = () if hidden else state.moves
-            spatial[row, :, :height, :width] = state.board.grid.planes(_planes(state, moves, metadata))
+            spatial[row, :, :height, :width] = state.board.grid.planes(_planes(state, moves, self._network.metadata))
             features[row] = _features(state, moves, state.pass_ends_phase and not hidden)
         return {"spatial": spatial, "global": features}
 
@@ -70,7 +69,7 @@ class KataGo:
         rows = partial(output_rows, self._network, result, count=len(positions))
         policies, values = rows("policy"), rows("value")
         scores, owners = (rows(name) if name in result else None for name in ("score", "ownership"))
-        lead_scale = float(getattr(self._network, "metadata", {}).get("lead_multiplier", 20))
+        lead_scale = float(self._network.metadata.get("lead_multiplier", 20))
         evaluations = []
         for row, position in enumerate(positions):
             (height, width), rules = self._checked_size(position), position.rules
