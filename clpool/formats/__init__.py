@@ -125,7 +125,7 @@ def _read(
         case "lc0":
             from clpool.formats.lc0 import read_lc0
 
-            return read_lc0(read_message(stream), name)
+            return read_lc0(read_message(stream), name, options.outputs)
         case "onnx":
             from clpool.formats.onnx import read_onnx
 

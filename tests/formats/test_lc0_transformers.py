@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from clpool.errors import NetworkError
-from clpool.formats import load_bytes
-from clpool.formats.lc0 import read_lc0
+from clpool.formats import load, load_bytes
 from tests.formats.lc0_transformer_file import TransformerFile
 from tests.formats.plain import assert_close
 
@@ -24,7 +23,7 @@ VARIANTS = [
 
 def check(file):
     expected = file.expected(PLANES)
-    assert_close(read_lc0(file.data, "", list(expected)).reference(PLANES), expected)
+    assert_close(load(file.data, outputs=list(expected)).reference(PLANES), expected)
 
 
 @pytest.mark.parametrize("options", VARIANTS, ids=str)
