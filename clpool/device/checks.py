@@ -3,17 +3,18 @@
 import queue
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 
-from clpool.device.messages import Mismatch
+from clpool.device.messages import Mismatch, Notice
 from clpool.device.samples import LONE_MARGIN, Arrays, ReferenceSamples, complaint, lone_error
 from clpool.errors import NetworkError
 from clpool.network.accuracy import TOLERANCE, Precision, error
 from clpool.network.arrays import has_nan
 from clpool.network.graph import FLOAT, Array
+from clpool.network.indices import IndexCheck
 from clpool.network.network import Network
 
 _AUDIT_WINDOW = 64
@@ -83,13 +84,17 @@ class AuditWindow:
 class Audited(Protocol):
     @property
     def audits(self) -> AuditWindow: ...
+    @property
+    def indices(self) -> IndexCheck: ...
     def self_test(self) -> str | None: ...
 
 
 class Auditor:
     """Takes a served position now and then, and checks it on a thread of its own."""
 
-    def __init__(self, interval: float, instances: Mapping[int, Audited], report: Callable[[Mismatch], None]) -> None:
+    def __init__(
+        self, interval: float, instances: Mapping[int, Audited], report: Callable[[Mismatch | Notice], None]
+    ) -> None:
         self.due = time.perf_counter() + interval
         """Queue threads offer a position once this time has passed."""
         self._interval = interval
@@ -101,12 +106,18 @@ class Auditor:
         self.due = float("inf")
         self._offers.put((key, inputs, outputs))
 
+    def check_indices(self, key: int, inputs: Sequence[Array], *, thorough: bool = False) -> None:
+        """Warn of an index that is out of range. A queue thread calls this while the device runs its batch."""
+        if (instance := self._instances.get(key)) and (warning := instance.indices.check(inputs, thorough=thorough)):
+            self._report(Notice(key, warning))
+
     def run(self) -> None:
         while True:
             self._check(*self._offers.get())
 
     def _check(self, key: int, inputs: Arrays, outputs: Arrays) -> None:
         started = time.perf_counter()
+        self.check_indices(key, list(inputs.values()), thorough=True)
         if (instance := self._instances.get(key)) and (problem := instance.audits.audit(inputs, outputs)):
             self._report(Mismatch(key, problem, device_fault=instance.self_test() is not None))
         now = time.perf_counter()

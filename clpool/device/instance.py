@@ -17,6 +17,7 @@ from clpool.errors import DeviceError
 from clpool.network.accuracy import Precision
 from clpool.network.arrays import all_finite, has_nan
 from clpool.network.graph import Array
+from clpool.network.indices import IndexCheck
 from clpool.network.network import Network
 
 
@@ -74,6 +75,7 @@ class ModelInstance:
         self.usual_seconds: dict[int, float] = {}
         """By rows, about the shortest time that such a batch takes."""
         self.audits = AuditWindow(deployment.samples, self.precision)
+        self.indices = IndexCheck(network._graph)
         self._maskable = [name in deployment.samples.maskable for name in network.outputs]
         self.slots = Slots(file, network, deployment.max_batch, len(self.executors) * BATCHES_PER_QUEUE)
         self._pin = backend.pin(np.frombuffer(self.slots.memory, np.uint8))

@@ -84,6 +84,7 @@ class Queue:
         started = time.perf_counter()
         reading = self._meter.read(started, 1)
         executor.start(inputs, outputs)
+        self._auditor.check_indices(resident.key, inputs)
         if self._sleeps:
             doze(executor, resident.usual_seconds.get(rows), started, self._meter.running == 1)
         executor.wait()

@@ -13,7 +13,7 @@ from clpool.network.selection import Scatter, TopIndices
 
 Bounds = tuple[float, float]
 
-_CHEAP_WORK = 1 << 13  # elements and flops for one position
+_CHEAP_WORK = 1 << 10  # elements and flops for one position
 
 
 class IndexCheck:
@@ -43,13 +43,12 @@ class IndexCheck:
         sources = {x: array for x, array in zip(self._inputs, inputs, strict=True) if x in self._sources[thorough]}
         given = {x: array.astype(x.dtype, copy=False) for x, array in sources.items()}
         for (tensor, extent), indices in zip(watched.items(), evaluate(watched, given), strict=True):
-            low, high = int(indices.min()), int(indices.max())
-            if low < -extent or high >= extent:
+            if int(indices.min()) < -extent or int(indices.max()) >= extent:
                 self._all, self._cheap = {}, {}
                 names = ", ".join(repr(self._names[x]) for x in in_order([tensor]) if x in self._names)
-                return (
-                    f"the gather or scatter index {high if high >= extent else low}, which comes from input {names},"
-                    f" is out of range for an axis of {extent}. Such indices are clamped, and this is said only once"
+                return (  # without the index, so that the pool can tell that another device says the same
+                    f"a gather or scatter index that comes from input {names} is out of range for an axis of {extent}."
+                    " Such indices are clamped to the axis. This warning is given only once"
                 )
         return None
 
