@@ -18,6 +18,8 @@ class DeviceCaps:
     max_threads: int
     vector_width: int
     """Floats in one of a CPU's vector registers."""
+    max_accumulators: int = 64
+    """The most sums that one work-item of a portable tile can keep without spilling registers."""
     mma: bool = False
     """Inline PTX for mma.sync, ldmatrix and cp.async works."""
     wgmma: bool = False

@@ -17,6 +17,10 @@ from clpool.network.graph import Graph, evaluate, placeholder
 _LARGE_LOCAL_KB = {(8, 0): 162, (8, 7): 162, (9, 0): 226, (10, 0): 226}
 _USUAL_LARGE_LOCAL_KB = 98
 
+_INTEL = 0x8086
+INTEL_GPU_ACCUMULATORS = 32
+"""A work-item has 128 registers at most, and larger tiles spill; scripts/platforms/compile.py shows it."""
+
 _LOCAL_PROBE = """
 kernel void run(global uint *sums) {
     local uint words[WORDS];
@@ -38,6 +42,8 @@ def probe(context: cl.Context, programs: Programs) -> DeviceCaps:
         max_threads=device.max_work_group_size,
         vector_width=device.native_vector_width_float,
     )
+    if device.vendor_id == _INTEL and not caps.is_cpu:
+        return replace(caps, max_accumulators=INTEL_GPU_ACCUMULATORS)
     if "cl_nv_device_attribute_query" not in device.extensions.split():
         return caps
     capability = device.compute_capability_major_nv, device.compute_capability_minor_nv

@@ -11,6 +11,12 @@
 #define RIGHT_VECTORS (TILE_COLUMNS * TILE_DEPTH / 4)
 #define SLABS CEIL(DEPTH, TILE_DEPTH)
 #define COLUMN_TILES CEIL(CHUNKS * 4, TILE_COLUMNS)
+// With no loop left, LLVM moves the arithmetic into the epilogue's branches, and spills the operands that wait for it.
+#if TAPS * SLABS == 1
+#define DEPTH_LOOP OVERLAPPED
+#else
+#define DEPTH_LOOP UNROLL
+#endif
 #define FETCH(step) {                                                                                    \
     const uint t = (uint)(step) % TAPS, k = (uint)(step) / TAPS * TILE_DEPTH;                            \
     UNROLL for (int u = 0; u < CEIL(LEFT_VECTORS, THREADS); u++) {                                       \
@@ -53,7 +59,7 @@ ROLLED for (int step = 0; step < TAPS * SLABS; step++) {
             right[u * THREADS + THREAD] = next_right[u];
     barrier(CLK_LOCAL_MEM_FENCE);
     if (step + 1 < TAPS * SLABS) FETCH(step + 1)
-    UNROLL for (int k = 0; k < TILE_DEPTH; k++) {
+    DEPTH_LOOP for (int k = 0; k < TILE_DEPTH; k++) {
         float4 b[OWN_COLUMNS / 4];
         UNROLL for (int c = 0; c < OWN_COLUMNS / 4; c++) b[c] = right[k * (TILE_COLUMNS / 4) + c * ACROSS + across];
         UNROLL for (int r = 0; r < OWN_ROWS; r += 4) {

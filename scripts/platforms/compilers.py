@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 CLANG = ["clang-19", "-x", "cl", "-cl-std=CL1.2", "-pedantic-errors", "-O3", "-S"]
 ROCM_LIBRARIES = Path("/usr/lib/x86_64-linux-gnu/amdgcn/bitcode")
+LIBCLC = "/usr/lib/clc/nvptx64--nvidiacl.bc"
 
 
 class CompileError(Exception):
@@ -57,3 +58,12 @@ def intel(folder: Path, gpu: str) -> Usage:
     width = number(r"simd_size: *(\d+)", notes)
     scratch = re.findall(r"type: *scratch\s+usage: *\w+\s+size: *(\d+)", notes)
     return Usage(number(r"grf_count: *(\d+)", notes) * 8 // width, sum(map(int, scratch)) // width)
+
+
+def nvidia(folder: Path, gpu: str) -> Usage:
+    """LLVM stands in for the driver's front end, and NVIDIA's assembler checks each instruction against the GPU."""
+    front_end = "sm_90" if int(gpu.removeprefix("sm_")) > 90 else gpu  # PTX runs on later GPUs
+    target = ["-target", "nvptx64-nvidia-nvcl", f"-march={front_end}", "-Xclang", "-target-feature", "-Xclang", "+ptx78"]
+    run(*CLANG, *target, "-Xclang", "-mlink-builtin-bitcode", "-Xclang", LIBCLC, "kernel.cl", folder=folder)
+    report = run("ptxas", "--verbose", f"--gpu-name={gpu}", "kernel.s", folder=folder)
+    return Usage(number(r"Used (\d+) registers", report), number(r"(\d+) bytes stack frame", report))

@@ -96,7 +96,8 @@ class Portable(Target):
 
         def fits(tile: Tile) -> bool:
             allowed = tile.threads <= self.caps.max_threads and context.threads in (None, tile.threads)
-            return allowed and tile.scratch <= context.scratch
+            spills = tile.own_rows * tile.own_columns > self.caps.max_accumulators
+            return allowed and not spills and tile.scratch <= context.scratch
 
         fitting = list(filter(fits, _TILES)) or list(filter(fits, _SMALL_TILES))
         if not fitting:

@@ -1,0 +1,105 @@
+"""Compiles clpool's kernels for AMD, Intel and NVIDIA GPUs without the hardware, and reports registers and spills.
+
+    python scripts/platforms/compile.py [--short] [--verbose] [GPU ...]
+
+The kernels are those that clpool would choose on each GPU, for a graph of every operator and for built-in networks.
+It fails if one does not compile as OpenCL C 1.2, or if a portable one spills. Run it through `with-compilers`.
+"""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import compilers
+from compilers import CompileError, Usage
+
+import clpool
+from clpool.compiler.compile import Compiler
+from clpool.compiler.plan import DeviceCaps, Launch
+from clpool.device.probe import INTEL_GPU_ACCUMULATORS
+from clpool.ipc.system import usable_cores
+from clpool.network.graph import Graph
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+from tests.kernels.cases import SHEETS, sheet
+
+
+class Gpu(NamedTuple):
+    example: str
+    compile: Callable[[Path, str], Usage]
+    caps: DeviceCaps
+
+
+RADEON = DeviceCaps(is_cpu=False, compute_units=40, local_bytes=64 << 10, max_threads=256, vector_width=1)
+INTEL = replace(RADEON, compute_units=96, max_accumulators=INTEL_GPU_ACCUMULATORS)
+GEFORCE = replace(RADEON, local_bytes=98 << 10, max_threads=1024, mma=True)
+GPUS = {
+    "gfx803": Gpu("Radeon RX 580", compilers.amd, replace(RADEON, local_bytes=32 << 10)),
+    "gfx906": Gpu("Radeon VII", compilers.amd, RADEON),
+    "gfx1030": Gpu("Radeon RX 6800", compilers.amd, RADEON),
+    "gfx1100": Gpu("Radeon RX 7900", compilers.amd, RADEON),
+    "skl": Gpu("Intel HD 530", compilers.intel, replace(INTEL, compute_units=24)),
+    "tgllp": Gpu("Intel Iris Xe", compilers.intel, INTEL),
+    "dg2": Gpu("Intel Arc A770", compilers.intel, replace(INTEL, compute_units=512)),
+    "sm_86": Gpu("GeForce RTX 30", compilers.nvidia, GEFORCE),
+    "sm_89": Gpu("GeForce RTX 40", compilers.nvidia, GEFORCE),
+    "sm_120": Gpu("GeForce RTX 50", compilers.nvidia, GEFORCE),
+}
+
+
+def launches(graphs: list[Graph], caps: DeviceCaps, short: bool) -> Iterator[Launch]:
+    ways = [("fp16", False)] if short else [("fp16", False), ("fp32", False), ("fp16", True)]
+    for graph in graphs:
+        for precision, quick in ways:
+            if caps.mma and precision == "fp32":  # those are the portable kernels again
+                continue
+            compiler = Compiler(graph, caps, precision, quick=quick)
+            for schedule in compiler.plan([256] if short else compiler.batch_limits(256), {}).schedules:
+                yield from schedule.launches
+
+
+def compile_one(name: str, launch: Launch) -> Usage | CompileError:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.cl").write_text(launch.source)
+        try:
+            return GPUS[name].compile(Path(folder), name)
+        except CompileError as error:
+            return error
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("gpus", nargs="*", default=list(GPUS), metavar="GPU", help=", ".join(GPUS))
+    parser.add_argument("--short", action="store_true", help="only fp16 at batches of 256")
+    parser.add_argument("--verbose", action="store_true", help="a line for every kernel")
+    options = parser.parse_args()
+    if unknown := set(options.gpus) - set(GPUS):
+        parser.error(f"no such GPU: {', '.join(unknown)}")
+
+    graphs = [sheet(fill).network()._graph for fill in SHEETS]
+    graphs += [clpool.load(f"builtin:{name}")._graph for name in ("chess-2x64", "go-1x256")]
+    failures = 0
+    print(f"{'GPU':8} {'such as':15} {'kernels':>7} {'most registers':>14} {'that spill':>10}")
+    for name in options.gpus:
+        gpu = GPUS[name]
+        kernels = list({launch.source: launch for launch in launches(graphs, gpu.caps, options.short)}.values())
+        with ThreadPoolExecutor(usable_cores()) as threads:
+            results = list(threads.map(compile_one, [name] * len(kernels), kernels))
+        usages = [usage for usage in results if isinstance(usage, Usage)]
+        most, spilling = max((u.registers for u in usages), default=0), sum(u.spilled > 0 for u in usages)
+        print(f"{name:8} {gpu.example:15} {len(kernels):7} {most:14} {spilling:10}", flush=True)
+        for launch, result in zip(kernels, results, strict=True):
+            failed = isinstance(result, CompileError) or (result.spilled > 0 and not gpu.caps.mma)
+            failures += failed
+            if failed or options.verbose:
+                print(f"    {launch.label}, {launch.threads} work-items: {result}")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
