@@ -23,9 +23,10 @@ assert sys.platform != "win32" or not TYPE_CHECKING
 LINUX = sys.platform == "linux" and os.environ.get("CLPOOL_PORTABLE_IPC") != "1"
 """Whether to use what only Linux has. The variable lets Linux test the paths that macOS takes."""
 
+SO_NOSIGPIPE = 0x1022  # macOS has it, and Python's socket module does not
+
 _PR_SET_PDEATHSIG = 1
 _MAP_FIXED = 0x10  # on both systems
-_SO_NOSIGPIPE = 0x1022  # macOS
 _OPEN_MAX = 10240  # macOS may refuse a soft limit above this, even with no hard one
 _STANDARD_STREAMS = 3
 _TERMINATE_SECONDS = 5
@@ -76,6 +77,18 @@ def private_folder(purpose: str) -> Path:
     return folder
 
 
+def has_writer(path: str) -> bool:
+    """Linux refuses a read lease on a file that is open for writing. It tells only the file's owner, or root."""
+    if sys.platform == "linux" and LINUX:
+        try:
+            with open(path, "rb") as file:
+                fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # a writer that comes just now signals us: harmlessly
+                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+    return False
+
+
 def make_private(address: int, contents: bytes) -> None:
     """Put memory of this process's own, holding `contents`, in place of the shared pages at `address`."""
     remap = ctypes.CDLL(None).mmap
@@ -93,15 +106,19 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
         ends = [undo.enter_context(socket.socket(fileno=_renumber(end.fileno()))) for end in (first, second)]
         for end in ends:
             end.setblocking(True)
-            suppress_sigpipe(end)
+            if sys.platform == "darwin":
+                end.setsockopt(socket.SOL_SOCKET, SO_NOSIGPIPE, 1)
         undo.pop_all()
     return ends[0], ends[1]
 
 
-def suppress_sigpipe(connection: socket.socket) -> None:
-    """On macOS, what `system.SEND_FLAGS` does on Linux."""
-    if sys.platform == "darwin":
-        connection.setsockopt(socket.SOL_SOCKET, _SO_NOSIGPIPE, 1)
+# These three take the number of a non-blocking socket, and raise BlockingIOError where they would have to wait.
+read_socket = os.read
+write_socket = os.write
+
+
+def read_socket_into(number: int, space: memoryview) -> int:
+    return os.readv(number, [space])
 
 
 def receive_nowait(connection: socket.socket, size: int) -> bytes:

@@ -9,15 +9,15 @@ from collections.abc import Sequence
 
 from clpool.ipc import system
 
-if sys.platform == "linux":
-    import fcntl
-
 AVAILABLE = system.LINUX
 
 
 def create(size: int) -> tuple[int, mmap.mmap]:
     """A descriptor to pass on, and its mapping. Nobody can shrink it, which would kill a reader with SIGBUS."""
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        raise NotImplementedError
+    import fcntl
+
     descriptor = os.memfd_create("clpool-client", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     try:
         os.ftruncate(descriptor, size)
@@ -30,7 +30,8 @@ def create(size: int) -> tuple[int, mmap.mmap]:
 
 def send_files(connection: int, data: bytes, files: Sequence[int]) -> int:
     """On the descriptor of a Unix socket, without waiting. Returns the bytes sent."""
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        raise NotImplementedError
     borrowed = socket.socket(fileno=connection)
     try:
         borrowed.setblocking(False)
@@ -42,7 +43,8 @@ def send_files(connection: int, data: bytes, files: Sequence[int]) -> int:
 
 def receive_files(connection: int, size: int, most: int) -> tuple[bytes, list[int]]:
     """The same for receiving. There are fewer files than were sent if this process has too many open."""
-    assert sys.platform == "linux"
+    if sys.platform != "linux":
+        raise NotImplementedError
     borrowed, files = socket.socket(fileno=connection), array.array("i")
     try:
         borrowed.setblocking(False)

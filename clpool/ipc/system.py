@@ -4,9 +4,11 @@ import contextlib
 import mmap
 import os
 import select
+import signal
 import socket
 import sys
 from collections.abc import Callable
+from typing import Protocol
 
 if sys.platform == "win32":
     from clpool.ipc import windows as native
@@ -19,18 +21,26 @@ allow_files = native.allow_files
 anonymous_file = native.anonymous_file
 describe_exit = native.describe_exit
 enter_child = native.enter_child
+has_writer = native.has_writer
 make_private = native.make_private
 map_file = native.map_file
 private_folder = native.private_folder
+read_socket = native.read_socket
+read_socket_into = native.read_socket_into
 receive_nowait = native.receive_nowait
 socket_pair = native.socket_pair
-suppress_sigpipe = native.suppress_sigpipe
+write_socket = native.write_socket
 yield_core = native.yield_core
 
 SEND_FLAGS = 0
 """For every send in the host's process. Without it, a dead peer kills a host that has restored SIGPIPE's default."""
 if sys.platform == "linux":
     SEND_FLAGS = int(socket.MSG_NOSIGNAL)
+
+STOP_SIGNALS = [signal.SIGTERM, signal.SIGINT]
+"""Those that ask a server to drain. On Windows, Ctrl-Break is the only one that a program can send to one other."""
+if sys.platform == "win32":
+    STOP_SIGNALS.append(signal.SIGBREAK)
 
 pid = os.getpid()
 """This process's id, for code too hot for a system call. Read it as `system.pid`: a fork changes it."""
@@ -59,6 +69,27 @@ def wait_readable(connection: socket.socket, seconds: float) -> bool:
     waiter = select.poll()  # `select` fails on descriptors past 1,023
     waiter.register(connection, select.POLLIN)
     return bool(waiter.poll(1000 * seconds))
+
+
+class _HasOptions(Protocol):
+    def setsockopt(self, level: int, option: int, value: int, /) -> None: ...
+
+
+def suppress_sigpipe(connection: _HasOptions) -> None:
+    """On macOS, what SEND_FLAGS does on Linux."""
+    if sys.platform == "darwin":
+        connection.setsockopt(socket.SOL_SOCKET, native.SO_NOSIGPIPE, 1)
+
+
+def keep_alive(connection: _HasOptions, seconds: int) -> None:
+    """Probe the peer of a TCP connection that has been silent for so long."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if sys.platform == "darwin":
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPALIVE, seconds)
+    elif hasattr(socket, "TCP_KEEPIDLE"):  # Windows has it since version 1709 of Windows 10
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds)
+    if hasattr(socket, "TCP_KEEPINTVL"):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, seconds // 3)
 
 
 def usable_cores() -> int:

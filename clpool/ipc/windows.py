@@ -10,13 +10,16 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 if sys.platform == "win32":
     import _winapi
     import msvcrt
+
+    from clpool.ipc import windows_files
+    from clpool.ipc.windows_files import checked
 
 assert sys.platform == "win32" or not TYPE_CHECKING
 
@@ -43,13 +46,6 @@ def _kernel32() -> "ctypes.WinDLL":
     return library
 
 
-def checked(result: int | None) -> int:
-    """The result of a ctypes call that gives zero when it fails."""
-    if not result:
-        raise ctypes.WinError(ctypes.get_last_error())
-    return result
-
-
 def anonymous_file(purpose: str) -> BinaryIO:
     """A temporary file, for sharing memory. Windows keeps it in its cache, and deletes it with its last handle."""
     with tempfile.TemporaryFile(prefix=f"clpool-{purpose}-") as file:
@@ -66,6 +62,13 @@ def private_folder(purpose: str) -> Path:
     return folder
 
 
+def has_writer(path: str) -> bool:
+    try:
+        return windows_files.has_writer(path)
+    except OSError:
+        return False
+
+
 def make_private(address: int, contents: bytes) -> None:
     """Only a fork needs this."""
 
@@ -78,8 +81,30 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
     return pair
 
 
-def suppress_sigpipe(connection: socket.socket) -> None:
-    """Windows has no such signal."""
+@contextlib.contextmanager
+def _borrowed(number: int) -> Iterator[socket.socket]:
+    """A socket's number is not a descriptor here, so `os.read` cannot take it."""
+    connection = socket.socket(type=socket.SOCK_STREAM, fileno=number)
+    try:
+        connection.setblocking(False)
+        yield connection
+    finally:
+        connection.detach()
+
+
+def read_socket(number: int, size: int) -> bytes:
+    with _borrowed(number) as connection:
+        return connection.recv(size)
+
+
+def read_socket_into(number: int, space: memoryview) -> int:
+    with _borrowed(number) as connection:
+        return connection.recv_into(space)
+
+
+def write_socket(number: int, data: bytes | memoryview) -> int:
+    with _borrowed(number) as connection:
+        return connection.send(data)
 
 
 def receive_nowait(connection: socket.socket, size: int) -> bytes:

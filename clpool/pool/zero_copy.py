@@ -4,7 +4,6 @@ The slot is out of use until the last array that looks into it is gone. Few slot
 results are copied, so a caller may keep any number for any time.
 """
 
-import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -52,4 +51,4 @@ def _in_child() -> None:
     _loans.clear()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+system.on_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

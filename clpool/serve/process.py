@@ -2,13 +2,13 @@
 
 import gc
 import logging
-import signal
 import sys
 from collections.abc import Callable, Mapping
 
 import structlog
 import trio
 
+from clpool.ipc import system
 from clpool.network.builtin import PREFIX
 from clpool.pool.opening import open_core
 from clpool.pool.settings import Settings
@@ -41,7 +41,7 @@ async def stop_on_signals(
     running: Callable[[], Server | None], scope: trio.CancelScope, task_status: trio.TaskStatus[None]
 ) -> None:
     """The first signal drains the server that is running. Without one, or a second time, it cancels `scope`."""
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+    with trio.open_signal_receiver(*system.STOP_SIGNALS) as signals:
         task_status.started()
         async for _ in signals:
             if (server := running()) is None or server.stopping.is_set():

@@ -75,6 +75,7 @@ class Server:
     async def _accept(self, address: Address, handler: Handler, raw: trio.SocketStream) -> None:
         """Whatever goes wrong here, it costs only this connection."""
         try:
+            await addresses.check_secret(address, raw)
             stream: trio.abc.Stream = raw
             if address.secure:
                 stream = trio.SSLStream(

@@ -1,14 +1,12 @@
 """Swaps in a network when a trainer replaces its file, and never one that is half written."""
 
-import fcntl
 import os
-import signal
-import sys
 
 import trio
 
 from clpool.errors import Error, NetworkError
 from clpool.formats import load_successor
+from clpool.ipc import system
 from clpool.serve.service import Service
 from clpool.serve.settings import NetworkFile
 
@@ -27,19 +25,6 @@ def signature(file: str) -> Signature:
     return found
 
 
-def is_being_written(path: str) -> bool:
-    """Linux refuses a read lease on a file that is open for writing. It tells only the file's owner, or root."""
-    if sys.platform != "linux":
-        return False
-    try:
-        with open(path, "rb") as file:
-            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # a writer that comes just now signals us: harmlessly
-            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
-
-
 async def watch(service: Service, name: str, source: NetworkFile, served: Signature) -> None:
     """`served` is the file's signature from before it was first read."""
     previous = served
@@ -48,7 +33,7 @@ async def watch(service: Service, name: str, source: NetworkFile, served: Signat
         settled, previous = previous, signature(source.file)
         if settled != previous or settled == served or source.file not in settled:
             continue
-        if any(map(is_being_written, settled)):
+        if any(map(system.has_writer, settled)):
             continue
         try:
             old = service.find(name).network

@@ -1,14 +1,11 @@
 """Addresses and tokens, and the sockets that listen and connect."""
 
 import contextlib
-import errno
+import hmac
 import ipaddress
 import os
-import resource
 import socket
 import ssl
-import stat
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +14,7 @@ from urllib.parse import urlsplit
 import trio
 
 from clpool.errors import RequestError
+from clpool.ipc import local, system
 from clpool.protocol.frames import MAX_TOKEN_BYTES
 
 TOKEN_VARIABLE = "CLPOOL_TOKEN"
@@ -26,6 +24,7 @@ _BACKLOG = 4096
 _OTHER_FILES = 1024
 _SEND_BUFFER_BYTES = 1 << 20
 _KEEPALIVE_SECONDS = 30
+_SECRET_SECONDS = 30
 
 
 class Address(NamedTuple):
@@ -33,6 +32,8 @@ class Address(NamedTuple):
     host: str
     """Or a Unix socket's path."""
     port: int = 0
+    secret: bytes = b""
+    """What clients send first, once a unix: address is listening on Windows."""
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
@@ -92,7 +93,8 @@ def listening(address: Address, has_token: bool) -> Iterator[tuple[Address, sock
     with contextlib.ExitStack() as cleanup:
         try:
             if address.scheme == "unix":
-                listener = _listen_on_path(address.host, cleanup)
+                listener, secret = local.listen(address.host, _BACKLOG, cleanup)
+                address = address._replace(secret=secret)
             else:
                 found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
                 family, _, _, _, place = min(found)  # IPv4, where a name has both kinds
@@ -108,57 +110,49 @@ def listening(address: Address, has_token: bool) -> Iterator[tuple[Address, sock
         yield address, listener
 
 
-def _listen_on_path(path: str, cleanup: contextlib.ExitStack) -> socket.socket:
-    with contextlib.suppress(FileNotFoundError):
-        if not stat.S_ISSOCK(os.lstat(path).st_mode):
-            raise OSError("the path exists, and is not a socket")
-        with socket.socket(socket.AF_UNIX) as probe:
-            probe.setblocking(False)
-            if (answer := probe.connect_ex(path)) != errno.ECONNREFUSED:
-                raise OSError(
-                    "another server is listening there" if answer in (0, errno.EAGAIN) else os.strerror(answer)
-                )
-        os.unlink(path)
-    listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
-    listener.bind(path)
-    cleanup.callback(_unlink_if_ours, os.path.abspath(path), os.lstat(path))
-    os.chmod(path, 0o600)  # nobody can connect before `listen`
-    listener.listen(_BACKLOG)
-    return listener
-
-
-def _unlink_if_ours(path: str, ours: os.stat_result) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        if os.path.samestat(os.lstat(path), ours):
-            os.unlink(path)
-
-
 def allow_files(connections: int) -> None:
     """The usual limit of 1,024 open files is a soft one."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = max(soft, connections + _OTHER_FILES)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard))
+    system.allow_files(connections + _OTHER_FILES)
 
 
 def prepare(stream: trio.SocketStream) -> None:
-    if stream.socket.family == socket.AF_UNIX:
+    system.suppress_sigpipe(stream)
+    if stream.socket.family in (socket.AF_INET, socket.AF_INET6):
+        system.keep_alive(stream, _KEEPALIVE_SECONDS)  # to notice a machine that vanishes without closing
+    else:
         stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)  # a large frame in one write
-    else:  # so that a machine that vanishes without closing its connections is noticed
-        stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        if sys.platform == "linux":
-            stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
-            stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _KEEPALIVE_SECONDS // 3)
+
+
+async def check_secret(address: Address, stream: trio.SocketStream) -> None:
+    """Raises PermissionError unless a new connection starts with the address's secret, if it has one."""
+    received = b""
+    with trio.move_on_after(_SECRET_SECONDS):
+        while (missing := len(address.secret) - len(received)) and (part := await stream.receive_some(missing)):
+            received += part
+    if not hmac.compare_digest(received, address.secret):
+        raise PermissionError(f"{address} is open to its owner only")
 
 
 async def open_stream(address: Address, context: ssl.SSLContext | None) -> trio.abc.Stream:
     if address.scheme == "unix":
-        stream = await trio.open_unix_socket(address.host)
+        stream = await _open_local_stream(local.locate(address.host))
     else:
         stream = await trio.open_tcp_stream(address.host, address.port)
     prepare(stream)
     if context is None:
         return stream
     return trio.SSLStream(stream, context, server_hostname=address.host, https_compatible=True)
+
+
+async def _open_local_stream(endpoint: local.Endpoint) -> trio.SocketStream:
+    with contextlib.ExitStack() as undo:
+        connection = undo.enter_context(trio.socket.socket(endpoint.family))
+        await connection.connect(endpoint.place)
+        stream = trio.SocketStream(connection)
+        if endpoint.secret:
+            await stream.send_all(endpoint.secret)
+        undo.pop_all()
+    return stream
 
 
 def _reason(error: BaseException) -> str:

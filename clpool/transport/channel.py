@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import trio
 
 from clpool.api.alarm import Alarm
-from clpool.ipc import segments
+from clpool.ipc import segments, system
 from clpool.protocol.frames import Frame, Parser
 
 BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError, EOFError, OSError)
@@ -60,10 +60,10 @@ class Channel:
         try:
             if self.parser.inside_frame:
                 with self.parser.space() as space:
-                    if len(space) >= _SMALL_BYTES and (count := os.readv(self._socket.fileno(), [space])):
+                    if len(space) >= _SMALL_BYTES and (count := system.read_socket_into(self._socket.fileno(), space)):
                         self.parser.filled(count)
                         return True
-            self._feed(os.read(self._socket.fileno(), _SMALL_BYTES))
+            self._feed(system.read_socket(self._socket.fileno(), _SMALL_BYTES))
         except BlockingIOError:
             return False
         return True
@@ -77,7 +77,7 @@ class Channel:
         """With a key, it can be withdrawn until it starts to leave. One that is `alone`, or large, goes at once."""
         if (alone or len(frame) >= _SMALL_BYTES) and not self.unsent and self._socket is not None:
             try:
-                sent = os.write(self._socket.fileno(), frame)
+                sent = system.write_socket(self._socket.fileno(), frame)
             except OSError:
                 sent = 0  # full, or broken, which the writer will find too
             if sent == len(frame):

@@ -63,7 +63,15 @@ def intel(folder: Path, gpu: str) -> Usage:
 def nvidia(folder: Path, gpu: str) -> Usage:
     """LLVM stands in for the driver's front end, and NVIDIA's assembler checks each instruction against the GPU."""
     front_end = "sm_90" if int(gpu.removeprefix("sm_")) > 90 else gpu  # PTX runs on later GPUs
-    target = ["-target", "nvptx64-nvidia-nvcl", f"-march={front_end}", "-Xclang", "-target-feature", "-Xclang", "+ptx78"]
+    target = [
+        "-target",
+        "nvptx64-nvidia-nvcl",
+        f"-march={front_end}",
+        "-Xclang",
+        "-target-feature",
+        "-Xclang",
+        "+ptx78",
+    ]
     run(*CLANG, *target, "-Xclang", "-mlink-builtin-bitcode", "-Xclang", LIBCLC, "kernel.cl", folder=folder)
     report = run("ptxas", "--verbose", f"--gpu-name={gpu}", "kernel.s", folder=folder)
     return Usage(number(r"Used (\d+) registers", report), number(r"(\d+) bytes stack frame", report))
