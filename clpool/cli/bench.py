@@ -99,6 +99,7 @@ async def _sweep(
     inputs = _positions(network, max(_CHECKED_ROWS, *sizes))
     expected = finite_reference(network, {name: x[:_CHECKED_ROWS] for name, x in inputs.items()})
     async with open_pool(network, **settings) as pool:
+        await pool.wait_ready()
         devices = [
             OnDevice(w.device, w.device_index, w.platform, loaded.kernels, loaded.precision)
             for w in pool.statistics().workers

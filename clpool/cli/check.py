@@ -164,6 +164,7 @@ def _judge(
     where, answers = (device.name, device.index, device.platform), []
     try:
         with BlockingPool(network, **settings) as pool:
+            pool.wait_ready()
             loaded = pool.statistics().workers[0].networks["default"]
             for size in {*_BATCH_SIZES, rows}:
                 pieces = [
