@@ -23,6 +23,7 @@ from clpool.transport.channel import BROKEN, Channel
 
 GREETING_SECONDS = 30.0
 
+_FEATURES = [calls.METADATA, calls.SHARED_MEMORY, calls.WAIT_READY]
 _STATISTICS_SECONDS = 30.0
 _SERVER_LIMITS: dict[int, int] = {
     Kind.GREETING: 1 << 24,
@@ -145,7 +146,7 @@ async def _negotiate(link: Link) -> Link:
             else:
                 return calls.decode(payload, _Negotiated, "the REPLY") if kind == Kind.REPLY else _Negotiated()
 
-    features = (await ask(Call("negotiate", features=list(calls.FEATURES)))).features
+    features = (await ask(Call("negotiate", features=_FEATURES))).features
     segment = None
     try:
         if calls.SHARED_MEMORY in features and channel.carries_files:

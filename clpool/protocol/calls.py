@@ -12,7 +12,8 @@ T = TypeVar("T")
 
 NO_SWAP = "the server does not let clients change its networks; start it with --allow-swap"
 
-METADATA, SHARED_MEMORY, WAIT_READY = FEATURES = ("metadata", "shared_memory", "wait_ready")
+FEATURES = ("metadata", "shared_memory", "single_greeting", "wait_ready")
+METADATA, SHARED_MEMORY, SINGLE_GREETING, WAIT_READY = FEATURES
 
 _PER_POSITION = ("symmetry", "key")
 

@@ -87,7 +87,7 @@ class Connection(Intake):
 
     def announce(self) -> None:
         """Tell the client of the networks."""
-        if self._greeted:
+        if self._greeted and calls.SINGLE_GREETING not in self._features:
             self.channel.withdraw("greeting")  # one that is still unsent is out of date
             self.channel.send(self.service.greetings[calls.METADATA in self._features], "greeting")
 

@@ -9,7 +9,7 @@ import pytest
 
 import clpool
 from tests.cli.command import NET
-from tests.pool.helpers import frozen, scaler
+from tests.pool.helpers import frozen, scaler, wait_until
 from tests.serve.servers import RawClient, ServerThread
 
 FOLDER = Path(__file__).resolve().parents[2] / "clients" / "c"
@@ -45,11 +45,37 @@ def test_the_example_prints_the_networks_outputs(compiler, transport, tmp_path, 
     assert (gone.returncode, gone.stderr.split(": ")[0]) == (1, command[1])
 
 
-def test_errors_cancellation_and_a_lost_server(tmp_path):
-    program = build("cc", Path(__file__).with_name("c_client_checks.c"), tmp_path)
-    with ServerThread(scaler()) as server:
+@pytest.fixture(scope="module")
+def checks(tmp_path_factory):
+    return build("cc", Path(__file__).with_name("c_client_checks.c"), tmp_path_factory.mktemp("checks"))
+
+
+@pytest.fixture(scope="module")
+def threads(tmp_path_factory):
+    return build("cc", Path(__file__).with_name("c_client_threads.c"), tmp_path_factory.mktemp("threads"))
+
+
+@pytest.mark.parametrize(
+    ("options", "transport"),
+    [
+        ({}, "shared memory"),
+        ({"max_shared_bytes": 20_000}, "shared memory"),  # the server declines most requests
+        ({"max_request_bytes": 1 << 20}, "shared memory"),  # the large ones seldom find room
+        ({"max_shared_bytes": 0}, "socket"),
+    ],
+)
+def test_threads_share_a_client(threads, options, transport):
+    with ServerThread(scaler(), **options) as server:
+        said = subprocess.check_output([threads, server.address], text=True, timeout=200)
+        wait_until(lambda: server.call(lambda: server.server.service.held) == 0)
+    assert said == f"{transport}\n"
+
+
+@pytest.mark.parametrize("options", [{}, {"max_shared_bytes": 0}])
+def test_errors_cancellation_and_a_lost_server(checks, options):
+    with ServerThread(scaler(), **options) as server:
         pipe = subprocess.PIPE
-        with subprocess.Popen([program, server.address], stdin=pipe, stdout=pipe, text=True) as process:
+        with subprocess.Popen([checks, server.address], stdin=pipe, stdout=pipe, text=True) as process:
 
             def step(name):
                 print(file=process.stdin, flush=True)
