@@ -659,7 +659,7 @@ static inline void clpool_read_frame_(clpool_channel_ *channel, int interruptibl
     if (!problem) problem = clpool_receive_payload_(channel->socket, &header, &payload);
     clpool_lock_(channel->lock);
     if (problem) {
-        clpool_end_(channel, "", problem);
+        clpool_end_(channel, "cannot receive: ", problem);
     } else if ((call = clpool_claim_(channel, header.id))) {
         call->kind = header.kind;
         call->payload = payload;
@@ -806,7 +806,7 @@ static inline void clpool_read_notices_(clpool_channel_ *doorbell, int interrupt
         if (count < 0 && errno != EINTR) problem = strerror(errno);
     }
     clpool_lock_(doorbell->lock);
-    if (problem) clpool_end_(doorbell, "", problem);
+    if (problem) clpool_end_(doorbell, "cannot receive: ", problem);
     for (size_t i = 0; i < size / 4; i++) {
         uint32_t declined = segment->notices[i] & CLPOOL_DECLINED_;
         clpool_call_ *call = clpool_claim_(doorbell, segment->notices[i] - declined);
@@ -883,7 +883,7 @@ static inline clpool_segment_ *clpool_request_segment_(clpool_channel_ *channel)
     const char *problem = count > 0 ? NULL : "the server closed the connection";
     if (!problem) problem = clpool_read_all_(channel->socket, (uint8_t *)&header + 1, sizeof header - 1);
     if (!problem) problem = clpool_receive_payload_(channel->socket, &header, &payload);
-    if (problem) clpool_end_(channel, "", problem);
+    if (problem) clpool_end_(channel, "cannot receive: ", problem);
     const char *size = problem || files[1] < 0 ? NULL : strstr((const char *)payload.data, "\"size\":");
     clpool_segment_ *segment = size ? clpool_map_segment_(files, strtoull(size + 7, NULL, 10)) : NULL;
     for (int i = 0; i < 2; i++)

@@ -142,8 +142,20 @@ class Channel:
     async def _write(self, data: memoryview) -> None:
         for start in range(0, len(data), _LARGE_BYTES):
             with trio.CancelScope(relative_deadline=self._stall_timeout) as scope:
-                await self.stream.send_all(data[start : start + _LARGE_BYTES])
+                await self._write_all(data[start : start + _LARGE_BYTES])
             if scope.cancelled_caught:
                 raise trio.TooSlowError
             self.unsent -= min(_LARGE_BYTES, len(data) - start)
             self.progressed()
+
+    async def _write_all(self, data: memoryview) -> None:
+        """On a socket, no other task runs between the last write and the return, so `unsent` is never out of date."""
+        if self._socket is None:
+            await self.stream.send_all(data)
+            return
+        await trio.lowlevel.checkpoint()
+        while data:
+            try:
+                data = data[system.write_socket(self._socket.fileno(), data) :]
+            except BlockingIOError:
+                await trio.lowlevel.wait_writable(self._socket)

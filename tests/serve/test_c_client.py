@@ -45,6 +45,20 @@ def test_the_example_prints_the_networks_outputs(compiler, transport, tmp_path, 
     assert (gone.returncode, gone.stderr.split(": ")[0]) == (1, command[1])
 
 
+def test_the_threaded_search_finds_the_win_and_reports_a_lost_server(tmp_path):
+    program = build("c++", FOLDER.parent / "cpp" / "search.cpp", tmp_path)
+    with ServerThread(clpool.load("builtin:go7-1x8")) as server:
+        four_in_a_row = map(str, [21, 0, 22, 2, 23, 4, 24, 6])
+        said = subprocess.check_output([program, server.address, "8", "1500", *four_in_a_row], text=True).split()
+        assert said[:6] == ["move", "25", "value", "1", "visits", "1500"]
+        before = server.statistics().requests
+        with subprocess.Popen([program, server.address, "8", "100000000"], stderr=subprocess.PIPE) as endless:
+            wait_until(lambda: server.statistics().requests > before + 100)
+            server.__exit__()
+            assert endless.stderr.read().startswith((b"cannot ", b"the server says"))
+    assert endless.returncode == 1
+
+
 @pytest.fixture(scope="module")
 def checks(tmp_path_factory):
     return build("cc", Path(__file__).with_name("c_client_checks.c"), tmp_path_factory.mktemp("checks"))
