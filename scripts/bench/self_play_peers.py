@@ -34,8 +34,11 @@ def random_network(blocks: int, channels: int, path: Path) -> Model:
     with torch.no_grad():
         for _ in range(30):
             model((torch.rand(16, 3, 6, 7) < 0.3).float())
-    model.export(path)
-    return model.eval()
+    example, batch = torch.zeros(2, 3, 6, 7), {0: torch.export.Dim.DYNAMIC}
+    torch.onnx.export(
+        model.eval(), (example,), path, output_names=OUTPUTS, dynamic_shapes=[batch], external_data=False, verbose=False
+    )
+    return model
 
 
 def peers(model: Model, path: Path, gpu: bool, most_rows: int) -> Iterator[Peer]:

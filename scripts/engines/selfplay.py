@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""AlphaZero on Connect Four. It needs PyTorch and matplotlib.
+"""AlphaZero on Connect Four. It needs clpool's `torch` and `plot` extras.
 
 Hundreds of games feed one pool. A second process trains on them, and its weights are swapped in while they go on.
 """
@@ -11,6 +11,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import pickle
 import secrets
 import signal
 import sys
@@ -23,9 +24,11 @@ from typing import Any
 
 import connect4
 import numpy as np
+import torch
 import trio
 from matplotlib.figure import Figure
 from search import Evaluate, Evaluation, together
+from trainer import Trainer
 
 import clpool
 
@@ -37,16 +40,15 @@ CHECKS = 8
 def train(pipe: Connection, options: argparse.Namespace) -> None:
     """The training process. In a thread, each of PyTorch's calls would wait for the search to give up the GIL."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    from trainer import Trainer
-
     trainer = Trainer(options.blocks, options.channels, options.seed)
-    trainer.model.export(options.out / "untrained.onnx")
+    torch.save(trainer.model.state_dict(), options.out / "untrained.pt")
     with contextlib.suppress(EOFError, ConnectionError):
-        pipe.send(None)
+        pipe.send(trainer.model.network())
         while True:
             loss = trainer.learn(*pipe.recv())
-            trainer.model.export(options.out / "trained.onnx")
-            pipe.send(loss)
+            torch.save(trainer.model.state_dict(), partial := options.out / "trained.part")
+            partial.replace(options.out / "trained.pt")
+            pipe.send((loss, trainer.snapshot()))
 
 
 class Run:
@@ -74,9 +76,10 @@ class Run:
             self.games += 1
 
     async def learn(self) -> None:
-        def ask_trainer(*work: object) -> float:
+        def ask_trainer(*work: object) -> tuple[float, torch.nn.Module]:
             self.pipe.send(work)
-            return float(self.pipe.recv())
+            loss, snapshot = self.pipe.recv()
+            return loss, pickle.loads(snapshot)
 
         while True:
             before, since = self.positions, self.elapsed()
@@ -84,9 +87,9 @@ class Run:
                 await trio.sleep(0.05)
             games, self.finished = self.finished, []
             progress = min(1.0, self.elapsed() / (60 * self.options.minutes))
-            loss = await trio.to_thread.run_sync(ask_trainer, games, progress, abandon_on_cancel=True)
+            loss, model = await trio.to_thread.run_sync(ask_trainer, games, progress, abandon_on_cancel=True)
             with trio.CancelScope(shield=True):
-                version = await self.pool.swap(self.options.out / "trained.onnx", self.learner)
+                version = await self.pool.swap(model, self.learner)
             self.swapped.set()
             rate = (self.positions - before) / (self.elapsed() - since)
             self.say(f"version {version}: {self.games:,} games, {rate:,.0f} positions a second, loss {loss:.3f}")
@@ -150,9 +153,10 @@ def plot(matches: list[dict[str, Any]], path: Path) -> None:
 
 
 @contextlib.asynccontextmanager
-async def serving(options: argparse.Namespace, names: Sequence[str]) -> AsyncIterator[clpool.Pool]:
+async def serving(
+    options: argparse.Namespace, untrained: clpool.Network, names: Sequence[str]
+) -> AsyncIterator[clpool.Pool]:
     """A pool that has the untrained network under each name."""
-    untrained = options.out / "untrained.onnx"
     if not options.connect:
         async with clpool.open_pool(dict.fromkeys(names, untrained), devices=options.devices) as pool:
             yield pool
@@ -168,9 +172,9 @@ async def serving(options: argparse.Namespace, names: Sequence[str]) -> AsyncIte
                     await pool.remove(name)
 
 
-async def run(options: argparse.Namespace, pipe: Connection) -> None:
+async def run(options: argparse.Namespace, untrained: clpool.Network, pipe: Connection) -> None:
     names = [f"connect4-{role}-{secrets.token_hex(4)}" for role in ("learner", "untrained")]  # a server has other users
-    async with serving(options, names) as pool:
+    async with serving(options, untrained, names) as pool:
         await Run(pool, names, pipe, options).run()
 
 
@@ -178,7 +182,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--connect", metavar="ADDRESS", help="a `clpool serve --allow-swap`, in place of a local pool")
     parser.add_argument("--devices", default="auto", help="the local pool's devices")
-    parser.add_argument("--out", type=Path, default="connect4-run", help="a new folder for the networks and the plot")
+    parser.add_argument("--out", type=Path, default="connect4-run", help="a new folder for the weights and the plot")
     parser.add_argument("--minutes", type=float, default=6, help="how long to train; one round is always done")
     parser.add_argument("--games", type=int, default=256, help="games at once")
     parser.add_argument("--visits", type=int, default=32, help="the search for each move")
@@ -191,9 +195,10 @@ def main() -> None:
     for name in "minutes", "games", "visits", "leaves", "blocks", "channels", "match":
         if not getattr(options, name) > 0:
             parser.error(f"--{name} must be above 0")
-    if os.path.exists(options.out / "trained.onnx"):
+    if os.path.exists(options.out / "trained.pt"):
         parser.error(f"{options.out} holds an earlier run; remove it, or give another --out")
 
+    torch.set_num_threads(1)  # here, PyTorch only copies weights
     gc.set_threshold(50_000)  # by default, Python spends a fifth of its time looking for cycles in the trees
     pipe, far_end = multiprocessing.Pipe()
     trainer = multiprocessing.get_context("spawn").Process(target=train, args=(far_end, options), daemon=True)
@@ -202,8 +207,7 @@ def main() -> None:
         print("Starting PyTorch, then building kernels", flush=True)
         trainer.start()
         far_end.close()
-        pipe.recv()
-        trio.run(run, options, pipe)
+        trio.run(run, options, pipe.recv(), pipe)
     except* (clpool.Error, OSError, EOFError, KeyboardInterrupt) as group:
         error: BaseException = group
         while isinstance(error, BaseExceptionGroup):

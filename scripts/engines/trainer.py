@@ -1,12 +1,14 @@
-"""The Connect Four network in PyTorch, its training, and its export to ONNX."""
+"""The Connect Four network in PyTorch, and its training."""
 
-import warnings
-from pathlib import Path
+import copy
+import pickle
 
 import numpy as np
 import torch
 from connect4 import COLUMNS, ROWS, Samples
 from torch import nn
+
+import clpool
 
 BATCH = 128
 WINDOW = 40_000
@@ -40,21 +42,9 @@ class Model(nn.Module):
         x = self.neck(x)
         return self.policy(x).log_softmax(1), self.value(x).tanh()
 
-    def export(self, path: Path) -> None:
-        """Replaces the file in one step, so that `clpool serve --watch` may follow it."""
-        example = torch.zeros(1, 3, ROWS, COLUMNS, device=self.value.weight.device)
-        names = ["board", "policy", "value"]
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            torch.onnx.export(
-                self.eval(),
-                (example,),
-                partial := path.with_suffix(".part"),
-                input_names=names[:1],
-                output_names=names[1:],
-                dynamic_axes={name: {0: "batch"} for name in names},
-                dynamo=False,  # the newer exporter takes seconds, and this runs for every swap
-            )
-        partial.replace(path)
+    def network(self) -> clpool.Network:
+        """A pool needs this once. From then on, `pool.swap(model)` brings in the new weights."""
+        return clpool.from_torch(self, torch.zeros(1, 3, ROWS, COLUMNS), outputs=["policy", "value"])
 
 
 class Trainer:
@@ -66,6 +56,10 @@ class Trainer:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), weight_decay=0.05)
         self.rng = np.random.default_rng(seed)
         self.window: list[Samples] = []
+
+    def snapshot(self) -> bytes:
+        """The model on the CPU, for another process. A pipe's own pickler would share tensors, not copy them."""
+        return pickle.dumps(copy.deepcopy(self.model).cpu())
 
     def learn(self, games: list[Samples], progress: float) -> float:
         """Train in proportion to the new games, at a rate that falls as `progress` nears 1. Returns the mean loss."""

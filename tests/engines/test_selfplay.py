@@ -1,18 +1,15 @@
 """The AlphaZero loop, for a few seconds. How strong it gets is a benchmark: docs/performance.md."""
 
-import importlib.util
 import json
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
-import clpool
 from tests.engines.scripts import ENGINES, SCRIPTS
 from tests.serve.servers import ServerThread
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+torch = pytest.importorskip("torch")
 
 SMALL = ["--minutes=0.08", "--games=16", "--visits=8", "--blocks=1", "--channels=8", "--match=10"]
 
@@ -28,9 +25,8 @@ def check_run(done, folder):
     assert (first["version"], last["version"] > 1, last["won"] + last["drawn"] + last["lost"]) == (1, True, 10)
     assert "positions a second" in done.stdout
     assert (folder / "strength.png").read_bytes().startswith(b"\x89PNG")
-    before, after = (clpool.load(folder / f"{name}.onnx") for name in ("untrained", "trained"))
-    boards = before.sample_inputs(4)
-    assert not np.allclose(before.reference(boards)["policy"], after.reference(boards)["policy"])
+    before, after = (torch.load(folder / f"{name}.pt") for name in ("untrained", "trained"))
+    assert not torch.allclose(before["policy.weight"], after["policy.weight"])
 
 
 def test_it_trains_on_a_local_pool_and_keeps_an_earlier_run(tmp_path):

@@ -25,6 +25,7 @@ class Methods(nn.Module):
     def __init__(self):
         super().__init__()
         self.layer, self.outside = nn.Linear(4, 4), [nn.Linear(4, 4)]
+        self.scale = 3
 
     def forward(self, board):
         return self.layer(board), board.sum(1)
@@ -42,7 +43,24 @@ class Methods(nn.Module):
         return {"action": torch.multinomial(board.softmax(1), 1), "logits": self.layer(board)}
 
     def branching(self, board):
-        return board if board.sum() > 0 else -board
+        x = self.layer(board)
+        if (board[:, 0] > 0.5).any():
+            x = torch.where(board[:, :1] > 0.5, x * self.scale, x)
+            assert not x.isnan().any()
+        if (board[:, 1] < 0.5).all():
+            return x + 1
+        return x + (board[:, 1:2] < 0.5)
+
+    def looping(self, board):
+        while board.max() < 100:
+            board = board + 10
+        return board
+
+    def two_shapes(self, board):
+        return board if board.sum() > 0 else board[:, :1]
+
+    def with_item(self, board):
+        return board if board.sum().item() > 0 else -board
 
     def branching_before_an_assertion(self, board):
         if (board < 0).any():
@@ -133,8 +151,10 @@ def test_the_module_and_the_process_are_left_as_they_were(capfd):
         ((X, {"komi": torch.tensor(7.5)}), {"method": "as_dict"}, "'extra_komi' lacks it"),
         (X, {"outputs": ["policy"]}, r"the method returns \['output_0', 'output_1'\]"),
         (X, {"outputs": "policy"}, "must be a list of distinct names"),
-        (X, {"method": "branching"}, r"depend on a tensor's values at `return board if .*test_from_torch.py, line"),
-        (X, {"method": "branching_before_an_assertion"}, "depend on a tensor's values"),
+        (X, {"method": "looping"}, r"branches too often .* at `while board.max.*test_from_torch.py, line"),
+        (X, {"method": "two_shapes"}, "shapes of its results depend on a tensor's values at `return board if"),
+        (X, {"method": "with_item"}, r"depend on a tensor's values at `return board if.*test_from_torch.py, line"),
+        (X, {"method": "branching_before_an_assertion"}, "the other branch fails on the example"),
         (X, {"method": "in_numpy"}, "it uses NumPy's 'std'"),
         (X, {"method": "mixing"}, "mixes positions"),
         (X, {"method": "distribution"}, "is a Categorical, not a tensor"),
@@ -182,6 +202,16 @@ def test_code_that_the_exporter_alone_refuses(caplog):
     module, x = Awkward().eval(), X - 0.5
     assert_same(clpool.from_torch(module, X).reference(x.numpy()), [torch.from_numpy(module(x))])
     assert "export_differs_from_module" not in caplog.text
+
+
+def test_each_position_takes_its_own_branches():
+    module, boards = Methods(), torch.tensor([[a, b, 0.3, 0.4] for a in (0.2, 0.8) for b in (0.1, 0.9)])
+    net = clpool.from_torch(module, torch.zeros(1, 4), method="branching")
+    assert_same(net.reference(boards.numpy()), in_eval_mode(module, boards, method="branching"))
+    assert sum("layer.bias" in [x.name for x in tensor.inputs] for tensor in net._graph.tensors) == 1
+    module.scale = 4  # which the example's own path does not read
+    with pytest.raises(clpool.NetworkError, match="'scale' was 3"):
+        module_weights(module, net.metadata)
 
 
 def test_an_export_that_differs_from_the_module_is_reported(caplog):

@@ -10,17 +10,18 @@ from functools import partial
 
 import torch
 from onnx import GraphProto, ModelProto, NodeProto
+from onnx_ir.passes.common import CommonSubexpressionEliminationPass
 from torch import nn
 
 from clpool.errors import NetworkError
 from clpool.formats.onnx import read_onnx
 from clpool.formats.torch.borrowing import attributes_read, borrowed, outside_parameters
+from clpool.formats.torch.branches import Path, find_paths, run_paths
 from clpool.formats.torch.call import Call, Tensors
 from clpool.formats.torch.origins import RecordOrigins, explain
 from clpool.formats.torch.probe import Probe, disagreements, probe
 from clpool.formats.torch.rewrites import rewrite
 from clpool.formats.torch.state import Record, named_tensors, unwrap
-from clpool.formats.torch.substitutes import Condition, Substitutes, assertions
 from clpool.log import log
 from clpool.network.graph import Graph, Tensor, constant
 from clpool.network.network import Network
@@ -41,11 +42,11 @@ def export_network(module: nn.Module, example: object, method: str, outputs: Seq
             call = Call(module, example, method, outputs)
             found = probe(call)
             inputs = call.repeated(found.rows)
-            answers = assertions(lambda substitutes: not isinstance(call.attempt(inputs, substitutes), Exception))
-            run = partial(call, inputs)
+            paths = find_paths(call, inputs)
+            run = partial(run_paths, call, inputs, paths)
             attributes, outside = attributes_read(module, run), outside_parameters(module, run)
             with borrowed(module):
-                model, sources = _export(_Exported(call, found, answers), inputs)
+                model, sources = _export(_Exported(call, found, paths), inputs)
         graph = read_onnx(model.SerializeToString(), None, description)._graph
         if mixed := [name for name in found.mixed if _OUTPUT + name in graph.outputs]:
             raise NetworkError(
@@ -82,14 +83,13 @@ def export_network(module: nn.Module, example: object, method: str, outputs: Seq
 class _Exported(nn.Module):  # type: ignore[misc]
     """The exporter takes a module's `forward`, and lifts the tensors of its submodules."""
 
-    def __init__(self, call: Call, found: Probe, answers: dict[Condition, bool]) -> None:
+    def __init__(self, call: Call, found: Probe, paths: list[Path]) -> None:
         super().__init__()
-        self.module, self.call, self.found = call.module, call, found
-        self.substitutes = partial(Substitutes, answers)
+        self.module, self.call, self.found, self.paths = call.module, call, found, paths
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with RecordOrigins():
-            results = self.call(dict(zip(self.call.examples, inputs, strict=True)), self.substitutes())
+            results = run_paths(self.call, dict(zip(self.call.examples, inputs, strict=True)), self.paths)
         return tuple(layout.batch_first(results[name], self.found.rows) for name, layout in self.found.layouts.items())
 
 
@@ -108,6 +108,8 @@ def _export(wrapper: _Exported, inputs: Tensors) -> tuple[ModelProto, dict[str, 
         )
     except Exception as error:
         raise NetworkError(explain(error)) from error
+    if len(wrapper.paths) > 1:  # each has computed for itself what they have in common
+        CommonSubexpressionEliminationPass()(exported.model)
 
     def memory(tensor: torch.Tensor) -> tuple[object, ...]:
         return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

@@ -1,5 +1,6 @@
 """Stands in for calls that are common in research code and that PyTorch's exporter refuses or gets wrong."""
 
+import linecache
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -16,7 +17,23 @@ from clpool.errors import NetworkError
 Condition = tuple[CodeType, int, int]
 """One test of a tensor's truth: the code, the instruction in it, and how often a run has been there, this time too."""
 
+MAX_CONDITIONS = 500
+"""In one run. A loop that was given a contrary answer might never end."""
+
 _USED_IN_MESSAGES = ("__format__", "__repr__", "__get__", "size")
+
+
+def describe(condition: Condition) -> str:
+    code, instruction, _ = condition
+    line = next(line or 0 for start, end, line in code.co_lines() if start <= instruction < end)
+    return f"`{linecache.getline(code.co_filename, line).strip()}` ({code.co_filename}, line {line})"
+
+
+def too_many_branches(condition: Condition) -> NetworkError:
+    return NetworkError(
+        f"it branches too often on a tensor's values, as at {describe(condition)};"
+        " use torch.where, and a fixed number of steps in loops"
+    )
 
 
 @dataclass(frozen=True)
@@ -55,6 +72,7 @@ class Substitutes(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, answers: Mapping[Condition, bool]) -> None:
         super().__init__()
         self.conditions: dict[Condition, bool] = {}
+        self.tested: dict[Condition, torch.Tensor] = {}
         self.last_condition: Condition | None = None
         """None if a tensor has been computed or read since."""
         self._answers = answers
@@ -66,22 +84,11 @@ class Substitutes(TorchFunctionMode):  # type: ignore[misc]
             place = caller.f_code, caller.f_lasti
             self._visits[place] += 1
             self.last_condition = condition = (*place, self._visits[place])
+            if len(self.conditions) >= MAX_CONDITIONS:
+                raise too_many_branches(condition)
+            self.tested[condition] = args[0]
             self.conditions[condition] = self._answers[condition] if condition in self._answers else bool(args[0])
             return self.conditions[condition]
         if getattr(function, "__name__", "") not in _USED_IN_MESSAGES:
             self.last_condition = None
         return _SUBSTITUTES.get(function, function)(*args, **(kwargs or {}))
-
-
-def assertions(succeeds: Callable[[Substitutes], bool]) -> dict[Condition, bool]:
-    """The conditions where the other answer raises an exception at once, as in `assert not x.isnan().any()`.
-
-    An export cannot branch on a tensor. But every run that gives a result has the same answer to these.
-    """
-    succeeds(usual := Substitutes({}))
-
-    def is_assertion(condition: Condition, answer: bool) -> bool:
-        contrary = Substitutes({condition: not answer})
-        return not succeeds(contrary) and contrary.last_condition == condition
-
-    return {condition: answer for condition, answer in usual.conditions.items() if is_assertion(condition, answer)}
