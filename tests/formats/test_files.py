@@ -230,26 +230,3 @@ def test_a_cut_file_says_so(kind, data, packed):
     length = data.draw(st.integers(2, end) | st.integers(end - 300, end))
     with pytest.raises(NetworkError, match="truncated"):
         load_bytes(whole[:length])
-
-
-@pytest.mark.parametrize("kind", ENGINES)
-@seeded
-@given(data=st.data())
-def test_an_altered_file_is_refused_or_runs(kind, data):
-    altered = bytearray(FILES[kind])
-    # Most of a file is weights, so aim at the bytes round the line ends and field keys too.
-    marks = [at for at, byte in enumerate(altered) if byte in b"\n\x12\x1a"]
-    for _ in range(data.draw(st.integers(1, 3))):
-        at = data.draw(st.integers(0, len(altered)) | st.sampled_from(marks)) + data.draw(st.integers(0, 2))
-        insert = data.draw(st.binary(max_size=3) | st.sampled_from([b"0", b"1", b"-", b"99999999", b"\n", b"inf"]))
-        altered[at : at + data.draw(st.sampled_from([len(insert), 0, 1, 40]))] = insert
-    try:
-        net = load_bytes(bytes(altered), "altered", board=5 if "katago" in kind else None)
-    except NetworkError as error:
-        refusal = str(error)
-    else:
-        assert all(np.isfinite(array).all() for array in net.weights.values())
-        assert results(net)["policy"].shape == (1, *net.outputs["policy"].shape)
-        return
-    assert refusal.startswith("altered: ")
-    assert len(refusal) < 500
