@@ -160,7 +160,7 @@ def _read(path):
             net = clpool.load(path)
         except clpool.NetworkError as error:
             readable = str(error).startswith(f"{path}: ") and len(str(error)) < 5000
-            return "refused" if readable else f"a message without the file's name, or too long: {str(error):.300}"
+            return "refused" if readable else f"a message without the file's name, or too long: {error!s:.300}"
         assert all(np.isfinite(array).all() for array in net.weights.values())
         if sum(work(y) for y in net._graph.outputs.values()) + sum(x.size for x in net.inputs.values()) < _MOST_WORK:
             results = net.reference(random_inputs(net, 2))

@@ -1,10 +1,14 @@
 import numpy as np
 import pytest
 
+from clpool.compiler.passes import simplify
 from clpool.errors import NetworkError
 from clpool.formats import load, load_bytes
+from clpool.network.reductions import Attention, Normalize, Softmax
 from tests.formats.lc0_transformer_file import TransformerFile
 from tests.formats.plain import assert_close
+from tests.onnx_reader.exports import leela_transformer
+from tests.onnx_reader.models import read
 
 PLANES = np.random.default_rng(0).random((112, 8, 8)) < 0.2
 
@@ -70,3 +74,13 @@ def test_refusals(spoil, message):
     spoil(file)
     with pytest.raises(NetworkError, match=message):
         load_bytes(file.data)
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_encoders_compile_to_the_fused_operators_of_the_onnx_form(dense):
+    def fused(net):
+        tensors = simplify(net._graph).tensors
+        return {(type(t.op), len(t.inputs)) for t in tensors if isinstance(t.op, Attention | Normalize | Softmax)}
+
+    assert (Attention, 4) in (expected := fused(read(leela_transformer("N"))))  # the fourth is smolgen's bias
+    assert fused(load(TransformerFile(dense=dense).data)) == expected

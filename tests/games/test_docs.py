@@ -7,7 +7,6 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import onnx
 import pytest
 
 pytest.importorskip("chess", reason="needs python-chess")
@@ -46,13 +45,11 @@ def test_analysing_games(capsys):
 
 
 def test_the_search(capsys, monkeypatch):
-    model = """<ir_version: 8, opset_import: ["": 13]>
-        net (float[N, 3, 6, 7] board) => (float[N, 7] policy, float[N, 1] value) {
-            policy = ReduceMean <axes = [1, 2], keepdims = 0> (board)
-            value = ReduceMean <axes = [1]> (policy)
-        }"""
-    Path("connect4-run").mkdir()
-    onnx.save(onnx.parser.parse_model(model), "connect4-run/trained.onnx")
+    torch = pytest.importorskip("torch")
     monkeypatch.syspath_prepend(ENGINES)
+    from trainer import Model
+
+    Path("connect4-run").mkdir()
+    torch.save(Model(2, 32).state_dict(), "connect4-run/trained.pt")
     exec(blocks("engines.md", "python")[0], {})
     assert int(capsys.readouterr().out) in range(7)

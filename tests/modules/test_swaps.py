@@ -1,5 +1,6 @@
 """What a swap takes from a module, and what it refuses."""
 
+import asyncio
 import copy
 import pickle
 
@@ -12,6 +13,7 @@ from torch.optim.swa_utils import AveragedModel
 import clpool
 from clpool.formats.torch import module_weights
 from tests.modules.helpers import assert_same, in_eval_mode, trained
+from tests.serve.servers import ServerProcess
 
 BOARDS = torch.rand(3, 2, 3, 3, generator=torch.Generator().manual_seed(0))
 
@@ -59,6 +61,26 @@ def test_rounds_of_training(pool, name, module):
         assert pool.swap(module, name) == version
         assert module.training
         check(pool, name, module)
+
+
+def test_through_a_client_of_a_server_that_cannot_import_torch(exported, tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('no PyTorch here')")
+    module, arguments = copy.deepcopy(exported[0]), ("builtin:go3-0x2", "--allow-swap", "--device=numpy")
+    with ServerProcess(*arguments, "--listen=tcp://127.0.0.1:0", PYTHONPATH=str(tmp_path)) as server:
+        with clpool.BlockingClient(server.address) as first:
+            first.add("net", exported[1])
+
+        async def swap_under_asyncio():
+            async with clpool.connect(server.address) as client:
+                return await client.swap(nn.DataParallel(trained(module, 1)), "net")
+
+        assert asyncio.run(swap_under_asyncio()) == 2
+        with clpool.BlockingClient(server.address) as client:
+            check(client, "net", module)
+            assert client.swap(trained(module, 2), "net") == 3
+            with pytest.raises(clpool.NetworkError, match="another structure"):
+                client.swap(Model(channels=3), "net")
+            check(client, "net", module)
 
 
 def test_the_pool_keeps_copies(pool, name, module):

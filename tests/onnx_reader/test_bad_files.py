@@ -9,7 +9,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from clpool.errors import NetworkError
-from clpool.formats.onnx import read_onnx, storage, walk
+from clpool.formats.onnx import growth, read_onnx, storage, walk
 from tests.onnx_reader.models import Model, read
 
 
@@ -133,6 +133,23 @@ def test_sizes_are_checked_before_allocating(build):
         assert tracemalloc.get_traced_memory()[1] < 10_000_000
     finally:
         tracemalloc.stop()
+
+
+def test_limit_on_all_computed_constants_together():
+    m = Model()
+    x = m.input(1, dtype=np.int64)
+    with pytest.raises(NetworkError, match="the constants that the model computes are past the limit"):
+        m.read(*(m.Add(x, m.Range(0, 2**20, 1)) for _ in range(40)))
+
+
+def test_limit_on_the_steps_of_all_recurrent_layers_together(monkeypatch):
+    monkeypatch.setattr(growth, "MAX_TENSORS", 1000)
+    m = Model()
+    x = m.input(20, 2, batch_axis=1)
+    layers = [m.LSTM(x, m.random(1, 8, 2), m.random(1, 8, 2), hidden_size=2) for _ in range(10)]
+    assert m.read(layers[0]).outputs
+    with pytest.raises(NetworkError, match="past the limit of 1,000 tensors"):
+        m.read(*layers)
 
 
 def test_limit_on_all_weights_together(monkeypatch):

@@ -42,7 +42,8 @@ class Storage:
 
     def __init__(self, folders: Sequence[Path]) -> None:
         self._folders = [Path(os.path.realpath(folder)) for folder in folders]
-        self._elements = 0
+        self.elements = 0
+        """In all the tensors read so far."""
         self._weights: dict[str, Tensor] = {}
 
     def read(self, proto: TensorProto, name: str = "") -> Value | Empty | Packed:
@@ -58,8 +59,8 @@ class Storage:
             return Empty(tuple(map(Extent, shape)), dtype)
         check_rank(len(shape))
         check_shape(shape)
-        self._elements += math.prod(shape)
-        if self._elements > MAX_WEIGHTS:  # external tensors may overlap, so no file's size bounds them
+        self.elements += math.prod(shape)
+        if self.elements > MAX_WEIGHTS:  # external tensors may overlap, so no file's size bounds them
             raise NetworkError(f"the model's weights are past the limit of {MAX_WEIGHTS:,} elements")
         external = proto.data_location == TensorProto.EXTERNAL
         with np.errstate(all="ignore"):

@@ -9,6 +9,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetI
 
 from clpool.errors import NetworkError
 from clpool.formats.onnx.empty import translate_empty
+from clpool.formats.onnx.growth import Growth, PastLimit
 from clpool.formats.onnx.node import Known, Node, Subgraph
 from clpool.formats.onnx.numbering import has_numbering, translate_numbered
 from clpool.formats.onnx.operators import OPERATORS
@@ -26,10 +27,6 @@ MAX_NODES = 100_000
 MAX_DEPTH = 32
 
 _SMALL = 1 << 12
-
-
-class _PastLimit(NetworkError):
-    """Ends the reading at once, whichever outputs it concerns."""
 
 
 def _opset(imports: Iterable[OperatorSetIdProto], otherwise: int | None = None) -> int:
@@ -63,6 +60,7 @@ class Walk:
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._storage = storage
         self._nodes = 0
+        self._growth = Growth()
 
     def outputs(self, inputs: Mapping[str, Known | Refusal], names: Sequence[str]) -> list[Known | Refusal]:
         scope = _with_initializers(_Scope(self._opset, ChainMap(dict(inputs))), self._graph)
@@ -71,9 +69,9 @@ class Walk:
     def _run(self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Known | Refusal]:
         self._nodes += count_nodes(nodes) or 1
         if self._nodes > MAX_NODES:
-            raise _PastLimit(f"the model is past the limit of {MAX_NODES:,} nodes, with calls and loops written out")
+            raise PastLimit(f"the model is past the limit of {MAX_NODES:,} nodes, with calls and loops written out")
         if len(scope.places) > MAX_DEPTH:
-            raise _PastLimit(f"functions and subgraphs are nested past the limit of {MAX_DEPTH}")
+            raise PastLimit(f"functions and subgraphs are nested past the limit of {MAX_DEPTH}")
         for proto in needed_nodes(nodes, outputs):
             scope.values.update(zip(proto.output, self._attempt(proto, scope), strict=False))
         return [self._find(name, scope) or Refusal(reason=f"output {name!r} has no value") for name in outputs]
@@ -87,7 +85,8 @@ class Walk:
 
         try:
             results = self._translate(proto, inner)
-        except (_PastLimit, BatchOfOneOnly) as error:
+            self._growth.add((x for x in results if not isinstance(x, Refusal)), self._storage.elements)
+        except (PastLimit, BatchOfOneOnly) as error:
             raise type(error)(f"{inner.places[-1]}: {error}") from None
         except NetworkError as error:
             return refusals(error)
