@@ -1,6 +1,6 @@
 // The start of every program. THREADS, the work-group size, is defined before it.
 //
-// The other files are headers like this one, or the bodies of stage functions (see clpool/compiler/stage.py).
+// The other files are headers like this one, or the bodies of device functions (see clpool/compiler/function.py).
 // A body sees `rows` positions, takes share `group` of `groups`, and may use the local bytes at `scratch`.
 // It reaches buffers through macros that the compiler writes for the layer, so fusion costs it nothing:
 //   NAME(target, position, indices..., j)  reads vector j of an operand; lanes past the end are zero
@@ -9,6 +9,11 @@
 #define ROLLED _Pragma("unroll 1")
 #define CEIL(count, unit) (((count) + (unit) - 1) / (unit))
 #define INLINE static inline __attribute__((always_inline))
+// A loop over this work-group's share of `count` items for each position.
+#define FOR_OWN_SHARE(i, count) for (int i = group * THREADS + THREAD; i < rows * (count); i += groups * THREADS)
+// Only a persistent kernel gives these a meaning.
+#define ENTER_FUNCTION
+#define AWAIT_INPUTS
 
 #if THREADS == 1
 #define THREAD 0
@@ -30,7 +35,8 @@
 #define STORE_ONE_HALF(at, value) vstore_half(OR_NAN(float, value), 0, at)
 
 // Pointwise functions of float or a vector T of floats. A NaN goes through them, so that the pool can see it.
-#define EXP(x) exp(x)
+#define EXP(T, x) exp(x)
+#define QUOTIENT(T, x, y) ((x) / (y))  // inside an activation, where y is at least 1
 // OpenCL lets a quotient or a root be a few ulp off, so that floor(6 / 3) could be 1. One Newton step makes it exact.
 #define CORRECTED(guess, step) (fabs(step) > 0.0f && fabs(step) < INFINITY ? (guess) + (step) : (guess))
 #define OP_DIV(T, x, y) CORRECTED(x / y, fma(-(x / y), y, x) / y)
@@ -42,7 +48,7 @@
 #define OP_ABS(T, x) fabs(x)
 #define OP_SIGN(T, x) (x != x ? x : sign(x))
 #define OP_POW(T, x, y) pow(x, y)
-#define OP_EXP(T, x) EXP(x)
+#define OP_EXP(T, x) EXP(T, x)
 #define OP_LOG(T, x) log(x)
 #define OP_SIN(T, x) sin(x)
 #define OP_COS(T, x) cos(x)
@@ -52,16 +58,16 @@
 #define OP_ROUND(T, x) rint(x)
 #define OP_RELU(T, x) (x < 0.0f ? (T)0.0f : x)
 #define OP_PRELU(T, x, slope) (x < 0.0f ? x * slope : x)
-#define OP_ELU(T, x, alpha) (x < 0.0f ? alpha * (EXP(x) - 1.0f) : x)
+#define OP_ELU(T, x, alpha) (x < 0.0f ? alpha * (EXP(T, x) - 1.0f) : x)
 #define OP_TANH(T, x) tanh(x)
-#define OP_SIGMOID(T, x) (1.0f / (1.0f + EXP(-x)))
-#define OP_SILU(T, x) (x / (1.0f + EXP(-x)))
-#define OP_SOFTPLUS(T, x) (OP_RELU(T, x) + log1p(EXP(-fabs(x))))
+#define OP_SIGMOID(T, x) QUOTIENT(T, 1.0f, 1.0f + EXP(T, -x))
+#define OP_SILU(T, x) QUOTIENT(T, x, 1.0f + EXP(T, -x))
+#define OP_SOFTPLUS(T, x) (OP_RELU(T, x) + log1p(EXP(T, -fabs(x))))
 // tanh(softplus(x)) is n / (n + 2), where n = e^x (e^x + 2).
-#define MISH_N(x) (EXP(fmin(x, 20.0f)) * (EXP(fmin(x, 20.0f)) + 2.0f))
-#define OP_MISH(T, x) (x * (MISH_N(x) / (MISH_N(x) + 2.0f)))
+#define MISH_N(T, x) (EXP(T, fmin(x, 20.0f)) * (EXP(T, fmin(x, 20.0f)) + 2.0f))
+#define OP_MISH(T, x) (x * QUOTIENT(T, MISH_N(T, x), MISH_N(T, x) + 2.0f))
 #define OP_GELU(T, x) (0.5f * x * (1.0f + erf(x * M_SQRT1_2_F)))
-#define OP_GELU_TANH(T, x) (x / (1.0f + EXP(-1.5957691216f * (x + 0.044715f * x * x * x))))
+#define OP_GELU_TANH(T, x) QUOTIENT(T, x, 1.0f + EXP(T, -1.5957691216f * (x + 0.044715f * x * x * x)))
 
 #define COMBINE_SUM(x, y) ((x) + (y))
 #define COMBINE_PROD(x, y) ((x) * (y))

@@ -13,13 +13,13 @@ void run(global const uint4 *restrict noise, global uint4 *restrict results) {
     float sums[64], total = 0.0f;
     UNROLL for (int i = 0; i < 64; i++) sums[i] = 0.0f;
 #ifdef SHAPE
-    __asm__ volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    FENCE_ASYNC;
     barrier(CLK_LOCAL_MEM_FENCE);
     ROLLED for (int round = 0; round < ROUNDS; round += 16) {
-        __asm__ volatile(HOPPER("wgmma.fence.sync.aligned;") ::: "memory");
-        UNROLL for (int i = 0; i < 16; i++) WGMMA_ADD(sums, left, (LOCAL_ADDRESS(right) & 0x3FFFF) >> 4, 16);
-        __asm__ volatile(HOPPER("wgmma.commit_group.sync.aligned;") ::: "memory");
-        __asm__ volatile(HOPPER("wgmma.wait_group.sync.aligned 0;") : SUMS(sums) :: "memory");
+        WGMMA_FENCE;
+        UNROLL for (int i = 0; i < 16; i++) WGMMA_ADD(sums, left, WEIGHTS_AT(IN_SIXTEENS(LOCAL_ADDRESS(right)), 16));
+        WGMMA_COMMIT;
+        WGMMA_AWAIT(sums);
     }
 #else
     const uint4 pair = right[THREAD];

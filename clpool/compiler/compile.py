@@ -86,10 +86,11 @@ class Compiler:
         labels = Counter(function.op.label for function in kernel.functions)
         return Launch(
             label=", ".join(f"{count} x {label}" if count > 1 else label for label, count in labels.items()),
-            source=kernel_source(kernel, self.target.headers, located),
+            source=kernel_source(kernel, self.target, located),
             threads=first.threads,
             work=kernel.work,
-            persistent=kernel.persistent,
+            max_groups=self.target.caps.compute_units * first.context.together if first.context.persistent else None,
+            counter_bytes=kernel.counter_bytes,
             bases=tuple(at // WEIGHT_ALIGNMENT for at in located.bases),
             buffers=tuple(slots[buffer] for buffer in outer),
             typed_inputs=tuple(slots[buffer] for buffer in outer if buffer.typed_at_run_time),

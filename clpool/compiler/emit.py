@@ -58,6 +58,10 @@ class Emitter:
             self._names[value, False] = self._define(c_type(value.dtype), self._scalar(value))
         return self._names[value, False]
 
+    def provide(self, value: Node, code: str) -> None:
+        """Use this C, of the full width, for a spread value."""
+        self._names[value, True] = self._define(c_type(value.dtype, self.width), code)
+
     def masked(self, code: str, fill: str) -> str:
         """A float vector, with `fill` in the lanes past the extent."""
         if self._extent % self.width == 0:
@@ -76,11 +80,11 @@ class Emitter:
     def store_vector(self, buffer: Buffer, first: Index, code: str) -> None:
         kind = "HALF" if buffer.dtype == HALF else "FLOAT"
         space, code = self._pointer(buffer).space, scaled(code, 1 / buffer.scale)
-        self.lines.append(f"STORE_{kind}({self.width}, {space}, {self._address(buffer, first)}, {code});")
+        self.lines.append(f"STORE_{kind}({self.width}, {space}, {self.address(buffer, first)}, {code});")
 
     def store_lanes(self, buffer: Buffer, index: Index, code: str) -> None:
         for k, lane in enumerate(self._lanes[: self._extent]):
-            address, part = self._address(buffer, lane.index(index)), f"{code}.s{k:x}" if self.width > 1 else code
+            address, part = self.address(buffer, lane.index(index)), f"{code}.s{k:x}" if self.width > 1 else code
             part = scaled(part, 1 / buffer.scale)
             line = f"STORE_ONE_HALF({address}, {part});" if buffer.dtype == HALF else f"*({address}) = {part};"
             ragged = 0 < self._extent % self.width <= k
@@ -134,7 +138,7 @@ class Emitter:
         if (first := self.start(buffer, index)) is None:
             return None
         kind = "HALF" if buffer.dtype == HALF else "FLOAT"
-        return f"LOAD_{kind}({self.width}, {self._pointer(buffer).space}, {self._address(buffer, first)})"
+        return f"LOAD_{kind}({self.width}, {self._pointer(buffer).space}, {self.address(buffer, first)})"
 
     def _load_lanes(self, buffer: Buffer, indices: list[Index]) -> str:
         offsets = [self._define("int", self._offset(buffer, clamp(index, buffer.size))) for index in indices]
@@ -162,7 +166,7 @@ class Emitter:
                 return f"(uint)({self._index(value.args[0])}) < {value.args[1]}u"
         return _form(value, [self.scalar(arg) for arg in value.args])
 
-    def _address(self, buffer: Buffer, index: Index) -> str:
+    def address(self, buffer: Buffer, index: Index) -> str:
         return f"{self._pointer(buffer).name} + ({self._offset(buffer, index)})"
 
     def _offset(self, buffer: Buffer, index: Index) -> str:

@@ -6,7 +6,7 @@ from clpool.network import layers
 from clpool.network.graph import Graph, Tensor
 from clpool.network.layers import mul, reshape
 from clpool.network.movement import Concat
-from clpool.network.reductions import Attention, MatMul, Reduce
+from clpool.network.reductions import Attention, MatMul, Normalize, Reduce
 from clpool.network.windows import Conv, Taps, Window
 
 SMALL_DENSE = 1 << 15
@@ -16,7 +16,7 @@ MAX_OPERANDS = 32
 """Tensors that one expression reads. Each may be a kernel argument, of which OpenCL promises room for 128."""
 
 
-def expand(graph: Graph, keep_attention: Callable[[Tensor], bool]) -> Graph:
+def expand(graph: Graph, has_kernel: Callable[[Tensor], bool]) -> Graph:
     def replace(tensor: Tensor, _: Tensor) -> Tensor | None:
         if tensor.static or tensor.op is None:
             return None
@@ -26,7 +26,7 @@ def expand(graph: Graph, keep_attention: Callable[[Tensor], bool]) -> Graph:
                 return _depthwise(window, *tensor.inputs)
             case MatMul() if x.size == x.shape[-1] and (b := tensor.inputs[1]).rank == 2 and b.size <= SMALL_DENSE:
                 return reshape(Reduce("sum", (0,))(mul(reshape(x, -1, 1), b)), *tensor.shape)
-            case Attention() if keep_attention(tensor):
+            case Attention() | Normalize() if has_kernel(tensor):
                 return None
             case Concat(axis) if len(tensor.inputs) > MAX_OPERANDS:
                 return _concat_in_groups(tensor.inputs, axis)

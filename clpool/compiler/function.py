@@ -19,6 +19,7 @@ from clpool.compiler.symbols import Index, Node, loads, variable
 from clpool.network.graph import FLOAT
 
 T = TypeVar("T")
+_MAX_PRELOADS = 2
 
 
 class Chooser(Protocol):
@@ -45,6 +46,10 @@ class LaunchContext:
     """Whether one work-group does all of it."""
     resident: Collection[Buffer] = ()
     """The buffers that are in local memory."""
+    persistent: bool = False
+    occupancy: int = 1
+    together: int = 1
+    """These three are as in the launch's strategy."""
 
 
 @cache
@@ -65,6 +70,8 @@ class DeviceFunction:
     headers: tuple[str, ...] = ()
     saving: float = 1
     """How many times fewer products it does than the direct method."""
+    occupancy: int = 1
+    """How many of its work-groups a compute unit should have registers for."""
     operands: list[Buffer] = field(default_factory=list)
     _macros: dict[str, str] = field(default_factory=dict)
     _kept: dict[Buffer, Pointer] = field(default_factory=dict)
@@ -92,14 +99,19 @@ class DeviceFunction:
         code = emitter.masked(emitter.vector(emitter.spread.value(value)), fill)
         self._hook(name, ["target"], ["p", *variables, "j"], [*emitter.lines, f"target = {code};"])
 
-    def epilogue(self, width: int, scale: float = 1) -> None:
+    def epilogue(self, width: int, scale: float = 1, preload: str | None = None) -> None:
         """Define EPILOGUE(result, position, g, m, j), which does the op's stores for chunk j of `n`.
 
-        `scale` is that of an operand which the template reads without a reader.
+        `scale` is that of an operand which the template reads without a reader. With `preload`, the name of
+        a function that widens a vector of halves, PRELOAD(target, position, g, m, j) loads PRELOADS such vectors from
+        global memory, and EPILOGUE finds them in `preloaded`.
         """
         op = self.op
         emitter = Emitter(self.pointer, "n", op.n, width)
-        values = [emitter.vector(emitter.spread.value(store.value)) for store in op.stores]
+        spread = [emitter.spread.value(store.value) for store in op.stores]
+        if preload:
+            self._preload(emitter, spread, preload)
+        values = [emitter.vector(value) for value in spread]
         for store, value in zip(op.stores, values, strict=True):  # after all loads, so a store may be in place
             first = _vector_start(emitter, op, store)
             if first is None:
@@ -111,6 +123,18 @@ class DeviceFunction:
         lines = [f"const {c_type(dtype, width)} _result = {scaled('(result)', scale)};", *emitter.lines]
         self._hook("EPILOGUE", ["result"], ["p", "g", "m", "j"], lines)
         self.define(ROWS=op.m, GROUPS=op.groups, CHUNKS=ceil_div(op.n, width))
+
+    def _preload(self, epilogue: Emitter, values: Sequence[Node], widen: str) -> None:
+        emitter, count = Emitter(self.pointer, "n", self.op.n, epilogue.width), 0
+        for load in loads(*values):
+            buffer, index = load.args
+            far = buffer.role == "temporary" and buffer.dtype == HALF and buffer not in self.context.resident
+            if far and count < _MAX_PRELOADS and "result" not in index.free and (first := emitter.start(buffer, index)):
+                emitter.lines.append(f"target[{count}] = *(global const uint4 *)({emitter.address(buffer, first)});")
+                epilogue.provide(load, scaled(f"{widen}(preloaded[{count}])", buffer.scale))
+                count += 1
+        self._hook("PRELOAD", ["target"], ["p", "g", "m", "j"], emitter.lines)
+        self.define(PRELOADS=count)
 
     def keep_constants(self, at: str, room: int) -> None:
         """Have EPILOGUE read its small constants from scratch, and define KEEP_CONSTANTS, which copies them there."""
@@ -130,7 +154,10 @@ class DeviceFunction:
             parameters += [f"const int {pointer.name}_bytes"] * buffer.typed_at_run_time
         parameters += ["local char *scratch", "const int rows", "const int group", "const int groups"]
         lines = [f"#define {macro} {value}" for macro, value in self._macros.items()]
-        lines += [f"INLINE void {name}({', '.join(parameters)}) {{", kernel_text(self.template), *self._tail, "}"]
+        lines += [f"#define PERSISTENT {self.context.persistent:d}", f"#define MULTILAYER {self.context.multilayer:d}"]
+        body = kernel_text(self.template)
+        start = "ENTER_FUNCTION;" if "AWAIT_INPUTS" in body else "ENTER_FUNCTION; AWAIT_INPUTS;"
+        lines += [f"INLINE void {name}({', '.join(parameters)}) {{", start, body, *self._tail, "}"]
         text = "\n".join(lines)
         return text + "".join(f"\n#undef {macro}" for macro in dict.fromkeys(re.findall(r"#define (\w+)", text)))
 
@@ -146,7 +173,7 @@ class DeviceFunction:
             count = end - start
             at = f"{self.pointer(buffer).name} + i / {count} * {buffer.pitch} + {start} + i % {count}"
             self._tail.append(
-                f"for (int i = group * THREADS + THREAD; i < rows * {buffer.rows * count}; i += groups * THREADS) "
+                f"FOR_OWN_SHARE(i, {buffer.rows * count}) "
                 + (f"vstore_half(0.0f, 0, {at});" if buffer.dtype == HALF else f"*({at}) = 0;")
             )
 

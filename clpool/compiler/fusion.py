@@ -124,15 +124,23 @@ class Fuser:
         if placement is None:
             axis, padded = self.lane_axis(tensor)
             placement = self.temporary(tensor, axis, padded=padded and tensor.dtype == FLOAT)
-        for op, at in sorted(self._find_homes(tensor), key=lambda home: -self._order[home[0]]):
-            if value := self._inside(op, self.read(tensor, at)):
-                self._store(op, tensor, at, placement, value)
-                return
+        if self._fuse(tensor, placement):
+            return
         columns = extent_of(tensor.shape, placement.axis)
         op = FusedOp("map", tensor.size // columns, columns)
         at = point(tensor.shape, placement.axis, variable("m", op.m), variable("n", columns))
         self.add(op)
         self._store(op, tensor, at, placement, self.read(tensor, at))
+
+    def precompute(self, tensor: Tensor, axis: int) -> None:
+        """Have arithmetic on one op's result done in that op's epilogue, and not by each tile that reads it."""
+        extent = tensor.shape[axis]
+        value = self.read(
+            tensor, point(tensor.shape, axis, variable("m", tensor.size // extent), variable("k", extent))
+        )
+        varying = [load for load in loads(value) if load.args[0].role != "constant"]
+        if value.op != "load" and len(varying) == 1:
+            self._fuse(tensor, self.temporary(tensor, axis, padded=False))
 
     def matrix(self, tensor: Tensor, axis: int) -> tuple[Buffer, int, int]:
         """The buffer, offset and pitch of the tensor as evenly spaced, zero-padded rows. Copies it if need be."""
@@ -170,6 +178,14 @@ class Fuser:
             preference = (extent > 1, -scattered, min(extent, 8), axis not in avoid, len(along), axis)
             ranked.append((preference, axis, any(buffer.padded for buffer in along)))
         return max(ranked)[1:] if ranked else (0, False)
+
+    def _fuse(self, tensor: Tensor, placement: Placement) -> bool:
+        """Store the tensor in the epilogue of an op that visits its elements, if there is one."""
+        for op, at in sorted(self._find_homes(tensor), key=lambda home: -self._order[home[0]]):
+            if value := self._inside(op, self.read(tensor, at)):
+                self._store(op, tensor, at, placement, value)
+                return True
+        return False
 
     def _constant(self, tensor: Tensor, axis: int) -> Placement:
         if (tensor, axis) not in self._constants:

@@ -20,6 +20,7 @@ from clpool.compiler.ops import (
     Gemm,
     Geometry,
     Reduction,
+    RowNorm,
     WinogradInput,
     WinogradOutput,
     round_up,
@@ -31,7 +32,7 @@ from clpool.network import layers
 from clpool.network.graph import FLOAT, Array, Graph, Tensor, static_value
 from clpool.network.movement import Reshape, Slice
 from clpool.network.pointwise import Apply, Cast
-from clpool.network.reductions import Attention, MatMul, Reduce
+from clpool.network.reductions import Attention, MatMul, Normalize, Reduce
 from clpool.network.windows import Conv, Window
 
 _MAX_DEPTH = 12  # operators in one expression
@@ -47,7 +48,7 @@ class Lowered:
 def lower(graph: Graph, target: Target, scale: float = 1) -> Lowered:
     """Activations in fp16 are stored divided by `scale`."""
     graph = simplify(graph)
-    graph = expand(expose_overflow(graph) if target.real == HALF else graph, target.fuses_attention)
+    graph = expand(expose_overflow(graph) if target.real == HALF else graph, target.has_kernel)
     fuser = Fuser(target.real, target.skew_up_to, analyse(graph), scale)
     inputs = [_plain("input", x) for x in graph.inputs.values()]
     outputs = [_plain("output", x) for x in graph.outputs.values()]
@@ -69,6 +70,8 @@ def lower(graph: Graph, target: Target, scale: float = 1) -> Lowered:
                 _matmul(fuser, tensor)
             case Reduce():
                 _reduction(fuser, tensor, tensor.op)
+            case Normalize():
+                _row_norm(fuser, tensor, tensor.op)
             case Attention():
                 _attention(fuser, tensor, tensor.op)
             case _:
@@ -100,7 +103,7 @@ def _count_uses(graph: Graph) -> Mapping[Tensor, float]:
     for tensor in reversed(graph.tensors):
         uses[tensor] = outputs.count(tensor)
         for reader in readers[tensor]:
-            if isinstance(reader.op, Conv | MatMul | Reduce):
+            if isinstance(reader.op, Conv | MatMul | Reduce | Normalize):
                 uses[tensor] += 1
             elif isinstance(reader.op, Attention):
                 uses[tensor] += 1 if tensor in reader.inputs[:3] else 2
@@ -129,6 +132,15 @@ def _reduction(fuser: Fuser, tensor: Tensor, op: Reduce) -> None:
     fused = FusedOp(op.kind, rows, columns, Reduction(cast(Any, op.kind), count, depth, term))
     pad = tensor.dtype == FLOAT and not along and (is_padded or (rows == 1 and columns > 4))
     fuser.add_anchor(fused, tensor, at, fuser.temporary(tensor, axis, padded=pad))
+
+
+def _row_norm(fuser: Fuser, tensor: Tensor, op: Normalize) -> None:
+    (axis,) = op.axes
+    columns = tensor.shape[axis]
+    rows = tensor.size // columns
+    at = point(tensor.shape, axis, variable("m", rows), variable("n", columns))
+    fused = FusedOp(f"norm {columns}", rows, columns, RowNorm(fuser.read(tensor.inputs[0], at), op.epsilon, op.center))
+    fuser.add_anchor(fused, tensor, at, fuser.temporary(tensor, axis, padded=True))
 
 
 def _convolution(fuser: Fuser, target: Target, tensor: Tensor, op: Conv) -> None:
@@ -209,6 +221,9 @@ def _in_memory_order(fuser: Fuser, a: Tensor, weights: Array) -> tuple[Tensor, A
 
 def _attention(fuser: Fuser, tensor: Tensor, op: Attention) -> None:
     q, k, v, *bias = tensor.inputs
+    for operand in (q, k, v):
+        if not operand.static:
+            fuser.precompute(operand, 2)
     heads, queries, width = tensor.shape
     head, query, key = variable("g", heads), variable("m", queries), variable("s", k.shape[1])
     shared: Index = head // (heads // k.shape[0])

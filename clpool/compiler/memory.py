@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from clpool.compiler.ops import Buffer, FusedOp, round_up
 from clpool.compiler.symbols import loads
 
-_ALIGNMENT = 128
+ALIGNMENT = 128
 
 
 def pack_inner(
@@ -20,7 +20,7 @@ def pack_inner(
     `overwritable` names the buffer, if any, that a step's core has finished reading before its first store.
     """
     last_reader = {buffer: op for op in ops for buffer in reads[op]}
-    sizes = {buffer: round_up(buffer.bytes * positions, _ALIGNMENT) for buffer in inner}
+    sizes = {buffer: round_up(buffer.bytes * positions, ALIGNMENT) for buffer in inner}
     # A buffer written in place of another joins it: `heads` names the first of each such line, which holds the place.
     life: dict[Buffer, list[int]] = {}
     heads: dict[Buffer, Buffer] = {}
@@ -28,7 +28,7 @@ def pack_inner(
         # The oldest line is continued first: a tower's trunk then keeps one place, and its blocks look alike.
         ending = sorted((b for b in reads[op] if b in sizes and last_reader[b] is op), key=lambda b: life[heads[b]])
         for store in (buffer for buffer in op.writes() if buffer in sizes):
-            donor = next((b for b in ending if _same_place(op, b, store)), None)
+            donor = next((b for b in ending if same_place(op, b, store)), None)
             if donor is None and (source := overwritable(op)) in ending and not _read_by_stores(op, source):
                 donor = source if source and sizes[store] <= sizes[heads[source]] < 2 * sizes[store] else None
             if donor:
@@ -53,7 +53,7 @@ def _read_by_stores(op: FusedOp, buffer: Buffer | None) -> bool:
     return any(load.args[0] is buffer for load in loads(*(store.value for store in op.stores)))
 
 
-def _same_place(op: FusedOp, old: Buffer, new: Buffer) -> bool:
+def same_place(op: FusedOp, old: Buffer, new: Buffer) -> bool:
     """Whether each element of `old` is read only by the work-item that writes that element of `new`."""
     if (old.dtype, old.rows, old.extent, old.pitch) != (new.dtype, new.rows, new.extent, new.pitch):
         return False

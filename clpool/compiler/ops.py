@@ -176,7 +176,20 @@ class FusedAttention:
         return self.query, self.key, self.value, self.bias
 
 
-Anchor = Reduction | Gemm | WinogradInput | WinogradOutput | FusedAttention
+@dataclass(frozen=True)
+class RowNorm:
+    """RESULT is `value`(m, n), less the mean of its row if `center` is set, over the root of the row's mean square."""
+
+    value: Node
+    epsilon: float
+    center: bool
+
+    @property
+    def values(self) -> tuple[Node, ...]:
+        return (self.value,)
+
+
+Anchor = RowNorm | Reduction | Gemm | WinogradInput | WinogradOutput | FusedAttention
 
 
 @dataclass(eq=False)

@@ -21,9 +21,13 @@ class DeviceCaps:
     max_accumulators: int = 64
     """The most sums that one work-item of a portable tile can keep without spilling registers."""
     mma: bool = False
-    """Inline PTX for mma.sync, ldmatrix and cp.async works."""
+    """Inline PTX for mma.sync and ldmatrix works."""
     wgmma: bool = False
     """So does Hopper's wgmma, once the PTX is retargeted."""
+    async_copy: bool = True
+    """Whether there is cp.async, which Turing lacks."""
+    tensor_rate: int = 4096
+    """Floating-point operations that one compute unit's tensor cores do in a cycle."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +53,10 @@ class Launch:
     source: str
     threads: int
     work: tuple[Work, ...]
-    persistent: bool
-    """Whether it takes, after the buffers, 256 bytes of counters that start as zeros and that it leaves so."""
+    max_groups: int | None
+    """A persistent kernel's work-groups take one task after another, so it needs no more than this."""
+    counter_bytes: int
+    """A persistent kernel takes, after the buffers, one of this size that starts as zeros and that it alone changes."""
     bases: tuple[int, ...]
     buffers: tuple[int, ...]
     typed_inputs: tuple[int, ...]
@@ -66,7 +72,12 @@ class Launch:
     """The offsets of the weights that it reads. Each lies at a fixed distance from the nearest base before it."""
 
     def groups(self, rows: int) -> int:
-        return sum(work.groups(rows) for work in self.work)
+        total = 0
+        for work in self.work:
+            total += work.groups(rows)
+            if self.max_groups and total >= self.max_groups:
+                return self.max_groups
+        return total
 
 
 @dataclass(frozen=True)

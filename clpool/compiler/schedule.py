@@ -1,16 +1,18 @@
 """Orders steps, and gathers them into launches."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from clpool.compiler.function import Chooser, DeviceFunction, DoesNotFit, LaunchContext
 from clpool.compiler.memory import pack_inner
-from clpool.compiler.ops import Buffer, FusedOp
+from clpool.compiler.ops import Buffer, FusedOp, round_up
+from clpool.compiler.persistent import Dependencies, interleave
 from clpool.compiler.plan import Work
 from clpool.compiler.targets.base import LaunchStrategy, Target, flops_by_key
 from clpool.network.graph import FLOAT
 
 _MAX_ARGUMENTS = 48  # buffers in one launch; OpenCL promises 1,024 bytes of arguments
+_MAX_PERSISTENT_OPS = 400  # their table must fit in the 64 KB of constant memory that OpenCL promises
 
 
 @dataclass
@@ -24,11 +26,17 @@ class Kernel:
     inner_bytes: int = 0
     workspace: Buffer | None = None
     """Holds the inner buffers, where local memory cannot."""
+    waits: Sequence[Sequence[int]] = ()
+    """In a persistent kernel, for each function, the earlier ones that it waits for."""
 
     @property
-    def persistent(self) -> bool:
-        """Whether each stage is spread over work-groups of its own, which wait for those of the stage before."""
-        return self.share is None and len(self.functions) > 1
+    def context(self) -> LaunchContext:
+        return self.functions[0].context
+
+    @property
+    def counter_bytes(self) -> int:
+        """See kernels/nvidia/persistent.cl."""
+        return 4 * (32 + 2 * len(self.functions) * round_up(self.context.batch, 32)) if self.context.persistent else 0
 
     @property
     def work(self) -> tuple[Work, ...]:
@@ -50,7 +58,7 @@ def schedule(ops: Sequence[FusedOp], target: Target, limit: int, choose: Chooser
     for strategy in dict.fromkeys([choose(f"launches round {weightiest}", options), *options]):
         try:
             return [
-                _kernel(run, reads, target, strategy, limit, choose) for run in _runs(reads, target, strategy, limit)
+                _kernel(run, reads, target, way, limit, choose) for run, way in _runs(reads, target, strategy, limit)
             ]
         except DoesNotFit:
             continue
@@ -59,8 +67,8 @@ def schedule(ops: Sequence[FusedOp], target: Target, limit: int, choose: Chooser
 
 def _runs(
     reads: Mapping[FusedOp, list[Buffer]], target: Target, strategy: LaunchStrategy, limit: int
-) -> Iterator[list[FusedOp]]:
-    """Alternately, every step that can join a chain now, and every step that can run alone now."""
+) -> Iterator[tuple[list[FusedOp], LaunchStrategy]]:
+    """Alternately, every op that can join a launch of the strategy now, and every other op that can run now."""
     waiting = list(reads)
     writers = {buffer: op for op in reads for buffer in op.writes()}
     last_reader = {buffer: op for op, buffers in reads.items() for buffer in buffers}
@@ -69,10 +77,15 @@ def _runs(
     while waiting:
         run: list[FusedOp] = []
         crossing: set[Buffer] = set()
+        way = strategy if multilayer else strategy.rest
+        most = _MAX_PERSISTENT_OPS if way and way.persistent else None
+        only_rest = way is not None and not any(op.flops and target.joins(op, strategy, limit) for op in waiting)
         for op in waiting:
-            if target.joins(op, strategy, limit) == multilayer and all(writers.get(b) in done for b in reads[op]):
-                if run and (not multilayer or len(crossing) > _MAX_ARGUMENTS):
-                    yield run
+            # Once no layer is left to join, the small ops go with the rest, which saves their launch.
+            joins = target.joins(op, strategy, limit) and not (only_rest and not multilayer)
+            if joins == multilayer and all(writers.get(b) in done for b in reads[op]):
+                if run and (way is None or len(crossing) > _MAX_ARGUMENTS or len(run) == most):
+                    yield run, way or strategy
                     run, crossing = [], set()
                 done.add(op)
                 run.append(op)
@@ -80,7 +93,7 @@ def _runs(
                 ended = (b for b in reads[op] if last_reader[b] is op and writers.get(b) in run)
                 crossing -= {b for b in ended if _may_be_inner(b, target)}
         if run:
-            yield run
+            yield run, way or strategy
         waiting, multilayer = [op for op in waiting if op not in done], not multilayer
 
 
@@ -100,15 +113,17 @@ def _kernel(
     local = target.caps.local_bytes
     if len(run) == 1:
         return Kernel([target.function(run[0], LaunchContext(limit, local, choose))])
-    leaving = {buffer for op, buffers in reads.items() if op not in run for buffer in buffers}
+    members = set(run)
+    leaving = {buffer for op, buffers in reads.items() if op not in members for buffer in buffers}
     inner = [b for op in run for b in op.writes() if _may_be_inner(b, target) and b not in leaving]
     if strategy.persistent:
-        offsets, size = pack_inner(run, reads, inner, limit, lambda _: None)
-        functions = [
-            target.function(op, LaunchContext(limit, strategy.local_bytes - 128, choose, strategy.threads))
-            for op in run
-        ]
-        return Kernel(functions, None, offsets, size, _workspace(size) if inner else None)
+        run = interleave(run, reads)
+        dependencies = Dependencies(run, reads)
+        offsets, size = dependencies.pack(inner, limit)
+        context = LaunchContext(limit, strategy.local_bytes, choose, strategy.threads, persistent=True)
+        context = replace(context, occupancy=strategy.occupancy, together=strategy.together)
+        functions = [target.function(op, context) for op in run]
+        return Kernel(functions, None, offsets, size, _workspace(size) if inner else None, dependencies.waits)
     offsets, size = pack_inner(run, reads, inner, strategy.positions, target.overwritable)
     resident = size <= strategy.local_bytes
     if not resident and strategy.must_fit:

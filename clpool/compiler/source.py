@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 from clpool.compiler.function import DeviceFunction, kernel_text, pointer_type
 from clpool.compiler.loops import Call, roll
-from clpool.compiler.ops import Buffer
+from clpool.compiler.memory import ALIGNMENT
+from clpool.compiler.ops import Buffer, ceil_div, round_up
 from clpool.compiler.plan import WEIGHT_ALIGNMENT
 from clpool.compiler.schedule import Kernel
+from clpool.compiler.targets.base import Target
 
 _MAX_BASES = 16
+_FEW_LINES = 256  # of weights: an op with no more, such as a norm, is passed over when the next op's are prefetched
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,9 @@ def locate(kernel: Kernel, offsets: Mapping[Buffer, int]) -> Constants:
     return Constants([base], {buffer: (0, at - base) for buffer, at in starts.items()})
 
 
-def kernel_source(kernel: Kernel, headers: Sequence[str], constants: Constants) -> str:
+def kernel_source(kernel: Kernel, target: Target, constants: Constants) -> str:
     functions, outer = kernel.functions, kernel.outer()
-    threads = functions[0].threads
+    threads, persistent = functions[0].threads, kernel.context.persistent
     written = {kernel.workspace, *(buffer for function in functions for buffer in function.op.writes())}
     parameters = ["const int batch", "global const char *restrict weights"]
     parameters += [f"const uint base{i}" for i in range(len(constants.bases))]
@@ -45,10 +48,11 @@ def kernel_source(kernel: Kernel, headers: Sequence[str], constants: Constants) 
         parameters.append(
             f"{pointer_type(buffer, 'global', buffer in written)}{'restrict ' * (buffer not in handed)}a{i}"
         )
-    parameters += ["global uint *counts"] * kernel.persistent
+    if persistent:
+        parameters.append("global uint *counters")
     parameters += [f"const int a{i}_bytes" for i, buffer in enumerate(outer) if buffer.typed_at_run_time]
 
-    kept = 128 if kernel.persistent else 0 if kernel.workspace else kernel.inner_bytes
+    kept = 128 if persistent else 0 if kernel.workspace else kernel.inner_bytes
     local = kept + max(function.scratch for function in functions)
     body = [
         f"local uint4 memory[{max(1, -(-local // 16))}] __attribute__((aligned(128)));",
@@ -56,19 +60,20 @@ def kernel_source(kernel: Kernel, headers: Sequence[str], constants: Constants) 
     ]
     texts: dict[str, int] = {}
     numbers = [texts.setdefault(function.text("@"), len(texts)) for function in functions]
-    body += (_persistent if kernel.persistent else _in_turn)(kernel, numbers, constants)
+    if (occupancy := max(kernel.context.occupancy, functions[0].occupancy)) > 1:
+        body.append(f"OCCUPANCY({occupancy});")
+    body += (_run_tasks if persistent else _in_turn)(kernel, numbers, constants)
 
-    used = dict.fromkeys(
-        [
-            *headers,
-            *["nvidia/persistent.cl"] * kernel.persistent,
-            *(h for function in functions for h in function.headers),
-        ]
-    )
+    headers = dict.fromkeys([*target.headers, *(header for function in functions for header in function.headers)])
     return "\n".join(
         [
-            f"#define THREADS {threads}",
-            *map(kernel_text, used),
+            *(f"#define {name} {value}" for name, value in {"THREADS": threads, **target.macros}.items()),
+            *map(kernel_text, headers),
+            *(
+                [*_table(kernel, numbers, constants), *map(kernel_text, target.persistent_headers)]
+                if persistent
+                else []
+            ),
             *(text.replace("void @(", f"void stage{number}(") for text, number in texts.items()),
             f"kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void run({', '.join(parameters)}) {{",
             *body,
@@ -102,29 +107,65 @@ def _in_turn(kernel: Kernel, numbers: Sequence[int], constants: Constants) -> li
     return lines + roll(calls)
 
 
-def _persistent(kernel: Kernel, numbers: Sequence[int], constants: Constants) -> list[str]:
-    """A work-group runs one stage. It first finds which, and on what, so that each function is compiled once."""
-    count, outer = max(len(function.operands) for function in kernel.functions), kernel.outer()
-    lines = [
-        "const int first = 0, rows = batch, ticket = draw_ticket(counts, (local int *)memory);",
-        "int group = ticket, groups, function = -1;",
-        *(f"global char *p{i}; int p{i}_bytes;" for i in range(count)),
-    ]
-    calls, cases = [], dict[int, str]()
-    for function, number in zip(kernel.functions, numbers, strict=True):
-        taken, warm = f"function = {number};", ""
-        for i, buffer in enumerate(function.operands):
-            address, size = _address(kernel, outer, constants, buffer)
-            taken += f" p{i} = (global char *)({address});" + (f" p{i}_bytes = {size};" if size else "")
-            warm += f"warm(p{i}, {buffer.bytes}, group, groups); " * (buffer.role == "constant")
-        work = function.work
-        find = f"groups = CEIL(rows * {work.units}, {work.per_group}) * {work.times};"
-        form = f"{find} if (group < groups) {{{{ {taken} goto found; }}}} group -= groups;"
-        calls.append(Call(form, constants.offsets(function)))
-        given = [(f"p{i}", f"p{i}_bytes" * buffer.typed_at_run_time) for i, buffer in enumerate(function.operands)]
-        case = f"case {number}: {warm}await_shares(counts, ticket - group); {_call(function, number, given)} break;"
-        cases.setdefault(number, case)
-    return [*lines, *roll(calls), "found: switch (function) {", *cases.values(), "}", "hand_on(counts);"]
+def _table(kernel: Kernel, numbers: Sequence[int], constants: Constants) -> list[str]:
+    """A persistent kernel's records. An operand is a place in the weights or the workspace, or an argument."""
+    functions, outer = kernel.functions, kernel.outer()
+    lines = [_weight_lines(function, constants) for function in functions]
+    records = []
+    for op, (function, number) in enumerate(zip(functions, numbers, strict=True)):
+        work, following = function.work, next((found for found in lines[op + 1 :] if found[1] > _FEW_LINES), (0, 0))
+        words = [number, work.units, work.per_group, work.times, *lines[op], *following, len(kernel.waits[op])]
+        for earlier in kernel.waits[op]:
+            words += [earlier, functions[earlier].work.units * functions[earlier].work.times]
+        for buffer in function.operands:
+            if buffer.role == "constant":
+                words.append(constants.places[buffer][1] // WEIGHT_ALIGNMENT)
+            else:
+                words.append(
+                    len(outer) + kernel.inner[buffer] // ALIGNMENT if buffer in kernel.inner else outer.index(buffer)
+                )
+        records.append(", ".join(map(str, [len(words) + 1, *words])) + ",")
+    sizes = f"#define OPS {len(functions)}\n#define BATCH {round_up(kernel.context.batch, 32)}"
+    return [sizes, "constant uint ops[] = {", *records, "};"]
+
+
+def _weight_lines(function: DeviceFunction, constants: Constants) -> tuple[int, int]:
+    """The first cache line of the op's constants and their count, or those of its largest if they lie far apart."""
+    spans = [(constants.places[buffer][1], buffer.bytes) for buffer in _constants(function)] or [(0, 0)]
+    start, end = min(spans)[0], sum(max(spans))
+    if end - start > sum(size + WEIGHT_ALIGNMENT for _, size in spans):
+        start, size = max(spans, key=lambda span: span[1])
+        end = start + size
+    return start // WEIGHT_ALIGNMENT, ceil_div(end - start, WEIGHT_ALIGNMENT)
+
+
+def _run_tasks(kernel: Kernel, numbers: Sequence[int], constants: Constants) -> list[str]:
+    """Each function is compiled once, and finds its operands in the record of the op that it runs."""
+    outer, cases = kernel.outer(), []
+    for number in dict.fromkeys(numbers):
+        alike = [function for function, own in zip(kernel.functions, numbers, strict=True) if own == number]
+        addresses = []
+        for i, buffers in enumerate(zip(*(function.operands for function in alike), strict=True)):
+            word = f"ops[operands + {i}]"
+            if buffers[0].role == "constant":
+                addresses.append((f"own_weights + (size_t){word} * {WEIGHT_ALIGNMENT}", ""))
+                continue
+            slots = sorted({outer.index(buffer) for buffer in buffers if buffer not in kernel.inner})
+            choices = [f"(global char *)a{slot}" for slot in slots]
+            if any(buffer in kernel.inner for buffer in buffers):
+                choices.append(f"(global char *)a{len(outer) - 1} + (size_t)({word} - {len(outer)}) * {ALIGNMENT}")
+            size = _select(word, slots, [f"a{slot}_bytes" for slot in slots]) if buffers[0].typed_at_run_time else ""
+            addresses.append((_select(word, slots, choices), size))
+        cases.append(f"case {number}: {_call(alike[0], number, addresses)} break;")
+    weights = f"global const char *const own_weights = weights + (size_t)base0 * {WEIGHT_ALIGNMENT};"
+    return [weights, "RUN_TASKS(switch (function) {", *cases, "})"]
+
+
+def _select(word: str, keys: Sequence[int], choices: Sequence[str]) -> str:
+    """C for the choice whose key is `word`, or else the last."""
+    return (
+        "".join(f"{word} == {key} ? {choice} : " for key, choice in zip(keys, choices[:-1], strict=False)) + choices[-1]
+    )
 
 
 def _constants(function: DeviceFunction) -> list[Buffer]:
@@ -146,9 +187,7 @@ def _address(kernel: Kernel, outer: list[Buffer], constants: Constants, buffer: 
     if buffer.role == "constant":
         return f"weights + (size_t)base{constants.places[buffer][0]} * {WEIGHT_ALIGNMENT} + {{}}", ""
     if buffer in kernel.inner:
-        own = f"(global char *)a{len(outer) - 1}" + f" + get_group_id(0) * {kernel.inner_bytes}" * (
-            not kernel.persistent
-        )
+        own = f"(global char *)a{len(outer) - 1} + get_group_id(0) * {kernel.inner_bytes}"
         return f"{own if kernel.workspace else '(local char *)memory'} + {kernel.inner[buffer]}", ""
     name = f"a{outer.index(buffer)}"
     start = f"{name} + (size_t)first * {buffer.size}"

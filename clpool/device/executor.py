@@ -117,9 +117,9 @@ class _Bound:
             *map(np.uint32, bases),
             *(buffers[i] for i in launch.buffers),
         ]
-        if launch.persistent:
+        if launch.counter_bytes:
             flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-            self._arguments.append(cl.Buffer(loaded.context, flags, hostbuf=np.zeros(256, np.uint8)))
+            self._arguments.append(cl.Buffer(loaded.context, flags, hostbuf=np.zeros(launch.counter_bytes, np.uint8)))
         for place, value in enumerate(self._arguments, 1):  # kept, since a kernel does not keep its arguments alive
             self.kernel.set_arg(place, value)
 

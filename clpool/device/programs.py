@@ -2,13 +2,13 @@
 
 import hashlib
 import os
-import re
 import warnings
 from contextlib import suppress
 from pathlib import Path
 
 import pyopencl as cl
 
+from clpool.compiler.targets.nvidia.retarget import retarget
 from clpool.device.disk import cache_folder, prune, writable_folder, write_atomically
 from clpool.errors import DeviceError
 
@@ -26,7 +26,6 @@ _OPTION_VARIABLES = (
 )
 _PRUNE_EVERY = 16 << 20  # bytes written
 _FORMAT = b"clpool binary 1\n"
-_HIDDEN = "//@@"  # marks PTX that only the retargeted build may see; see kernels/nvidia/ptx.cl
 
 # Intel's runtime reports every success as a warning. This module is only ever loaded in clpool's own processes.
 warnings.simplefilter("ignore", cl.CompilerWarning)
@@ -78,8 +77,8 @@ class Programs:
             binary = bytes(program.binaries[0])
         except cl.Error as error:
             raise DeviceError(f"{self._device.name} could not build a kernel: {error}") from None
-        if _HIDDEN.encode() + b"wgmma" in binary:
-            binary = re.sub(rb"\.target sm_90\b", b".target sm_90a", binary.replace(_HIDDEN.encode(), b""))
+        if (changed := retarget(binary)) != binary:
+            binary = changed
             self.adopt(source, binary)
         else:
             self._built[source] = program

@@ -1,13 +1,28 @@
-// The PTX that the nvidia family uses, for sm_80 and later. Local addresses are 32-bit numbers here.
+// The PTX that the nvidia target uses. No other file has inline assembly. Local addresses are 32-bit numbers here.
+// SM is the oldest architecture that must run it: 75 for Turing, or 80.
 //
 // The driver compiles OpenCL C for sm_90, which lacks wgmma, but takes PTX for sm_90a as a binary. So those
-// instructions are PTX comments in the first build; clpool/device/programs.py uncovers them and retargets.
-#define HOPPER(text) "//@@" text
+// instructions are PTX comments in the first build; compiler/targets/nvidia/retarget.py uncovers them.
+#define HIDDEN(text) "//@@" text
 #define LOCAL_ADDRESS(pointer) ((uint)(size_t)(pointer))
+// Has ptxas leave registers for so many work-groups on one multiprocessor.
+#define OCCUPANCY(groups) __asm__ volatile(HIDDEN("occupancy " #groups))
 
 INLINE uint narrow2(const float2 value) {
     uint bits;
+#if SM >= 80
     __asm__("cvt.rn.f16x2.f32 %0,%1,%2;" : "=r"(bits) : "f"(value.y), "f"(value.x));
+#else
+    __asm__("{.reg .f16 l,h; cvt.rn.f16.f32 l,%1; cvt.rn.f16.f32 h,%2; mov.b32 %0,{l,h};}"
+            : "=r"(bits) : "f"(value.x), "f"(value.y));
+#endif
+    return bits;
+}
+
+// As narrow2, but an overflow gives NaN: h * 0 + h.
+INLINE uint checked2(const float2 value) {
+    uint bits;
+    __asm__("fma.rn.f16x2 %0,%1,%2,%1;" : "=r"(bits) : "r"(narrow2(value)), "r"(0));
     return bits;
 }
 
@@ -18,69 +33,95 @@ INLINE float2 widen2(const uint bits) {
     return (float2)(low, high);
 }
 
-INLINE uint2 narrow4(const float4 value) { return (uint2)(narrow2(value.lo), narrow2(value.hi)); }
-INLINE uint4 narrow8(const float8 value) { return (uint4)(narrow4(value.lo), narrow4(value.hi)); }
-INLINE float4 widen4(const uint2 bits) { return (float4)(widen2(bits.x), widen2(bits.y)); }
-INLINE float8 widen8(const uint4 bits) { return (float8)(widen4(bits.lo), widen4(bits.hi)); }
+INLINE uint add2(const uint a, const uint b) {
+    uint c;
+    __asm__("add.f16x2 %0,%1,%2;" : "=r"(c) : "r"(a), "r"(b));
+    return c;
+}
 
-// Arithmetic on eight halves.
-#define ON_HALVES(name, instruction)                                                                \
-    INLINE uint name##2(const uint a, const uint b) {                                               \
-        uint c;                                                                                     \
-        __asm__(instruction ".f16x2 %0,%1,%2;" : "=r"(c) : "r"(a), "r"(b));                         \
-        return c;                                                                                   \
-    }                                                                                               \
-    INLINE uint4 name##8(const uint4 a, const uint4 b) {                                            \
-        return (uint4)(name##2(a.x, b.x), name##2(a.y, b.y), name##2(a.z, b.z), name##2(a.w, b.w)); \
-    }
-ON_HALVES(add, "add")
-ON_HALVES(subtract, "sub")
+INLINE uint subtract2(const uint a, const uint b) {
+    uint c;
+    __asm__("sub.f16x2 %0,%1,%2;" : "=r"(c) : "r"(a), "r"(b));
+    return c;
+}
 
-typedef uint __attribute__((may_alias)) halves2;
-typedef uint2 halves4;
-typedef uint4 halves8;
-#undef LOAD_HALF
-#undef STORE_HALF
-#undef EXP
-#define LOAD_HALF(n, space, at) widen##n(*(space const halves##n *)(at))
-#define STORE_HALF(n, space, at, value) *(space halves##n *)(at) = narrow##n(value)
-#define EXP(x) native_exp(x)
+// a + b and a - b, in place. Written in C, this would take a second set of registers.
+#define BUTTERFLY(a, b) __asm__ volatile("add.f32 %0,%0,%1; fma.rn.f32 %1,%1,0fC0000000,%0;" : "+f"(a), "+f"(b))
+
+// One instruction each, within 2 ulp, with subnormal numbers taken as zero.
+INLINE float exp2_float(const float x) {
+    float y;
+    __asm__("ex2.approx.ftz.f32 %0,%1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+INLINE float recip_float(const float x) {
+    float y;
+    __asm__("rcp.approx.ftz.f32 %0,%1;" : "=f"(y) : "f"(x));
+    return y;
+}
 
 // Four 8x8 matrices; each lane names one row of one of them.
-#define MATRIX_LOADER(name, suffix)                                                         \
-    INLINE uint4 name(const uint address) {                                                 \
-        uint a, b, c, d;                                                                    \
+#define MATRIX_LOADER(name, suffix)                                                               \
+    INLINE uint4 name(const uint address) {                                                       \
+        uint a, b, c, d;                                                                          \
         __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 {%0,%1,%2,%3},[%4];" \
-                     : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"(address) : "memory");       \
-        return (uint4)(a, b, c, d);                                                         \
+                     : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"(address) : "memory");             \
+        return (uint4)(a, b, c, d);                                                               \
     }
 MATRIX_LOADER(load_matrices, "")
 MATRIX_LOADER(load_matrices_transposed, ".trans")
 
 // sums (16x8) += a (16x16) * b (16x8). Lane l holds columns 2 (l % 4) and the next, of rows l / 4 and l / 4 + 8.
 INLINE void mma(float *sums, const uint4 a, const uint2 b) {
+#if SM >= 80
     __asm__("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};"
+#else
+    __asm__("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3},{%4,%5},{%8},{%0,%1,%2,%3};"
+            "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3},{%6,%7},{%9},{%0,%1,%2,%3};"
+#endif
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
-// Starts sums (64 x SHAPE's columns, over four warps) += a * b. The sums and `a` lie in each warp as for mma.
-// `b` is in local memory, unswizzled. In units of 16 bytes, it is at `start`, the other 8 channels of 8 columns
-// are 8 on, and the next 8 columns `stride` on. The compiler writes SHAPE, SLOTS and SUMS for the width.
-#define WGMMA_ADD(sums, a, start, stride)                                                                 \
-    __asm__ volatile(HOPPER("wgmma.mma_async.sync.aligned." SHAPE ".f32.f16.f16 " SLOTS ",1,1,1,0;")      \
-                     : SUMS(sums)                                                                         \
-                     : "r"((a).x), "r"((a).y), "r"((a).z), "r"((a).w), "l"((ulong)(stride) << 32 | (start) + (8 << 16)))
+// Starts sums (64 x SHAPE's columns, over four warps) += a * b, where `b` is the descriptor of a matrix in local
+// memory. The sums lie in each warp as for mma. So does `a` in WGMMA_ADD, while in WGMMA_ADD_LOCAL it is a descriptor.
+// The compiler writes SHAPE, SUMS and the lists of operands for the width.
+#define WGMMA_ADD(sums, a, b)                                                                              \
+    __asm__ volatile(HIDDEN("wgmma.mma_async.sync.aligned." SHAPE ".f32.f16.f16 " OPERANDS ",1,1,1,0;")    \
+                     : SUMS(sums) : "r"((a).x), "r"((a).y), "r"((a).z), "r"((a).w), "l"(b))
+#define WGMMA_ADD_LOCAL(sums, a, b)                                                                        \
+    __asm__ volatile(HIDDEN("wgmma.mma_async.sync.aligned." SHAPE ".f32.f16.f16 " LOCAL_OPERANDS ",1,1,1,0,0;") \
+                     : SUMS(sums) : "l"(a), "l"(b))
+#define WGMMA_FENCE __asm__ volatile(HIDDEN("wgmma.fence.sync.aligned;") ::: "memory")
+#define WGMMA_COMMIT __asm__ volatile(HIDDEN("wgmma.commit_group.sync.aligned;") ::: "memory")
+#define WGMMA_AWAIT_PREVIOUS __asm__ volatile(HIDDEN("wgmma.wait_group.sync.aligned 1;") ::: "memory")
+#define WGMMA_AWAIT(sums) __asm__ volatile(HIDDEN("wgmma.wait_group.sync.aligned 0;") : SUMS(sums) :: "memory")
 
-// Starts copying 16 bytes to local memory.
+// Starts copying 16 bytes to local memory, or zeros unless `wanted`. Turing can only copy at once.
 INLINE void copy_async(const uint to, global const void *from) {
+#if SM >= 80
     __asm__ volatile("cp.async.cg.shared.global [%0],[%1],16;" :: "r"(to), "l"(from) : "memory");
+#else
+    __asm__ volatile("{.reg .b32 a,b,c,d; ld.global.cg.v4.b32 {a,b,c,d},[%1]; st.shared.v4.b32 [%0],{a,b,c,d};}"
+                     :: "r"(to), "l"(from) : "memory");
+#endif
 }
-#define KEEP(at, from, bytes)                                       \
-    for (uint i = thread * 16; i < (bytes); i += THREADS * 16)      \
-        copy_async(LOCAL_ADDRESS(scratch) + (at) + i, (global const char *)(from) + i);
+
+INLINE void copy_async_or_zeros(const uint to, global const void *from, const bool wanted) {
+    __asm__ volatile("cp.async.cg.shared.global [%0],[%1],16,%2;" :: "r"(to), "l"(from), "r"(wanted * 16) : "memory");
+}
+
+#if SM >= 80
 #define COMMIT_COPIES __asm__ volatile("cp.async.commit_group;" ::: "memory")
 #define AWAIT_COPIES(pending) __asm__ volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory")
+#else
+#define COMMIT_COPIES
+#define AWAIT_COPIES(pending)
+#endif
+// Lets wgmma and bulk copies see what this thread has written to local memory.
+#define FENCE_ASYNC __asm__ volatile("fence.proxy.async.shared::cta;" ::: "memory")
+#define WARP_BARRIER __asm__ volatile("bar.warp.sync -1;" ::: "memory")
 
 INLINE float exchange(const float value, const int lane_mask) {
     float other;
@@ -101,32 +142,48 @@ INLINE uint fresh(uint value) {
     return value;
 }
 
-// Hopper's bulk copies. Each counts its bytes on a flag (an mbarrier), whose phase turns when all have arrived.
-// A flag with no copy turns once so many `raisers` have raised it. One whole warp opens or closes a row of flags.
-INLINE void open_flags(const uint flags, const uint count, const uint raisers, const uint lane) {
-    if (lane < count)
-        __asm__ volatile("mbarrier.init.shared::cta.b64 [%0],%1;" :: "r"(flags + lane * 8), "r"(raisers) : "memory");
-    __asm__ volatile("fence.proxy.async.shared::cta; bar.warp.sync -1;" ::: "memory");
+// A zero that is made here, and not among the products that start from it, where it would make them wait.
+INLINE float zero_now(void) {
+    float zero;
+    __asm__ volatile("mov.b32 %0,0;" : "=f"(zero));
+    return zero;
 }
 
-INLINE void close_flags(const uint flags, const uint count, const uint lane) {
-    if (lane < count) __asm__ volatile("mbarrier.inval.shared::cta.b64 [%0];" :: "r"(flags + lane * 8) : "memory");
+INLINE void prefetch_to_l2(global const void *at) { __asm__ volatile("prefetch.global.L2 [%0];" :: "l"(at)); }
+
+INLINE uint load_acquire(global const uint *at) {
+    uint value;
+    __asm__ volatile("ld.acquire.gpu.global.u32 %0,[%1];" : "=r"(value) : "l"(at) : "memory");
+    return value;
 }
 
-INLINE void raise_flag(const uint flag) {
-    __asm__ volatile("mbarrier.arrive.shared::cta.b64 _,[%0];" :: "r"(flag) : "memory");
+INLINE void add_release(global uint *at, const uint value) {
+    __asm__ volatile("red.release.gpu.global.add.u32 [%0],%1;" :: "l"(at), "r"(value) : "memory");
 }
 
-INLINE void expect_bytes(const uint flag, const uint bytes) {
-    __asm__ volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _,[%0],%1;" :: "r"(flag), "r"(bytes) : "memory");
+// Hopper's mbarriers. One changes phase once it has had its `arrivals`, and all the bytes that it was told to expect.
+INLINE void init_mbarrier(const uint at, const uint arrivals) {
+    __asm__ volatile("mbarrier.init.shared::cta.b64 [%0],%1;" :: "r"(at), "r"(arrivals) : "memory");
 }
 
-INLINE void copy_bulk(const uint to, global const void *from, const uint bytes, const uint flag) {
+INLINE void invalidate_mbarrier(const uint at) {
+    __asm__ volatile("mbarrier.inval.shared::cta.b64 [%0];" :: "r"(at) : "memory");
+}
+
+INLINE void arrive(const uint mbarrier) {
+    __asm__ volatile("mbarrier.arrive.shared::cta.b64 _,[%0];" :: "r"(mbarrier) : "memory");
+}
+
+INLINE void expect_bytes(const uint mbarrier, const uint bytes) {
+    __asm__ volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _,[%0],%1;" :: "r"(mbarrier), "r"(bytes) : "memory");
+}
+
+INLINE void copy_bulk(const uint to, global const void *from, const uint bytes, const uint mbarrier) {
     __asm__ volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0],[%1],%2,[%3];"
-                     :: "r"(to), "l"(from), "r"(bytes), "r"(flag) : "memory");
+                     :: "r"(to), "l"(from), "r"(bytes), "r"(mbarrier) : "memory");
 }
 
-INLINE void await_flag(const uint flag, const uint phase) {
+INLINE void await_phase(const uint mbarrier, const uint phase) {
     __asm__ volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p,[%0],%1; @!p bra AGAIN;}"
-                     :: "r"(flag), "r"(phase) : "memory");
+                     :: "r"(mbarrier), "r"(phase) : "memory");
 }

@@ -35,8 +35,7 @@
 local float *const left = (local float *)scratch;                        // [TILE_DEPTH][LEFT_PITCH]
 local float4 *const right = (local float4 *)(left + TILE_DEPTH * LEFT_PITCH);  // [TILE_DEPTH][TILE_COLUMNS / 4]
 const uint down = (uint)THREAD / ACROSS, across = (uint)THREAD % ACROSS;
-const uint tiles = CEIL(rows * STRIDE, TILE_ROWS) * COLUMN_TILES;
-const uint g = group / tiles, first_row = group % tiles / COLUMN_TILES * TILE_ROWS;
+const uint g = (uint)group / COLUMN_TILES % GROUPS, first_row = (uint)group / (COLUMN_TILES * GROUPS) * TILE_ROWS;
 const uint first_chunk = (uint)group % COLUMN_TILES * (TILE_COLUMNS / 4);
 
 float4 sums[OWN_ROWS][OWN_COLUMNS / 4];

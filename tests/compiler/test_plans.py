@@ -30,6 +30,12 @@ def launches(net, caps, limit):
     return plan_of(net, caps, limit).schedules[0].launches
 
 
+def launched_as(strategy, net, caps, limit):
+    """A tuning that picks the first launch strategy whose name starts so."""
+    key, names = next(item for item in plan_of(net, caps, limit).choices.items() if "launches" in item[0])
+    return {key: next(name for name in names if name.startswith(strategy))}
+
+
 def simplified(s):
     """The operators that are left, once it is shown that they compute the same."""
     net, inputs = s.network(), s.draw(2)

@@ -18,6 +18,7 @@ from tests.runtimes import Target, assert_close, run_on
 
 NO_WGMMA = (("wgmma", False),)
 LESSER_CARD = (("wgmma", False), ("local_bytes", 47 << 10))
+TURING = (("wgmma", False), ("async_copy", False), ("local_bytes", 62 << 10), ("tensor_rate", 512))
 WAYS = [
     (Target("pocl", "cpu"), "fp32"),
     (Target("intel", "cpu", (("vector_width", 8),)), "fp16"),
@@ -50,7 +51,7 @@ def test_portable_kernels_run_on_pocl(fill):
     check(sheet(fill), Target("pocl", "portable"), "fp16")
 
 
-@pytest.mark.parametrize("caps", [(), NO_WGMMA], ids=str)
+@pytest.mark.parametrize("caps", [(), NO_WGMMA, TURING], ids=str)
 @pytest.mark.parametrize("fill", [convolutions, products, tower])
 def test_tensor_cores_at_a_large_batch(fill, caps):
     check(sheet(fill), Target("gpu", "nvidia", caps), "fp16", rows=251, limit=256)

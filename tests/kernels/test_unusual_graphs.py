@@ -56,9 +56,9 @@ def test_a_deep_inner_product_can_read_from_local_memory():
     assert "conv1x1 288>64" in launch.label
 
 
-def test_a_relay_that_hands_nothing_on_asks_for_no_empty_buffer():
+def test_a_persistent_kernel_that_hands_nothing_on_asks_for_no_empty_buffer():
     plan = plan_of(sheet(unconnected_steps).network(), HOPPER, 1)
-    assert [launch.persistent for launch in plan.schedules[0].launches] == [True]
+    assert [launch.counter_bytes > 0 for launch in plan.schedules[0].launches] == [True]
     assert min(plan.buffer_bytes) > 0
 
 

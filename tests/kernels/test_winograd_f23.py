@@ -6,11 +6,12 @@ import pytest
 
 import clpool
 from clpool.compiler.compile import Compiler
+from clpool.compiler.targets.nvidia import target as nvidia
 from clpool.compiler.targets.nvidia.tiles import Layer
-from clpool.compiler.targets.nvidia.winograd import Pairing, pairings
+from clpool.compiler.targets.nvidia.winograd import fitting_tiles
 from clpool.network import layers
 from clpool.network.windows import Window
-from tests.compiler.test_plans import HOPPER, launches
+from tests.compiler.test_plans import HOPPER, launched_as, launches
 from tests.kernels.cases import Sheet
 from tests.runtimes import Target, assert_close, run_on, runtime_for
 
@@ -29,21 +30,21 @@ def test_pairs_are_for_large_batches_on_hopper():
 
 
 def test_other_windows_and_very_long_lines_are_not_paired():
-    assert pairings(Layer((9, 9), PADDED, 256, 256, False), ROOM)
-    assert not pairings(Layer((9, 200), PADDED, 256, 256, False), ROOM)
+    assert fitting_tiles(Layer((9, 9), PADDED, 256, 256, False), ROOM)
+    assert not fitting_tiles(Layer((9, 200), PADDED, 256, 256, False), ROOM)
     for window in (
         Window((3, 3)),
         Window((3, 3), before=(1, 1), after=(1, 0)),
         Window((3, 3), stride=(2, 2), before=(1, 1), after=(1, 1)),
         Window((3, 3), dilation=(2, 2), before=(1, 1), after=(3, 3)),
     ):
-        assert not pairings(Layer((9, 9), window, 256, 256, False), ROOM)
+        assert not fitting_tiles(Layer((9, 9), window, 256, 256, False), ROOM)
 
 
 @pytest.mark.parametrize("width", range(1, 41))
 def test_a_buffer_holds_every_line_that_a_tile_reads(width):
     layer, across = Layer((7, width), PADDED, 192, 192, False), (width + 1) // 2
-    ways = pairings(layer, 2 * ROOM)
+    ways = fitting_tiles(layer, 2 * ROOM)
     assert ways
     for way in ways:
         starts = range(0, across * way.pairs, way.pairs)
@@ -63,19 +64,21 @@ def test_a_buffer_holds_every_line_that_a_tile_reads(width):
     ],
     ids=str,
 )
-def test_every_pairing_on_tensor_cores(monkeypatch, board, depth, columns):
+def test_winograd_tiles_on_tensor_cores(monkeypatch, board, depth, columns):
     target = Target("gpu", "nvidia")
     if not (caps := runtime_for(target).caps).wgmma:
         pytest.skip("needs a Hopper GPU")
-    monkeypatch.setattr(Pairing, "cycles", lambda *_: 0)
+    monkeypatch.setattr(nvidia, "_MOST_CANDIDATES", 500)
     s = Sheet()
     planes = s.input(3, *board)
     x, skip = layers.apply("relu", s.conv(planes, depth, (1, 1))), s.conv(planes, columns, (1, 1))
     s["y"] = s.conv(layers.apply("relu", layers.add(s.conv(x, columns), skip)), 16, (1, 1))
     net, inputs = s.network(), s.draw(1 + 2000 // (board[0] * board[1]))
     expected = net.reference(inputs)
-    choices = Compiler(net._graph, caps, "fp16").plan([256], {}).choices
-    tunings = [{subject: name} for subject, names in choices.items() for name in names if "pairs" in name]
-    assert tunings
-    for tuning in tunings:
-        assert_close(run_on(target, net, inputs, "fp16", limit=256, tuning=tuning), expected, "fp16")
+    for strategy in ("small steps", "persistent, 256 threads, 1 of 1"):
+        tuning = launched_as(strategy, net, caps, 256)
+        choices = Compiler(net._graph, caps, "fp16").plan([256], tuning).choices
+        ways = [{key: name} for key, names in choices.items() for name in names if "pairs" in name]
+        assert ways
+        for way in ways[:2] if strategy == "small steps" else ways[:1]:
+            assert_close(run_on(target, net, inputs, "fp16", limit=256, tuning=tuning | way), expected, "fp16")

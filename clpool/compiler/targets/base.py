@@ -9,7 +9,7 @@ import numpy as np
 
 from clpool.compiler.emit import c_literal, c_type
 from clpool.compiler.function import DeviceFunction, LaunchContext, widest_store
-from clpool.compiler.ops import Buffer, FusedOp, Gemm, Reduction, ceil_div
+from clpool.compiler.ops import Buffer, FusedOp, Gemm, Reduction, ceil_div, round_up
 from clpool.compiler.plan import DeviceCaps, Work
 from clpool.compiler.symbols import literal, loads
 from clpool.network.graph import BOOL, FLOAT, Array, DType, Tensor
@@ -24,21 +24,28 @@ class LaunchStrategy:
     gemms: bool
     """Whether convolutions and matrix products join in."""
     local_bytes: int
-    """Local memory for the buffers between the steps; the rest is scratch. In a relay, the scratch."""
+    """Local memory for the buffers between the steps; the rest is scratch. If persistent, the scratch."""
     must_fit: bool = False
     """Whether the way is worth nothing if those buffers spill to global memory."""
     persistent: bool = False
-    """Instead, every step is spread over the device, and waits inside the launch for the one before."""
+    """Instead, every op is cut into tasks for the whole device, which wait inside the launch for their inputs."""
+    occupancy: int = 1
+    """How many work-groups of a persistent kernel a compute unit has room for."""
+    together: int = 1
+    """How many of those belong to one batch. The others are left to the next batch."""
+    rest: "LaunchStrategy | None" = None
+    """A persistent strategy for the ops that do not join, which otherwise get a launch each."""
 
     def __str__(self) -> str:
         if self.persistent:
-            return f"relay, {self.threads} threads"
+            return f"persistent, {self.threads} threads, {self.together} of {self.occupancy} work-groups"
         return f"{'all' if self.gemms else 'small'} steps, {self.positions} positions, {self.threads} threads"
 
 
 class Target(ABC):
     name: str
     headers: tuple[str, ...] = ("common.cl",)
+    persistent_headers: tuple[str, ...] = ()
     skew_up_to = 0
     width: int
     """Floats in the widest vector that maps and reductions use."""
@@ -49,6 +56,7 @@ class Target(ABC):
     def __init__(self, caps: DeviceCaps, real: DType, quick: bool) -> None:
         self.caps = caps
         self.real = real
+        self.macros: dict[str, int] = {}
         self.quick = quick
         """Whether to prefer kernels that build soon to kernels that run fast."""
 
@@ -67,7 +75,8 @@ class Target(ABC):
     def heavy_function(self, op: FusedOp, context: LaunchContext) -> DeviceFunction:
         """The stage for a step that is neither a map nor a reduction."""
 
-    def fuses_attention(self, attention: Tensor) -> bool:
+    def has_kernel(self, tensor: Tensor) -> bool:
+        """Whether an attention or a normalisation runs as one op, and need not be spelled out."""
         return False
 
     def splits_winograd(self, op: FusedOp) -> bool:
@@ -93,6 +102,8 @@ class Target(ABC):
         width, threads = widest_store(op, self.width), context.threads or self.threads
         items = op.m * ceil_div(op.n, width)
         span = items * context.batch if context.multilayer else self.span * threads // self.threads
+        if context.persistent:  # a task costs much to start, so each work-group gets about one
+            span = round_up(ceil_div(items * context.batch, self.caps.compute_units * context.together), threads)
         function = DeviceFunction(op, context, "portable/elementwise.cl", threads, Work(items, span))
         function.epilogue(width)
         # A transposing map reads best with neighbouring work-items on neighbouring rows.
@@ -115,7 +126,11 @@ class Target(ABC):
         items = op.m * ceil_div(op.n, 1 if along else width)
         terms = anchor.count * ceil_div(anchor.k, width)
         # Work-items share one result's terms until the work-group, or the device, is busy.
-        busy = threads if context.multilayer else threads * self.caps.compute_units * 4
+        busy = (
+            threads
+            if context.multilayer
+            else threads * self.caps.compute_units * (context.together if context.persistent else 4)
+        )
         parts = 1
         while threads % (2 * parts) == 0 and 4 * parts <= terms and parts < 128:
             if items * context.batch * 2 * parts > busy and not (along and parts < 8):

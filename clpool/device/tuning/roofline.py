@@ -6,7 +6,7 @@ import numpy as np
 import pyopencl as cl
 
 from clpool.compiler.function import kernel_text
-from clpool.compiler.targets.nvidia.target import wgmma_macros
+from clpool.compiler.targets.nvidia.layers import wgmma_macros
 from clpool.device.runtime import Runtime
 
 _SECONDS = 0.3  # long enough for a GPU to settle at its power limit
@@ -39,7 +39,19 @@ def measure_roofline(runtime: Runtime, *, tensor_cores: bool) -> tuple[float, fl
     if tensor_cores:
         macros = wgmma_macros(128) if caps.wgmma else {}
         flops = (
-            2 * 16 * 128 * 16 / 32 * runs_a_second(items, ["nvidia/ptx.cl"], TENSOR_CORES=1, ROUNDS=rounds, **macros)
+            2
+            * 16
+            * 128
+            * 16
+            / 32
+            * runs_a_second(
+                items,
+                ["nvidia/ptx.cl", "nvidia/common.cl"],
+                SM=80 if caps.async_copy else 75,
+                TENSOR_CORES=1,
+                ROUNDS=rounds,
+                **macros,
+            )
         )
     else:
         width = max(4, min(16, caps.vector_width)) if caps.is_cpu else 4

@@ -1,4 +1,4 @@
-"""How a layer can be cut up for kernels/nvidia/conv.cl, and which cuts are likely to be best."""
+"""How a layer can be cut into tiles for kernels/nvidia/conv.cl and gemm.cl, and how their operands are staged."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -6,80 +6,129 @@ from typing import NamedTuple
 import numpy as np
 
 from clpool.compiler.ops import ceil_div, round_up
+from clpool.compiler.plan import DeviceCaps
+from clpool.compiler.targets.nvidia import costs
 from clpool.network.graph import Array
 from clpool.network.windows import Pair, Window
 
 HEADER = 2304
-"""Bytes of scratch before the ring: 128 of zeros, 128 of flags, and room for small constants."""
+"""Bytes of scratch before the pipeline: 128 of zeros, 128 of mbarriers, and room for small constants."""
+SWIZZLE_ALIGNMENT = 1024
+_REGISTERS = 65536  # in a multiprocessor
+_OTHER_REGISTERS = 56  # a thread's, for addresses and operands
 
 
 class Layer(NamedTuple):
-    """A convolution's shape. An inner product is a 1x1 convolution."""
+    """A convolution's shape. A dense layer is a 1x1 convolution."""
 
     shape: Pair
     window: Window
-    depth: int
-    columns: int
-    resident: bool
+    k: int
+    n: int
+    resident: bool = False
     """Whether the source is in local memory already."""
+    instructions: int = 4
+    """About how many the epilogue needs for one result."""
 
     @property
-    def sixteens(self) -> int:
-        return ceil_div(self.depth, 16)
+    def m(self) -> int:
+        """Rows of results in one position."""
+        height, width = self.window.places(*self.shape)
+        return height * width
 
     @property
-    def packed_sixteens(self) -> int:
-        """A long inner product gets zero weights at its end, so that its steps can be long."""
-        return round_up(self.sixteens, 4 if self.window.taps == 1 and self.depth > 256 else 1)
+    def k_tiles(self) -> int:
+        return ceil_div(self.k, 16)
+
+    @property
+    def packed_k_tiles(self) -> int:
+        """A deep dense layer gets zero weights at its end, so that its steps can be long."""
+        return round_up(self.k_tiles, 4 if self.window.taps == 1 and self.k > 256 else 1)
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether each row of the result reads just that row of a source in global memory."""
+        return self.window == Window((1, 1)) and not self.resident
 
 
 class Tile(NamedTuple):
-    """A work-group is `warps` x `sides` warps, and each warp holds `held` 16-row strips of `width` columns."""
+    """A work-group is `warps_m` x `warps_n` warps, and each warp holds `m_tiles` 16-row strips of `warp_n` columns."""
 
-    warps: int
-    sides: int
-    held: int
-    width: int
+    warps_m: int
+    warps_n: int
+    m_tiles: int
+    warp_n: int
 
     @property
     def threads(self) -> int:
-        return 32 * self.warps * self.sides
+        return 32 * self.warps_m * self.warps_n
 
     @property
-    def rows(self) -> int:
-        return 16 * self.warps * self.held
+    def m(self) -> int:
+        return 16 * self.warps_m * self.m_tiles
 
     @property
-    def columns(self) -> int:
-        return self.sides * self.width
+    def n(self) -> int:
+        return self.warps_n * self.warp_n
+
+    @property
+    def sums(self) -> int:
+        """The registers that a thread needs for its accumulators."""
+        return self.m_tiles * self.warp_n // 2
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.columns} by {self.warps}x{self.sides} warps"
+        return f"{self.m}x{self.n} by {self.warps_m}x{self.warps_n} warps"
 
 
-class Ring(NamedTuple):
-    """Operands come through `stages` slots of local memory, each `deep` x 16 channels of `taps` taps."""
+class Pipeline(NamedTuple):
+    """Operands come through `stages` stages of local memory, in `steps` steps of `k_tiles` x 16 channels of `taps`."""
 
     stages: int
-    deep: int
+    k_tiles: int
     taps: int
     steps: int
-    slot_bytes: int
+    stage_bytes: int
+    source_stages: int = 0
+    source_bytes: int = 0
 
     @property
     def bytes(self) -> int:
-        return min(self.stages, self.steps) * self.slot_bytes
+        return HEADER + min(self.stages, self.steps) * self.stage_bytes + self.source_stages * self.source_bytes
 
     def __str__(self) -> str:
-        return f"{self.stages} stages of {16 * self.deep} channels, {self.taps} taps"
+        return f"{self.stages} stages of {16 * self.k_tiles} channels, {self.taps} taps"
 
 
-_TILES = [
-    Tile(warps, sides, held, width)
-    for warps, sides, held in ((4, 1, 1), (8, 1, 1), (4, 2, 1), (8, 1, 2), (12, 1, 1), (12, 1, 2), (8, 1, 3))
-    for width in (32, 64, 96, 128, 192, 256)
-    if held * width // 2 <= (192 if warps * sides <= 8 else 128)
-]
+_SHAPES = (4, 1, 1), (4, 1, 2), (8, 1, 1), (4, 2, 1), (4, 2, 2), (8, 1, 2), (12, 1, 1), (12, 1, 2), (8, 1, 3)
+_WGMMA_TILES = [Tile(*shape, n) for shape in _SHAPES for n in (32, 64, 96, 128, 192, 256)]
+# With mma.sync every warp loads both operands for itself, so a square part of the tile costs it least.
+_MMA_TILES = _WGMMA_TILES + [Tile(*warps, 4, n) for warps in ((2, 2), (4, 1), (4, 2), (2, 4)) for n in (32, 64, 96)]
+
+
+def registers(threads: int, occupancy: int) -> int:
+    """The most that a thread can have."""
+    return min(255, _REGISTERS // (threads * occupancy) // 8 * 8)
+
+
+def fitting_tiles(caps: DeviceCaps, threads: int | None, occupancy: int) -> list[Tile]:
+    return [
+        tile
+        for tile in (_WGMMA_TILES if caps.wgmma else _MMA_TILES)
+        if threads in (None, tile.threads) and tile.sums + _OTHER_REGISTERS - 16 <= registers(tile.threads, occupancy)
+    ]
+
+
+def spare_registers(tile: Tile, occupancy: int) -> int:
+    return registers(tile.threads, occupancy) - tile.sums - _OTHER_REGISTERS
+
+
+def whole_tile(m: int, n: int, threads: int) -> Tile | None:
+    """The tile that covers all of a layer's results, for a multi-layer kernel."""
+    warpgroups, n = threads // 128, round_up(n, 32)
+    if warpgroups == 2 and m <= 64 and n % 64 == 0:
+        return Tile(4, 2, 1, n // 2)
+    tile = Tile(4 * warpgroups, 1, ceil_div(m, 64 * warpgroups), n)
+    return tile if tile.sums <= 128 else None
 
 
 @lru_cache(1024)
@@ -93,9 +142,8 @@ def span(shape: Pair, window: Window, rows: int) -> int:
     """The most source rows that so many consecutive rows of the result read."""
     places = int(np.prod(window.places(*shape)))
     corners = _corners(shape, window, ceil_div(rows, places) + 1)
-    return (
-        int((corners[rows - 1 :][:places] - corners[:places]).max()) + (window.span(0) - 1) * shape[1] + window.span(1)
-    )
+    reach = (window.span(0) - 1) * shape[1] + window.span(1)
+    return int((corners[rows - 1 :][:places] - corners[:places]).max()) + reach
 
 
 def _corners(shape: Pair, window: Window, positions: int) -> Array:
@@ -112,58 +160,61 @@ def in_runs(slices: Array, run: int) -> Array:
     return slices.reshape(-1, run, 2, 8, slices.shape[-1] // 32, 4, 4, 2).transpose(0, 4, 6, 1, 2, 5, 7, 3)
 
 
-def waves(groups: int, units: int) -> float:
-    """How many work-groups' time a launch takes. After a few waves, other queues fill most of the last."""
-    return ceil_div(groups, units) if groups < 2 * units else groups / units + 0.25
-
-
-def cycles(layer: Layer, tile: Tile, rows: int, units: int) -> float:
-    """Roughly, for so many rows of results spread over so many multiprocessors."""
-    groups = ceil_div(rows, tile.rows) * ceil_div(layer.columns, tile.columns)
-    multiplying = tile.rows * max(tile.width, tile.width / 2 + 56) * tile.sides / 128
-    fetching = tile.columns + tile.rows * 1.2 / layer.window.taps
-    looping = layer.window.taps * layer.sixteens * max(multiplying + fetching / 8, fetching, 48)
-    return waves(groups, units) * (looping + 2000 + tile.rows * tile.columns / 12)
-
-
-@lru_cache(1024)
-def spread_tiles(layer: Layer, rows: int, units: int, threads: int | None, room: int) -> list[tuple[Tile, float]]:
-    """The tiles that fit, each with its cycles."""
-    # In a relay all stages share one count of threads, and of registers.
-    tiles = [tile for tile in _TILES if threads is None or (tile.threads == threads and tile.held * tile.width <= 256)]
-    return [(tile, cycles(layer, tile, rows, units)) for tile in tiles if rings(layer, tile, room, False)]
-
-
-def whole_tile(rows: int, columns: int, threads: int) -> Tile | None:
-    """The tile that covers all of a layer's results, for a chain."""
-    groups, columns = threads // 128, round_up(columns, 32)
-    if groups == 2 and rows <= 64 and columns % 64 == 0:
-        return Tile(4, 2, 1, columns // 2)
-    tile = Tile(4 * groups, 1, ceil_div(rows, 64 * groups), columns)
-    return tile if tile.held * columns <= 256 else None
-
-
-@lru_cache(4096)
-def rings(layer: Layer, tile: Tile, room: int, bulk: bool) -> list[Ring]:
-    """The rings that fit, best first. Two slots are enough only where `bulk` copies fill them alone."""
+@lru_cache(8192)
+def pipelines(layer: Layer, tile: Tile, room: int, wgmma: bool) -> list[Pipeline]:
+    """The pipelines that fit in `room` bytes, best first."""
+    if wgmma and layer.is_matrix:
+        return _matrix_pipelines(layer, tile, room - SWIZZLE_ALIGNMENT)
     all_taps = layer.window.taps
-    depth = layer.sixteens if layer.resident else layer.packed_sixteens
-    shapes = [(deep, all_taps) for deep in (8, 6, 4, 3, 2, 1) if depth % deep == 0 and deep * all_taps <= 25]
+    depth = layer.k_tiles if layer.resident else layer.packed_k_tiles
+    most = 36 if tile.sums <= 32 and not layer.resident else 25  # slices in a step, which is unrolled
+    shapes = [(k, all_taps) for k in (8, 6, 4, 3, 2, 1) if depth % k == 0 and k * all_taps <= most]
     shapes += [(1, taps) for taps in dict.fromkeys((layer.window.size[1], 1)) if taps < all_taps]
     found = []
-    for deep, taps in shapes:
-        source = 0 if layer.resident else span(layer.shape, layer.window, tile.rows) * (32 * deep + 16)
-        size, steps = (
-            32 * deep * taps * tile.columns + round_up(source, 128),
-            ceil_div(layer.sixteens * all_taps, deep * taps),
-        )
-        found += [Ring(stages, deep, taps, steps, size) for stages in (2, 3, 4, 6)[not (bulk and layer.resident) :]]
+    for k, taps in shapes:
+        source = 0 if layer.resident else round_up(span(layer.shape, layer.window, tile.m) * (32 * k + 16), 128)
+        steps, parts = ceil_div(layer.k_tiles * all_taps, k * taps), all_taps // taps
+        # Two stages are enough only where bulk copies alone fill them.
+        for stages in (2, 3, 4, 6) if wgmma and layer.resident else (3, 4, 6):
+            source_stages = min(steps // parts, ceil_div(stages - 1, parts) + 1)
+            found.append(Pipeline(stages, k, taps, steps, 32 * k * taps * tile.n, source_stages, source))
 
-    def preference(ring: Ring) -> tuple[float, ...]:
+    def preference(pipeline: Pipeline) -> tuple[float, ...]:
         # Long steps make for few barriers. A small tile takes little time over a step, so needs more on their way.
-        cycles = ring.deep * ring.taps * tile.rows * tile.columns / 128
-        ahead = 4 if ring.stages > ring.steps else min(4, (ring.stages - 2) * cycles / 200, ring.steps - 2)
-        refetches = not layer.resident and ring.taps < all_taps
-        return refetches, -min(cycles, 1200 if all_taps > 1 else 500), -ahead, ring.bytes
+        cycles = pipeline.k_tiles * pipeline.taps * tile.m * tile.n / 128
+        stages, steps = pipeline.stages, pipeline.steps
+        ahead = 4 if stages > steps else min(4, (stages - 2) * cycles / 200, steps - 2)
+        return -min(cycles, 1200 if all_taps > 1 else 500), -ahead, pipeline.bytes
 
-    return sorted((ring for ring in found if HEADER + ring.bytes <= room), key=preference)
+    return sorted((pipeline for pipeline in found if pipeline.bytes <= room), key=preference)
+
+
+def matrix_blocks(layer: Layer) -> int:
+    """Blocks of 64 channels in the weights of gemm.cl."""
+    blocks = ceil_div(layer.k, 64)
+    return round_up(blocks, 4) if blocks > 12 else blocks
+
+
+def _matrix_pipelines(layer: Layer, tile: Tile, room: int) -> list[Pipeline]:
+    """A small tile needs long steps, or their barriers would take longer than their products."""
+    found, total = [], matrix_blocks(layer)
+    for blocks in (b for b in (1, 2, 3, 4) if total % b == 0 and (b == 1 or b * tile.m * tile.n <= 128 * 128)):
+        steps, size = ceil_div(layer.k, 64 * blocks), 128 * blocks * (tile.m + tile.n)
+        stages = min(steps, 8, (room - HEADER) // size)
+        if stages >= min(steps, 3):
+            found.append(Pipeline(stages, 4 * blocks, 1, steps, size))
+    return found[::-1]
+
+
+def task(layer: Layer, tile: Tile, pipeline: Pipeline, rows: int, caps: DeviceCaps) -> costs.Task:
+    """What one tile costs, where the whole result has so many rows."""
+    slices, live = pipeline.steps * pipeline.k_tiles * pipeline.taps, min(rows, tile.m)
+    source_rows = live if layer.is_matrix else 0 if layer.resident else span(layer.shape, layer.window, tile.m)
+    fetched = 32 * (slices * tile.n + layer.k_tiles * source_rows)
+    # Four warps share each read of the weights under wgmma.
+    weight_reads = tile.m / 64 if caps.wgmma else tile.warps_m
+    local = fetched + 32 * slices * (tile.n * weight_reads + tile.m * tile.warps_n)
+    products = 32 * slices * tile.m * tile.n / caps.tensor_rate
+    loop = max(products, local / costs.LOCAL_BYTES, fetched / costs.L2_BYTES)
+    stalls = pipeline.steps * (60 if caps.wgmma and layer.is_matrix else 150) + loop * 0.1 * 128 / tile.threads
+    return costs.Task(loop, stalls, max(live, 64) * tile.n * layer.instructions / costs.LANES)

@@ -6,25 +6,27 @@ from typing import NamedTuple
 import numpy as np
 
 from clpool.compiler.ops import HALF, Buffer, Gemm, ceil_div, round_up
+from clpool.compiler.plan import DeviceCaps, Work
 from clpool.compiler.targets.base import packed, pad_to
-from clpool.compiler.targets.nvidia.tiles import Layer, in_runs, waves
+from clpool.compiler.targets.nvidia import costs
+from clpool.compiler.targets.nvidia.tiles import Layer, in_runs, registers
 from clpool.network.graph import Array
 
 ZEROS = 640
-CONSTANTS_AT = ZEROS + 128  # after the flags
+CONSTANTS_AT = ZEROS + 128  # after the mbarriers
 HEADER = CONSTANTS_AT + 2048
 
-_SHAPES = (384, 128), (256, 192), (256, 160)  # threads and columns that fill the registers
+_SHAPES = (384, 128), (384, 96), (256, 192), (256, 160), (256, 128), (256, 96), (256, 64), (128, 128), (128, 64)
+"""Threads and columns."""
 _MOST_ROUNDS = 32
-_BUSY_BATCH = 128  # such batches come several at a time, and one takes the multiprocessors that another leaves
 
 
-class Pairing(NamedTuple):
+class WinogradTile(NamedTuple):
     """A work-group takes a pair of results for each two threads, by so many columns."""
 
     threads: int
-    columns: int
-    deep: int
+    n: int
+    k_tiles: int
     stages: int
 
     @property
@@ -38,53 +40,55 @@ class Pairing(NamedTuple):
 
     def scratch(self, layer: Layer) -> int:
         width = layer.shape[1]
-        line = ceil_div(width, 2) * (64 * self.deep + 16) + (0 if width % 2 else 128)
+        line = ceil_div(width, 2) * (64 * self.k_tiles + 16) + (0 if width % 2 else 128)
         # The result beyond the end of an odd line is dropped, but it reads a place past the buffers.
-        return HEADER + self.stages * 6 * 32 * self.columns + 2 * (128 + self.lines(layer) * line) + 128
+        return HEADER + self.stages * 6 * 32 * self.n + 2 * (128 + self.lines(layer) * line) + 128
 
-    def cycles(self, layer: Layer, positions: int, units: int) -> float:
-        """On the scale of `tiles.cycles`."""
-        groups = ceil_div(positions * pairs_in_board(layer), self.pairs) * ceil_div(layer.columns, self.columns)
-        looping = 12 * layer.sixteens * self.pairs * self.columns / 128 * (1.1 + 0.6 / self.deep)
-        turns = waves(groups, units)
-        if positions >= _BUSY_BATCH:
-            turns = min(turns, max(0.75, groups / units + 0.1))
-        return turns * (looping + 3000 + self.pairs * self.columns / 6)
+    def work(self, layer: Layer) -> Work:
+        return Work(layer.shape[0] * ceil_div(layer.shape[1], 2), self.pairs, ceil_div(layer.n, self.n))
+
+    def task(self, layer: Layer, caps: DeviceCaps) -> costs.Task:
+        slices = 12 * layer.k_tiles
+        fetched = 32 * (slices * self.n + 2 * layer.k_tiles * self.lines(layer) * layer.shape[1])
+        # Each product loads one and a half strips of the source, on average.
+        local = fetched + 32 * slices * self.pairs * (self.n / 64 + 1.5)
+        products = 32 * slices * self.pairs * self.n / caps.tensor_rate
+        loop = max(products, local / costs.LOCAL_BYTES, fetched / costs.L2_BYTES)
+        stalls = 2 * layer.k_tiles / self.k_tiles * 200 + loop * 0.3 * 128 / self.threads
+        return costs.Task(loop, stalls, 2 * self.pairs * self.n * (layer.instructions + 2) / costs.LANES)
 
     def __str__(self) -> str:
-        return f"{self.pairs} pairs by {self.columns}, {16 * self.deep} channels, {self.stages} stages"
+        return f"{self.pairs} pairs by {self.n}, {16 * self.k_tiles} channels, {self.stages} stages"
 
 
-def pairs_in_board(layer: Layer) -> int:
-    return layer.shape[0] * ceil_div(layer.shape[1], 2)
-
-
-def pairings(layer: Layer, room: int) -> list[Pairing]:
-    """For each shape of tile, the longest parts and then the longest ring that fit."""
+def fitting_tiles(layer: Layer, room: int, only_threads: int | None = None, occupancy: int = 1) -> list[WinogradTile]:
+    """For each shape of tile, the longest parts and then the longest pipeline that fit."""
     window = layer.window
     plain = (window.size, window.stride, window.dilation, window.before) == ((3, 3), (1, 1), (1, 1), (1, 1))
     if not plain or window.places(*layer.shape) != layer.shape:
         return []
 
-    def fits(way: Pairing) -> bool:
-        lines_in_round = way.threads // (layer.shape[1] * 2 * way.deep)
+    def fits(way: WinogradTile) -> bool:
+        lines_in_round = way.threads // (layer.shape[1] * 2 * way.k_tiles)
         return way.lines(layer) <= _MOST_ROUNDS * lines_in_round and way.scratch(layer) <= room
 
     found = []
     for threads, columns in _SHAPES:
+        if only_threads not in (None, threads) or columns + 40 > registers(threads, occupancy):
+            continue
         ways = (
-            Pairing(threads, columns, deep, stages)
+            WinogradTile(threads, columns, deep, stages)
             for deep in (4, 3, 2)
             for stages in (4, 3)
-            if layer.sixteens % deep == 0
+            if layer.k_tiles % deep == 0
         )
         if way := next(filter(fits, ways), None):
             found.append(way)
     return found
 
 
-def paired_weights(anchor: Gemm, layer: Layer, columns: int) -> Buffer:
-    depth, all_columns = 16 * layer.sixteens, round_up(layer.columns, columns)
+def transformed_weights(anchor: Gemm, layer: Layer, columns: int) -> Buffer:
+    depth, all_columns = 16 * layer.k_tiles, round_up(layer.n, columns)
 
     def pack(weights: Array) -> Array:
         left, middle, right = pad_to(weights[0], depth, all_columns).reshape(3, 3, depth, -1).swapaxes(0, 1)

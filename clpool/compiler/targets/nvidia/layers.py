@@ -1,0 +1,219 @@
+"""Device functions for convolutions and dense layers on tensor cores."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+from clpool.compiler.function import DeviceFunction, DoesNotFit, LaunchContext
+from clpool.compiler.ops import HALF, Buffer, FusedOp, Gemm, Geometry, ceil_div, round_up
+from clpool.compiler.plan import DeviceCaps, Work
+from clpool.compiler.targets.base import packed, pad_to, tuning_key
+from clpool.compiler.targets.nvidia import costs, tiles, winograd
+from clpool.compiler.targets.nvidia.tiles import HEADER, Layer, Pipeline, Tile
+from clpool.compiler.targets.nvidia.winograd import WinogradTile
+from clpool.network.graph import Array
+
+
+class Limits(NamedTuple):
+    """What a layer's tile must fit in."""
+
+    scratch: int
+    threads: int | None = None
+    """Set where it shares a persistent kernel with other ops, like the two below."""
+    occupancy: int = 1
+    together: int = 1
+
+
+class Candidate(NamedTuple):
+    cycles: float
+    tile: Tile | WinogradTile
+    occupancy: int
+    scratch: int
+
+    def __str__(self) -> str:
+        return f"{self.tile}, {self.occupancy} to a multiprocessor" if self.occupancy > 1 else str(self.tile)
+
+
+@lru_cache(4096)
+def candidates(layer: Layer, batch: int, caps: DeviceCaps, limits: Limits, allow_winograd: bool) -> list[Candidate]:
+    """The ways to spread a layer over the device, best first."""
+    found, rows, persistent = [], layer.m * batch, limits.threads is not None
+    for occupancy in [limits.occupancy] if persistent else (1, 2):
+        room = limits.scratch if persistent else limits.scratch // occupancy
+        tasks: list[tuple[Tile | WinogradTile, costs.Task, int]] = []
+        for tile in tiles.fitting_tiles(caps, limits.threads, occupancy):
+            if tile.n < 2 * round_up(layer.n, 32) and (options := tiles.pipelines(layer, tile, room, caps.wgmma)):
+                count = ceil_div(rows, tile.m) * ceil_div(layer.n, tile.n)
+                tasks.append((tile, tiles.task(layer, tile, options[0], rows, caps), count))
+        if allow_winograd and caps.wgmma:
+            for way in winograd.fitting_tiles(layer, room, limits.threads, occupancy):
+                tasks.append((way, way.task(layer, caps), way.work(layer).groups(batch)))
+        for shape, task, count in tasks:
+            together = limits.together if persistent else occupancy
+            cycles = costs.spread(task, count, caps.compute_units, together, persistent)
+            found.append(Candidate(cycles, shape, occupancy, room))
+    return sorted(found, key=lambda candidate: candidate.cycles)
+
+
+def spread_layer(op: FusedOp, layer: Layer, way: Candidate, context: LaunchContext, caps: DeviceCaps) -> DeviceFunction:
+    if isinstance(way.tile, WinogradTile):
+        function = _winograd(op, layer, way.tile, context, way.occupancy)
+    else:
+        function = _direct(op, layer, way.tile, context, caps, way.occupancy, way.scratch)
+    function.occupancy = way.occupancy
+    return function
+
+
+def whole_layer(op: FusedOp, layer: Layer, context: LaunchContext, caps: DeviceCaps) -> DeviceFunction:
+    """One work-group computes all of the layer for its positions."""
+    assert context.threads
+    tile = tiles.whole_tile(op.m * context.batch, op.n, context.threads)
+    if tile is None or not tiles.pipelines(layer, tile, context.scratch, False if layer.is_matrix else caps.wgmma):
+        raise DoesNotFit
+    return _direct(op, layer, tile, context, caps, 1, context.scratch)
+
+
+def prefetch_next_weights(functions: Sequence[DeviceFunction], layers: dict[DeviceFunction, Layer]) -> None:
+    """Have each layer of a multi-layer kernel start fetching the next one's weights, if its pipeline stays clear."""
+    others = round_up(max((function.scratch for function in functions if function not in layers), default=0), 128)
+    clear = all(others + function.scratch <= function.context.scratch for function in layers)
+    for function in layers if clear else ():
+        function.define(HEADER_AT=others)
+        function.scratch += others
+    for function, following in pairwise(layers):
+        layer = layers[following]
+        if layer.resident and (clear or functions.index(following) == functions.index(function) + 1):
+            stages, slices = following.number("STAGES"), following.number("STEP_K") * following.number("STEP_TAPS")
+            function.define(
+                NEXT=function.pointer(_weights(following.op, layer, following.number("RUN"))).name,
+                NEXT_BYTES=32 * slices * round_up(layer.n, 32),
+                NEXT_STAGES=stages,
+                NEXT_STEPS=min(stages - 1, layer.k_tiles * layer.window.taps // slices),
+            )
+            following.define(PREFETCHED=True)
+
+
+def wgmma_macros(columns: int) -> dict[str, str]:
+    """The parts of the instruction that depend on its width, which the preprocessor cannot count out."""
+    count = columns // 2
+    sums = ",".join(f"%{i}" for i in range(count))
+    return {
+        "SHAPE": f'"m64n{columns}k16"',
+        "OPERANDS": '"{{{}}},{{%{},%{},%{},%{}}},%{}"'.format(sums, *range(count, count + 5)),
+        "LOCAL_OPERANDS": f'"{{{sums}}},%{count},%{count + 1}"',
+        "SUMS(s)": ", ".join(f'"+f"(s[{i}])' for i in range(count)),
+    }
+
+
+def _direct(
+    op: FusedOp, layer: Layer, tile: Tile, context: LaunchContext, caps: DeviceCaps, occupancy: int, room: int
+) -> DeviceFunction:
+    as_matrix = caps.wgmma and layer.is_matrix and not context.multilayer
+    options = tiles.pipelines(layer, tile, room, as_matrix if layer.is_matrix else caps.wgmma)
+    pipeline = context.choose(f"{tuning_key(op)}, ring for {tile}", options[:4])
+    work = Work(op.m, tile.m, ceil_div(op.n, tile.n))
+    template = "nvidia/gemm.cl" if as_matrix else "nvidia/conv.cl"
+    function = DeviceFunction(op, context, template, tile.threads, work, pipeline.bytes)
+    preloads = _begin(function, "HEADER_AT + 256", HEADER - 256)
+    # Two bursts of strips share with the preloads whatever registers the sums and addresses leave.
+    spare, row_registers = tiles.spare_registers(tile, occupancy), preloads * tile.warp_n // 8
+    lane_rows = 2 * tile.m_tiles
+    early = 0 < lane_rows * row_registers <= spare - (0 if as_matrix else 48) and not context.multilayer
+    function.define(
+        K_TILES=layer.k_tiles,
+        COLUMNS=round_up(op.n, 32),
+        WARPS_M=tile.warps_m,
+        M_TILES=tile.m_tiles,
+        WARP_N=tile.warp_n,
+        STAGES=pipeline.stages,
+        EARLY=early,
+        AHEAD=lane_rows if early else max(1, min(lane_rows, spare // max(1, row_registers))),
+        HEADER=HEADER,
+        HEADER_AT=0,
+        **(wgmma_macros(tile.warp_n) if caps.wgmma else {}),
+    )
+    if as_matrix:
+        function.scratch += tiles.SWIZZLE_ALIGNMENT
+        weights = _weights(op, layer, 4, 4 * tiles.matrix_blocks(layer))
+        function.define(WEIGHTS=function.pointer(weights).name, BLOCKS=pipeline.k_tiles // 4, MAIN_LOOP="ROLLED")
+    else:
+        _define_window(function, layer, tile, pipeline, spare + (0 if context.threads else 20))
+        function.define(WGMMA=caps.wgmma)
+    return function
+
+
+def _define_window(function: DeviceFunction, layer: Layer, tile: Tile, pipeline: Pipeline, spare: int) -> None:
+    window, strips = layer.window, pipeline.k_tiles * pipeline.taps * tile.m_tiles
+    run = pipeline.taps if window.taps > 1 else pipeline.k_tiles
+    function.define(
+        WEIGHTS=function.pointer(_weights(function.op, layer, run)).name,
+        RUN=run,
+        RESIDENT=layer.resident,
+        SPAN=tiles.span(layer.shape, window, tile.m),
+        HEIGHT=layer.shape[0],
+        WIDTH=layer.shape[1],
+        ACROSS=window.places(*layer.shape)[1],
+        STEP_K=pipeline.k_tiles,
+        STEP_TAPS=pipeline.taps,
+        SOURCE_STAGES=pipeline.source_stages,
+        SOURCE_BYTES=pipeline.source_bytes,
+        BURST=max(n for n in range(1, 7) if strips % n == 0 and (n == 1 or 8 * n <= spare)),
+        LOAD_EARLY=True,
+        PREFETCHED=False,
+    )
+    for name in ("size", "stride", "dilation", "before"):
+        function.define(**dict(zip((f"{name.upper()}_Y", f"{name.upper()}_X"), getattr(window, name), strict=True)))
+
+
+def _winograd(op: FusedOp, layer: Layer, tile: WinogradTile, context: LaunchContext, occupancy: int) -> DeviceFunction:
+    assert isinstance(op.anchor, Gemm)
+    work = tile.work(layer)
+    function = DeviceFunction(op, context, "nvidia/winograd.cl", tile.threads, work, tile.scratch(layer))
+    function.saving = 3 * op.m / (4 * work.units)
+    preloads = _begin(function, str(winograd.CONSTANTS_AT), winograd.HEADER - winograd.CONSTANTS_AT)
+    spare = tiles.registers(tile.threads, occupancy) - tile.n - 32
+    function.define(
+        WEIGHTS=function.pointer(winograd.transformed_weights(op.anchor, layer, tile.n)).name,
+        K_TILES=layer.k_tiles,
+        HEIGHT=layer.shape[0],
+        WIDTH=layer.shape[1],
+        LINES=tile.lines(layer),
+        TILE_N=tile.n,
+        N_TILES=work.times,
+        PART_K=tile.k_tiles,
+        STAGES=tile.stages,
+        AHEAD=max(1, min(4, spare // max(1, preloads * tile.n // 8))),
+        ZEROS=winograd.ZEROS,
+        HEADER=winograd.HEADER,
+        **wgmma_macros(tile.n),
+    )
+    return function
+
+
+def _begin(function: DeviceFunction, constants_at: str, room: int) -> int:
+    """Define the source and the epilogue. Returns how many vectors the epilogue preloads for each that it stores."""
+    geometry = _geometry(function.op)
+    function.keep_constants(constants_at, room)
+    function.define(SOURCE=f"({function.pointer(geometry.source).name} + {geometry.offset})", PITCH=geometry.pitch)
+    function.epilogue(8, geometry.source.scale, preload="widen8")
+    return function.number("PRELOADS")
+
+
+def _geometry(op: FusedOp) -> Geometry:
+    assert isinstance(op.anchor, Gemm)
+    assert op.anchor.geometry is not None
+    return op.anchor.geometry
+
+
+def _weights(op: FusedOp, layer: Layer, run: int, k_tiles: int | None = None) -> Buffer:
+    assert isinstance(op.anchor, Gemm)
+    taps, columns = layer.window.taps, round_up(op.n, 32)
+    # Over a resident source, a dense layer's runs divide its true depth, and perhaps not the packed one.
+    depth = 16 * (k_tiles or round_up(layer.packed_k_tiles, run if taps == 1 else 1))
+
+    def pack(weights: Array) -> Array:
+        slices = pad_to(weights[0].astype(HALF), depth, columns).reshape(taps, -1, 16, columns).swapaxes(0, 1)
+        return tiles.in_runs(slices, run)
+
+    return packed(op.anchor, (run, depth), taps * depth * columns, HALF, pack)

@@ -1,0 +1,84 @@
+"""NVIDIA's persistent kernel: what its ops wait for, what memory they share, and what they compute."""
+
+import numpy as np
+import pytest
+
+from clpool.compiler.compile import Compiler
+from clpool.compiler.persistent import Dependencies, interleave
+from clpool.compiler.targets.nvidia.retarget import retarget
+from clpool.network import layers
+from clpool.network.reductions import Attention, Normalize
+from tests.compiler.test_plans import HOPPER, launched_as, launches
+from tests.kernels.cases import sheet, tower
+from tests.runtimes import Target, assert_close, run_on, runtime_for
+
+
+def encoder(s, width=128, heads=4, count=2):
+    """Post-norm layers on 64 tokens, with an attention bias that a small network makes."""
+
+    def norm(x):
+        return layers.add(
+            layers.mul(Normalize((x.rank - 1,), 1e-5, True)(x), s.weights(x.shape[-1])), s.weights(x.shape[-1])
+        )
+
+    x = s.dense(s.input(64, 20), width)
+    for _ in range(count):
+        q, k, v = (layers.transpose(layers.reshape(s.dense(x, width), 64, heads, -1), 1, 0, 2) for _ in range(3))
+        summary = norm(layers.apply("silu", s.dense(layers.reshape(s.dense(x, 24), -1), 40 * heads)))
+        bias = layers.reshape(s.dense(layers.reshape(summary, heads, 40), 4096), heads, 64, 64)
+        mixed = layers.reshape(layers.transpose(Attention(0.05)(q, k, v, bias), 1, 0, 2), 64, width)
+        x = norm(layers.add(x, s.dense(mixed, width)))
+        x = norm(layers.add(x, s.dense(layers.apply("mish", s.dense(x, 1000)), width)))
+    s["y"] = s.dense(x, 3)
+
+
+def norms(s):
+    for m, n in ((1, 8192), (5, 2048), (70, 24), (9, 1000)):
+        s[f"{m} x {n}"] = Normalize((1,), 1e-5, center=m != 5)(s.input(m, n))
+
+
+@pytest.mark.parametrize("fill", [encoder, tower])
+def test_buffers_share_memory_only_in_an_order_that_the_waits_enforce(fill):
+    ops = Compiler(sheet(fill).network()._graph, HOPPER, "fp16")._lowered.ops
+    reads = {op: op.reads() for op in ops}
+    ops = interleave(ops, reads)
+    dependencies, before = Dependencies(ops, reads), []
+    for waits in dependencies.waits:
+        before.append(set(waits).union(*(before[wait] for wait in waits)))
+    writers = {buffer: number for number, op in enumerate(ops) for buffer in op.writes() if buffer.role == "temporary"}
+    assert all(
+        writers[buffer] in before[number] for number, op in enumerate(ops) for buffer in reads[op] if buffer in writers
+    )
+    offsets, span = dependencies.pack(writers, 7)
+    assert span < 7 * sum(buffer.bytes for buffer in writers)
+    for old, new in ((a, b) for a in writers for b in writers if writers[a] < writers[b]):
+        if offsets[old] < offsets[new] + 7 * new.bytes and offsets[new] < offsets[old] + 7 * old.bytes:
+            assert (offsets[old], old.bytes) == (offsets[new], new.bytes)
+            users = {writers[old], *(number for number, op in enumerate(ops) if old in reads[op])}
+            assert users <= before[writers[new]] | {writers[new]}
+
+
+def test_a_transformer_is_one_launch_at_a_small_batch():
+    (launch,) = launches(sheet(encoder).network(), HOPPER, 8)
+    assert "4 x norm 128" in launch.label
+    assert launch.groups(1) <= launch.groups(8) == launch.max_groups
+
+
+def test_hidden_ptx_is_uncovered():
+    ptx = b".target sm_90\n.entry run()\n.reqntid 256, 1, 1\n{\n//@@occupancy 2\n//@@wgmma.fence;\n}"
+    assert retarget(ptx) == b".target sm_90a\n.entry run()\n.reqntid 256, 1, 1\n.minnctapersm 2\n{\n\nwgmma.fence;\n}"
+    assert retarget(b"\x7fELF") == b"\x7fELF"
+
+
+@pytest.mark.parametrize(
+    "strategy", ["persistent, 128", "persistent, 256 threads, 2", "persistent, 384", "small steps"]
+)
+@pytest.mark.parametrize("fill", [encoder, norms, tower])
+def test_each_launch_strategy_on_tensor_cores(fill, strategy):
+    target, cases = Target("gpu", "nvidia"), sheet(fill)
+    net, few = cases.network(), cases.draw(5)
+    tuning = launched_as(strategy, net, runtime_for(target).caps, 128)
+    inputs, expected = (
+        {name: np.resize(x, (101, *x.shape[1:])) for name, x in arrays.items()} for arrays in (few, net.reference(few))
+    )
+    assert_close(run_on(target, net, inputs, "fp16", limit=128, tuning=tuning), expected, "fp16")
