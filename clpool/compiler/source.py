@@ -99,9 +99,10 @@ def _in_turn(kernel: Kernel, numbers: Sequence[int], constants: Constants) -> li
         arguments: list[str | int] = []
         places = []
         for buffer, (address, size) in zip(function.operands, addresses, strict=True):
-            fixed = buffer.role == "constant"
-            arguments += [constants.places[buffer][1] if fixed else address, *([size] if size else [])]
-            places.append((address if fixed else "{}", "{}" if size else ""))
+            # A loop looks up offsets and not local addresses, since Intel's CPU runtime gets a table of those wrong.
+            offset = constants.places[buffer][1] if buffer.role == "constant" else kernel.inner.get(buffer)
+            arguments += [address if offset is None else offset, *([size] if size else [])]
+            places.append(("{}" if offset is None else address, "{}" if size else ""))
         form = _call(function, number, places) + (" GROUP_BARRIER;" if kernel.share else "")
         calls.append(Call(form, tuple(arguments)))
     return lines + roll(calls)
@@ -183,12 +184,12 @@ def _call(function: DeviceFunction, number: int, addresses: Sequence[tuple[str, 
 
 
 def _address(kernel: Kernel, outer: list[Buffer], constants: Constants, buffer: Buffer) -> tuple[str, str]:
-    """Where the work-group's part of a buffer starts, and the item size if it is known only at run time."""
+    """Where the work-group's part of a buffer starts, with {} for any offset, and its item size if that varies."""
     if buffer.role == "constant":
         return f"weights + (size_t)base{constants.places[buffer][0]} * {WEIGHT_ALIGNMENT} + {{}}", ""
     if buffer in kernel.inner:
         own = f"(global char *)a{len(outer) - 1} + get_group_id(0) * {kernel.inner_bytes}"
-        return f"{own if kernel.workspace else '(local char *)memory'} + {kernel.inner[buffer]}", ""
+        return f"{own if kernel.workspace else '(local char *)memory'} + {{}}", ""
     name = f"a{outer.index(buffer)}"
     start = f"{name} + (size_t)first * {buffer.size}"
     return (f"{start} * {name}_bytes", f"{name}_bytes") if buffer.typed_at_run_time else (start, "")

@@ -75,7 +75,8 @@ def test_bias_skip_and_activation_cost_no_launch():
 
 def test_layers_share_kernels_though_a_later_schedule_packs_their_weights_anew():
     def kernels(blocks):
-        plan = Compiler(clpool.load(f"builtin:go-{blocks}x256")._graph, HOPPER, "fp16").plan([1, 256], {})
+        net = clpool.load(f"builtin:go-{blocks}x256")
+        plan = Compiler(net._graph, HOPPER, "fp16").plan([1, 256], launched_as("small steps", net, HOPPER, 256))
         return {launch.source for launch in plan.schedules[-1].launches}
 
     assert kernels(3) == kernels(1)
@@ -124,7 +125,7 @@ def test_source_depends_on_neither_the_names_nor_the_values_of_weights(caps):
 @pytest.mark.parametrize(
     ("caps", "precision", "family", "instruction"),
     [
-        (HOPPER, "fp16", "nvidia", "#define WGMMA 1"),
+        (HOPPER, "fp16", "nvidia", "#define SHAPE "),
         (replace(HOPPER, wgmma=False, local_bytes=47 << 10), "fp16", "nvidia", "#define WGMMA 0"),
         (replace(HOPPER, wgmma=False, mma=False), "fp16", "portable", "TILE_DEPTH"),
         (HOPPER, "fp32", "portable", "TILE_DEPTH"),

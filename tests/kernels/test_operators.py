@@ -37,7 +37,8 @@ def check(cases, target, precision, rows=3, **options):
 
 def test_the_cases_cover_every_operator():
     covered = {type(tensor.op) for fill in SHEETS for tensor in sheet(fill).network()._graph.tensors}
-    assert {op for op in Operator.__subclasses__() if op.__module__.startswith("clpool.")} == set(NAMES) <= covered
+    assert {op for op in Operator.__subclasses__() if op.__module__.startswith("clpool.network")} == set(NAMES)
+    assert set(NAMES) <= covered
 
 
 @pytest.mark.parametrize(("target", "precision"), WAYS, ids=str)

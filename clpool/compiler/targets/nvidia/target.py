@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from clpool.compiler.function import DeviceFunction, LaunchContext
 from clpool.compiler.ops import Buffer, FusedAttention, FusedOp, Gemm, RowNorm, ceil_div
@@ -109,9 +110,12 @@ class Nvidia(Portable):
             return
         units, rest = self.caps.compute_units, next(self._persistent_strategies())
         rows, room = max(towers, key=lambda op: op.flops).m, self.caps.local_bytes - (24 << 10)
+        # Each stretch of layers that do not fit ends one launch and starts another.
+        stretches = sum(1 for _ in groupby(op in towers for op in ops if isinstance(op.anchor, Gemm)))
         for count in range(1, min(_RESIDENT_ROWS // rows, limit, 6) + 1):
             waves = ceil_div(limit, count * units) if limit < 2 * count * units else limit / (count * units)
             cycles = waves * (len(ops) * 1750 + flops * count / (0.7 * self.caps.tensor_rate))
+            cycles += max(0, stretches - 2) * costs.LAUNCH
             for warpgroups in dict.fromkeys((max(2, min(3, ceil_div(count * rows, 64))), ceil_div(count * rows, 128))):
                 yield LaunchStrategy(128 * warpgroups, count, True, room, must_fit=True, rest=rest), cycles
 
