@@ -84,7 +84,9 @@ class Request(Generic[M]):
     """Called just before `on_end`, for whoever works on the request's behalf."""
     on_end: Callable[["Request[Any]"], object] | None = None
 
-    crashes = retries = lost_row = 0
+    retries = reference_rows = 0
+    """How often a device went down while running its suspect rows again, and how many the reference has answered."""
+    crashes = lost_row = 0
     """`lost_row` is the first row that was on a device when it last went down. Its answer resets `crashes`."""
     suspect = False
     """It may be what brings devices down, so it runs alone on one."""

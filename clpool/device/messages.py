@@ -19,9 +19,9 @@ Opener = Callable[[DeviceInfo], tuple[Backend, type[Exception]]]
 RUN = struct.Struct("<IHHIf")
 """Run a batch: the resident's key, the input slot, the output slot, the rows, and how long to spin for the next."""
 
-DONE = struct.Struct("<d?")
-"""A batch has ended: its share of the device's time in seconds, and False if an output has a NaN, or an infinity
-that cannot be a mask (see `arrays.suspect_rows`)."""
+DONE = struct.Struct("<d?i")
+"""A batch has ended: its share of the device's time in seconds, False if an output has a NaN or an infinity that
+cannot be a mask (see `arrays.suspect_rows`), and the row that was taken for an audit, or -1."""
 
 BATCHES_PER_QUEUE = 2
 """One that runs, and one that waits in the socket, so that a queue never waits for the pool."""

@@ -92,9 +92,10 @@ class Queue:
         seconds = self._meter.read(ended, -1) - reading
 
         finite = not resident.suspect(outputs)
-        if ended >= self._auditor.due and finite:
-            self._offer(resident, inputs, outputs, random.randrange(rows))
-        self._connection.send(DONE.pack(seconds, finite))
+        audited = random.randrange(rows) if ended >= self._auditor.due and finite else -1
+        if audited >= 0:
+            self._offer(resident, inputs, outputs, audited)
+        self._connection.send(DONE.pack(seconds, finite, audited))
         resident.usual_seconds[rows] = min(ended - started, 1.05 * resident.usual_seconds.get(rows, ended - started))
 
     def _offer(

@@ -19,8 +19,10 @@ class Core:
     def __init__(self, settings: Settings, nursery: trio.Nursery) -> None:
         self.settings = settings
         self.dispatcher = Dispatcher(settings, nursery)
-        self.registry = Registry(self.dispatcher)
+        self.registry = Registry(self.dispatcher, settings)
         self.cache = Cache(settings.cache_bytes, self.dispatcher) if settings.cache_bytes else None
+        if self.cache is not None:
+            self.dispatcher.clear_cache = self.cache.clear
         self._rng = np.random.default_rng(None if settings.seed == "random" else settings.seed)
 
     def apply_options(self, request: Request[Model], options: RequestOptions) -> None:

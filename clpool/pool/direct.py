@@ -71,7 +71,7 @@ class DirectPath:
             attempt.sent.extend(map(worker.connection.send, [notice], [system.SEND_FLAGS]))
             if not (notice := _peek(worker.connection, spin)):
                 return None
-            seconds, finite = DONE.unpack(notice)
+            seconds, finite, _ = DONE.unpack(notice)
             if not finite:
                 return None
             instance.scatter(attempt.slots[1], batch.chunks)
@@ -85,7 +85,7 @@ class DirectPath:
         device.used_at = now
         worker.batches += 1
         worker.rows += rows
-        instance.rows_served += rows
+        model.precision.count(None, 1, 0, now)
         dispatcher.history.add_requests(1, [now - request.arrived])
         dispatcher.history.add_batch(now, batch, rows, 0.0, seconds)
         return request.finish(result) if request.finish else result

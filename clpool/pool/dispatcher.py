@@ -2,28 +2,28 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import cast
 
 import trio
 
 from clpool.api.alarm import Alarm
 from clpool.api.lifecycle import Lifecycle
-from clpool.api.request import Request
+from clpool.api.request import Flow, Request
 from clpool.api.result import Result, out_of_memory
 from clpool.errors import DeadlineExceeded, DeviceError, Error
 from clpool.ipc import system
 from clpool.pool.batches import Chunk
+from clpool.pool.health import blame_for_crash
 from clpool.pool.history import History
+from clpool.pool.instance import ModelInstance
 from clpool.pool.link import InFlightBatch
 from clpool.pool.model import Model
-from clpool.pool.nonfinite import NonFiniteHandler, bad_rows
+from clpool.pool.retries import Retries
 from clpool.pool.scheduler import Scheduler
 from clpool.pool.settings import Settings
 from clpool.pool.supervisor import Supervisor
 
-# A request that was on a device when it went down is run again. The second time makes it a suspect, which runs alone.
-_CRASHES_TO_SUSPECT = 2
-_CRASHES_TO_FAIL = 4
 _TIMER_SECONDS = 1e-3  # trio's timers are no finer than this, so the end of a hold is polled for
 _NAP_SECONDS = 1e-4
 
@@ -43,7 +43,10 @@ class Dispatcher(Lifecycle[Model]):
         """The device with the latest batch, if that held the only request in the pool."""
         self.spins = bool(settings.spin)
         """Whether to keep the core while a batch is held. Otherwise it naps, which also lets go of the GIL."""
-        self._non_finite = NonFiniteHandler(self, nursery)
+        self.answered_at = -math.inf
+        """When a batch last answered a position at its first attempt."""
+        self.clear_cache: Callable[[], object] = tuple
+        self._retries = Retries(self, nursery)
         self._alarm = Alarm()
         self._wanted = self._answered = False
         nursery.start_soon(self._run)
@@ -64,6 +67,7 @@ class Dispatcher(Lifecycle[Model]):
 
     def _withdraw(self, request: Request[Model], outcome: Result | Error) -> None:
         self.scheduler.withdraw(request)
+        self._retries.forget(request)
         request.results = None
         if not isinstance(outcome, Result) and request.counted:
             self.history.failed += request.callers
@@ -80,8 +84,7 @@ class Dispatcher(Lifecycle[Model]):
         if model in self.models:
             self.models.remove(model)
             model.packed.close()
-            for device in self.devices:
-                device.notify()
+            self._notify_devices()
 
     def refuse_more(self) -> None:
         super().refuse_more()
@@ -128,6 +131,8 @@ class Dispatcher(Lifecycle[Model]):
         while admission.shed:
             self.end(admission.shed.pop(), DeadlineExceeded("the server is too busy to answer in the time left"))
         now = self.clock()
+        if self._retries.waiting:
+            self._retries.start(now)
         for batch in self.scheduler.poll(now, more_coming):
             device = cast(Supervisor, batch.device)
             assert device.link is not None
@@ -147,37 +152,78 @@ class Dispatcher(Lifecycle[Model]):
             device.link.spin(device.spin)
 
     def on_batch_done(self, device: Supervisor, sent: InFlightBatch, seconds: float, finite: bool) -> None:
-        batch, instance, input_slot, output_slot, sent_at = sent
-        scheduler, history, now = self.scheduler, self.history, self.clock()
-        started = time.perf_counter()
-        scheduler.finish(batch, seconds, now)
-        chunks = [chunk for chunk in batch.chunks if not chunk.request.ended]
-        if instance.unhealthy:
-            for chunk in chunks:
-                chunk.request.keep_data()
-                scheduler.requeue(chunk)
-            chunks = []
+        now = self.clock()
+        self.scheduler.finish(sent.batch, seconds, now)
+        if sent.batch is not self._retries.batch:
+            self._hand_out(sent, seconds, finite, now)
         else:
-            instance.scatter(output_slot, batch.chunks)
-        if not finite:
-            chunks = [chunk for chunk in chunks if not self._set_aside(device, sent, chunk)]
-        instance.release(input_slot, output_slot)
-        answered = self.answer(instance.model, chunks, now)
-        instance.rows_served += answered
-        history.host_seconds += time.perf_counter() - started
-        if batch.chunks:
-            history.add_batch(now, batch, answered, sent_at - batch.chunks[0].request.arrived, seconds)
-        if scheduler.active or self.admission.shed:
+            self._retries.on_batch_done(sent, seconds, now)
+            if sent.instance.model.precision.review(now):
+                self.move_to_fp32(sent.instance.model, "most of its real inputs overflow fp16")
+        if self.scheduler.active or self.admission.shed or self._retries.waiting:
             self._pump(more_coming=True)
             self._answered = True
             self.wake()
 
-    def _set_aside(self, device: Supervisor, sent: InFlightBatch, chunk: Chunk) -> bool:
-        if chunk.request.results is None or not (bad := bad_rows(chunk)):
-            return False
-        chunk.request.keep_data()
-        self._non_finite.open(device, sent.instance, chunk, bad)
-        return True
+    def _hand_out(self, sent: InFlightBatch, seconds: float, finite: bool, now: float) -> None:
+        batch, instance, input_slot, output_slot, sent_at = sent
+        history, model, started = self.history, instance.model, time.perf_counter()
+        chunks = [chunk for chunk in batch.chunks if not chunk.request.ended]
+        suspect: dict[Chunk, list[int]] = {}
+        if instance.unhealthy:
+            for chunk in chunks:
+                chunk.request.keep_data()
+                self.scheduler.requeue(chunk)
+            chunks = []
+        else:
+            instance.scatter(output_slot, batch.chunks)
+            if not finite:
+                suspect = instance.suspect_rows(input_slot, output_slot, batch)
+                for chunk in suspect:
+                    chunk.request.keep_data()
+        instance.release(input_slot, output_slot)
+        if suspect:
+            chunks = self._set_aside(instance, chunks, suspect, now)
+        elif chunks:  # one request stands for the batch, as this is the hot path
+            self._count(model, chunks[history.batches % len(chunks)].request.flow, len(chunks), 0, now)
+        if answered := self.answer(model, chunks, now):
+            self.answered_at = now
+        history.host_seconds += time.perf_counter() - started
+        if batch.chunks:
+            history.add_batch(now, batch, answered, sent_at - batch.chunks[0].request.arrived, seconds)
+
+    def _set_aside(
+        self, instance: ModelInstance, chunks: list[Chunk], suspect: dict[Chunk, list[int]], now: float
+    ) -> list[Chunk]:
+        """Hand the chunks that have suspect rows to the retries. Returns the others."""
+        sound = []
+        for chunk in chunks:
+            request, rows = chunk.request, suspect.get(chunk, [])
+            if not chunk.first:
+                overflowed = instance.ready.precision == "fp16" and 2 * len(rows) > chunk.rows
+                self._count(instance.model, request.flow, not overflowed, overflowed, now)
+            if rows and request.results is not None:
+                self._retries.set_aside(chunk, rows)
+            else:
+                sound.append(chunk)
+        return [chunk for chunk in sound if not chunk.request.ended]
+
+    def _count(self, model: Model, flow: Flow | None, good: int, overflowed: int, now: float) -> None:
+        if model.precision.count(flow, good, overflowed, now):
+            self._notify_devices()
+
+    def move_to_fp32(self, model: Model, reason: str) -> None:
+        """Its PrecisionPolicy has just begun a spell in fp32."""
+        model.warn_once("dropping_to_fp32", reason)
+        self._notify_devices()
+
+    def device_proved_wrong(self) -> None:
+        self.clear_cache()
+        self._retries.device_proved_wrong()
+
+    def _notify_devices(self) -> None:
+        for device in self.devices:
+            device.notify()
 
     def answer(self, model: Model, chunks: list[Chunk], now: float) -> int:
         """These chunks of living requests are in their `results`. Returns their rows."""
@@ -227,27 +273,27 @@ class Dispatcher(Lifecycle[Model]):
             self.deliver(request, outcome)
         self.release(model, len(requests))
 
-    def lost(self, device: Supervisor, in_flight: list[InFlightBatch]) -> None:
+    def lost(self, device: Supervisor, in_flight: list[InFlightBatch]) -> bool:
+        """Run a dead process's batches again. Returns whether a request took the blame, and so failed."""
         now, alone = self.clock(), device.reserved
-        chunks = [chunk for sent in in_flight for chunk in sent.batch.chunks if not chunk.request.ended]
+        chunks: list[Chunk] = []
         for sent in in_flight:
             self.scheduler.finish(sent.batch, None, now)
+            if sent.batch is self._retries.batch:
+                self._retries.lost()
+            else:
+                chunks += [chunk for chunk in sent.batch.chunks if not chunk.request.ended]
         first_rows: dict[Request[Model], int] = {}
         for chunk in chunks:
             self.scheduler.requeue(chunk)
+            chunk.request.keep_data()
             first_rows[chunk.request] = min(chunk.first, first_rows.get(chunk.request, chunk.first))
         self.history.retried += len(chunks)
-        for request, first in first_rows.items():
-            request.keep_data()
-            request.lost_row = first
-            if alone or not request.suspect:
-                request.crashes += 1
-            request.suspect = request.crashes >= _CRASHES_TO_SUSPECT
-            if request.crashes >= _CRASHES_TO_FAIL:
-                # The device was not to blame, for all but one: so one that fails everything is still quarantined.
-                device.failures = max(1, device.failures - _CRASHES_TO_FAIL + 1)
-                self.end(request, DeviceError(f"the request brought a device process down {request.crashes} times"))
+        guilty = [request for request, first in first_rows.items() if blame_for_crash(request, first, alone)]
+        for request in guilty:
+            self.end(request, DeviceError(f"the request brought a device process down {request.crashes} times"))
         self.wake()
+        return bool(guilty)
 
     def device_changed(self) -> None:
         error = self.no_device() if all(device.state == "quarantined" for device in self.devices) else None

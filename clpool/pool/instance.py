@@ -8,13 +8,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from clpool.api.request import Request
+from clpool.api.request import Flow, Request
 from clpool.api.result import Result
 from clpool.device.messages import Ready
 from clpool.device.slots import LENDING_BYTES, Slots
 from clpool.ipc import system
-from clpool.network.graph import Array, DType
-from clpool.pool.batches import Chunk
+from clpool.network.arrays import suspect_rows
+from clpool.network.graph import FLOAT, Array, DType
+from clpool.pool.batches import Batch, Chunk
+from clpool.pool.costs import Costs
 from clpool.pool.model import Model
 from clpool.pool.zero_copy import lend
 
@@ -25,15 +27,22 @@ _Output = tuple[str, tuple[int, ...], DType, memoryview, int, int]
 class ModelInstance:
     """There are never fewer free output slots than free input slots."""
 
-    def __init__(self, key: int, model: Model, ready: Ready, slots: Slots) -> None:
+    def __init__(self, key: int, model: Model, ready: Ready, slots: Slots, costs: Costs) -> None:
         self.key = key
         self.model = model
         self.ready = ready
         self.slots = slots
-        self.rows_served = 0
-        self.glitches = 0
-        """Batches with a few non-finite rows that the reference had to answer."""
+        self.costs = costs
         self.unhealthy = False
+        """Whether its results can no longer be trusted."""
+        self.demoted = False
+        """Whether it was loaded during a spell in fp32."""
+        self.audited_flow: Flow | None = None
+        """The connection whose position the device last took for an audit."""
+        floats = [index for index, (_, _, dtype) in enumerate(model.outputs) if dtype == FLOAT]
+        hides_overflow = ready.precision == "fp16" and len(floats) < len(model.outputs)
+        self._overflow_outputs = sorted(floats, key=model.output_bytes.__getitem__) if hides_overflow else []
+        """An overflow shows only in floats, so a batch that wants none of these fetches the first."""
         # Stacks, so that a quiet pool keeps to the same few cache lines and pages.
         self._free_inputs = list(reversed(range(len(slots.inputs))))
         self._free_outputs = list(reversed(range(len(slots.outputs))))
@@ -56,9 +65,9 @@ class ModelInstance:
     def gather(self, slot: int, chunks: Sequence[Chunk], rows: int) -> None:
         """Copy a batch into an input slot."""
         if len({chunk.request.header for chunk in chunks}) != 1:
-            self.slots.headers[slot][:] = self._gather_mixed(slot, chunks, rows)
+            self._set_header(slot, self._gather_mixed(slot, chunks, rows))
             return
-        self.slots.headers[slot][:] = chunks[0].request.header
+        self._set_header(slot, chunks[0].request.header)
         for index, target in enumerate(self.slots.input_bytes[slot]):
             start, last = 0, index == self.model.input_count - 1
             for chunk in chunks:
@@ -73,6 +82,14 @@ class ModelInstance:
                     request.data[index] = target[start:end]  # the slot is copy enough, unless the batch is lost
                     request.leaving = not last
                 start = end
+
+    def _set_header(self, slot: int, header: bytes) -> None:
+        self.slots.headers[slot][:] = header
+        if self._overflow_outputs and not self._wants_floats(header):
+            self.slots.headers[slot][self.model.input_count + self._overflow_outputs[0]] = 1
+
+    def _wants_floats(self, header: bytes) -> bool:
+        return any(header[self.model.input_count + index] for index in self._overflow_outputs)
 
     def _gather_mixed(self, slot: int, chunks: Sequence[Chunk], rows: int) -> bytes:
         """Widen each input to the widest type among the requests, and want every output that any of them does."""
@@ -117,6 +134,33 @@ class ModelInstance:
             except MemoryError:
                 request.results = None
             at += chunk.rows
+
+    def suspect_rows(self, input_slot: int, output_slot: int, batch: Batch) -> dict[Chunk, list[int]]:
+        """For each chunk that has any, the rows of its request that hold a NaN, or an infinity that is no mask."""
+        model, inputs = self.model, self.model.input_count
+        fetched = self.slots.headers[input_slot][inputs:]
+        by_output = {
+            index: suspect_rows(array[: batch.rows], model.outputs[index][0] in model.maskable)
+            for index, array in enumerate(self.slots.outputs[output_slot])
+            if fetched[index]
+        }
+        by_header: dict[bytes, list[bool]] = {}
+        found, at = {}, 0
+        for chunk in batch.chunks:
+            if (header := chunk.request.header) not in by_header:
+                any_output = bool(self._overflow_outputs) and not self._wants_floats(header)
+                relevant = [bad for index, bad in by_output.items() if any_output or header[inputs + index]]
+                by_header[header] = np.any(relevant, axis=0).tolist()
+            if any(flags := by_header[header][at : at + chunk.rows]):
+                found[chunk] = [chunk.first + row for row, bad in enumerate(flags) if bad]
+            at += chunk.rows
+        return found
+
+    def note_audit(self, chunks: Sequence[Chunk], row: int) -> None:
+        for chunk in chunks:
+            if (row := row - chunk.rows) < 0:
+                self.audited_flow = chunk.request.flow
+                return
 
     def _outputs(self, slot: int, request: Request[Model]) -> list[_Output]:
         model, lead = self.model, () if request.single else (request.rows,)

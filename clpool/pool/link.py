@@ -88,6 +88,8 @@ class Link:
             except (EOFError, OSError):
                 return self.fail(None)
             if isinstance(message, Mismatch):
+                for worker in self._workers:
+                    self._drain(worker)  # the audited batch's notice says whose position it was
                 self._owner.mismatched(message)
             elif isinstance(message, Notice):
                 self._owner.noticed(message)
@@ -156,11 +158,13 @@ class Link:
             notices = b""
         if not notices:
             self.fail(None)
-        for seconds, finite in DONE.iter_unpack(notices):
+        for seconds, finite, audited in DONE.iter_unpack(notices):
             if not self.failed:
                 flight = worker.in_flight.popleft()
                 worker.batches += 1
                 worker.rows += flight.batch.rows
+                if audited >= 0:
+                    flight.instance.note_audit(flight.batch.chunks, audited)
                 self._owner.on_batch_done(flight, seconds, finite)
         return True
 

@@ -1,7 +1,6 @@
 """One version of one named network in a pool."""
 
 import itertools
-from collections import Counter
 from typing import BinaryIO
 
 import numpy as np
@@ -9,8 +8,11 @@ import numpy as np
 from clpool.api.result import Result
 from clpool.api.signature import Signature
 from clpool.errors import Error
+from clpool.log import log
+from clpool.network.masks import maskable_outputs
 from clpool.network.network import Network
 from clpool.pool.batches import ModelQueue
+from clpool.pool.precision import PrecisionPolicy
 
 _serials = itertools.count()
 
@@ -18,13 +20,18 @@ _serials = itertools.count()
 class Model(ModelQueue, Signature):
     """Its `version` is 0 until it has been loaded and checked, and begins to serve."""
 
-    def __init__(self, name: str, network: Network, packed: BinaryIO) -> None:
+    def __init__(self, name: str, network: Network, packed: BinaryIO, precision: PrecisionPolicy) -> None:
         ModelQueue.__init__(self)
         Signature.__init__(self, network.inputs, network.outputs)
         self.name = name
         self.network = network
         self.packed = packed
         """The host copy, from which a new device process loads it."""
+        self.precision = precision
+        self.maskable = maskable_outputs(network._graph)
+        """The outputs in which an infinity may be meant."""
+        self.kind = name, network._graph.flops
+        """The same for versions that differ only in their weights."""
         self.serial = next(_serials)
         self.version = 0
         self.users = 0
@@ -32,8 +39,12 @@ class Model(ModelQueue, Signature):
         self.warnings: set[str] = set()
         """Those that have been logged. A new version shares the set with the one that it replaces."""
         self.refusals: dict[object, Error] = {}
-        self.crashes: Counter[object] = Counter()
-        """By device, how often its process died or hung over loading this."""
+
+    def warn_once(self, event: str, reason: str, **fields: object) -> None:
+        """Log a warning, unless this network's name has had one with that reason."""
+        if reason not in self.warnings:
+            self.warnings.add(reason)
+            log().warning(event, network=self.name, reason=reason, **fields)
 
     def allocate(self, header: bytes, rows: int | None) -> Result:
         """A result still to be filled in. With None for `rows`, it is of one position and has no batch axis."""

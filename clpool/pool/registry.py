@@ -16,16 +16,19 @@ from clpool.log import log
 from clpool.network.network import Network
 from clpool.pool.dispatcher import Dispatcher
 from clpool.pool.model import Model
+from clpool.pool.precision import PrecisionPolicy
+from clpool.pool.settings import Settings
 
 
 class Registry:
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, settings: Settings) -> None:
         self.current: dict[str, Model] = {}
         self.only: Model | None = None
         """The newest version, while there is just one network."""
         self.changing = trio.Lock()
         """Held over each add, swap and removal, so that they take effect in the order asked."""
         self._dispatcher = dispatcher
+        self._settings = settings
         self._versions: Counter[str] = Counter()
 
     def find(self, name: str | None, version: int | None = None) -> Model:
@@ -91,7 +94,7 @@ class Registry:
             network = old.with_weights(module_weights(source, old.metadata))
         else:
             raise NetworkError(f"network {name!r}: expected a Network or a path, got {type(source).__name__}")
-        model = Model(name, network, pack(network))
+        model = Model(name, network, pack(network), PrecisionPolicy(self._settings.quarantine_time))
         if name in self.current:
             model.warnings = self.current[name].warnings
         return model

@@ -214,7 +214,7 @@ class Scheduler:
             if not device.batches and now - device.used_at > _PROBE_SECONDS:
                 rows = min(costs.max_batch, queue.full)
                 if costs.seconds(rows) < _PROBE_SHARE * (now - device.used_at):
-                    probes.append(self._book(queue, device, [], rows, now))
+                    probes.append(self.book(queue, device, [], rows, now))
         return probes
 
     def start(self, queue: ModelQueue, device: DeviceState, rows: int, now: float) -> Batch:
@@ -238,9 +238,10 @@ class Scheduler:
             used += 1
         del queue.chunks[:used]
         self._dequeued(queue, rows - room)
-        return self._book(queue, device, chunks, rows - room, now)
+        return self.book(queue, device, chunks, rows - room, now)
 
-    def _book(self, queue: ModelQueue, device: DeviceState, chunks: list[Chunk], rows: int, now: float) -> Batch:
+    def book(self, queue: ModelQueue, device: DeviceState, chunks: list[Chunk], rows: int, now: float) -> Batch:
+        """Put a batch of chunks that are in no queue on a device."""
         batch = Batch(device, queue, chunks, rows, queue.costs[device].seconds(rows))
         device.free_at = (max(now, device.free_at) if device.batches else now) + batch.expected
         device.batches.append(batch)

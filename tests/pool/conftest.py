@@ -4,6 +4,7 @@ import contextlib
 import functools
 
 import pytest
+import trio.testing
 
 import clpool
 from tests.serve.servers import ServerThread
@@ -17,6 +18,12 @@ EMBEDDED_ONLY = {
     "test_identical_requests_in_flight_are_merged_yet_end_on_their_own",
     "test_misses_wait_for_room_like_any_request",
 }
+
+
+@pytest.fixture
+def clock():
+    """It runs like a real one, and a test makes it jump past a timeout."""
+    return trio.testing.MockClock(rate=1)
 
 
 @pytest.fixture

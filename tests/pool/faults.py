@@ -1,36 +1,57 @@
 """A device that computes with NumPy in a real device process, and fails when a test tells it to."""
 
 import functools
+import math
 import os
 import resource
-import threading
 import time
+import traceback
 
 import numpy as np
 
 import clpool
-from clpool.device.backend import NumpyExecutor, NumpyLoaded, NumpyRuntime
+from clpool.device.backend import NumpyExecutor, NumpyLoaded, NumpyRuntime, NumpyVariant
+from clpool.device.queues import Queue
 from clpool.pool.opening import run_pool
 from clpool.pool.settings import read_settings
+from tests.pool.helpers import assert_scaled, numbered, wait_until
 
+FOREVER = 10**6
+TIMEOUT = 1000.0
 POISON = -666.0
 """A served batch that holds this value crashes the process."""
+PAST_FP16 = 1e6
+"""A position that holds this much gets NaN in fp16..."""
+PAST_FP32 = 1e30
+"""...and with this much in fp32 too, although the reference is finite."""
+INEXACT = 777.5
+"""A position that holds this value gets a wrong number in fp16."""
 
 
 class Faults:
     """The test's side. Faults are files in a folder, so they outlast the processes that they end."""
 
-    def __init__(self, folder, name="faulty", type="cpu", fp16=False, max_rows=None):
+    def __init__(self, folder, name="faulty", type="cpu", fp16=False, max_rows=None, two_variants=False):
         self.folder = folder / name
         self.folder.mkdir()
         self.info = clpool.DeviceInfo(index=0, name=name, type=type)
-        self.fp16, self.max_rows = fp16, max_rows
+        self.fp16, self.max_rows, self.two_variants = fp16, max_rows, two_variants
+
+    def loads(self):
+        """The precision and the kernel variant of each load so far."""
+        return [tuple(line.split()) for line in (self.folder / "loads").read_text().splitlines()]
 
     def arm(self, stage, action, times=1):
-        """Stages: start, load, check and batch, or the last two with 16 after them for fp16 alone."""
+        """Stages: start, load, check (at load or in a self-test), batch, and run, which is both of those.
+
+        With 16 or 32 after it, a stage is for that precision alone. "load-fused" is for the best kernel variant.
+        """
         staged = self.folder / "staged"
         staged.write_text(f"{action} {times}")
         staged.replace(self.folder / stage)
+
+    def armed(self, stage):
+        return (self.folder / stage).exists()
 
     def disarm(self, stage):
         (self.folder / stage).unlink()
@@ -40,14 +61,16 @@ class Faults:
             action, times = (self.folder / stage).read_text().split()
         except FileNotFoundError:
             return
-        if int(times) == 1:
+        if action == "wait":
+            wait_until(lambda: not self.armed(stage))
+        elif int(times) == 1:
             self.disarm(stage)
-        else:
+        elif int(times) != FOREVER:
             self.arm(stage, action, int(times) - 1)
         if action == "crash":
             os.abort()
         if action == "hang":
-            time.sleep(600)
+            time.sleep(3600)
         if action == "error":
             raise clpool.DeviceError("the driver says OUT_OF_RESOURCES")
         for output in outputs:
@@ -57,9 +80,27 @@ class Faults:
                 output += 10 + np.abs(output)
 
 
-def open_faulty(networks, *devices, **options):
-    settings = read_settings({"restart_delay": 0.0} | options)
-    return run_pool(networks, settings, [(faults.info, functools.partial(_open, faults)) for faults in devices])
+def open_faulty(networks, *devices, opener=run_pool, **options):
+    """No timeout passes unless the test moves the clock, and there are no audits unless it asks for them."""
+    timeouts = dict.fromkeys(["start_timeout", "build_timeout", "batch_timeout", "quarantine_time"], TIMEOUT)
+    settings = read_settings({"restart_delay": 0.0, "audit_interval": math.inf} | timeouts | options)
+    return opener(networks, settings, [(faults.info, functools.partial(_open, faults)) for faults in devices])
+
+
+def worker(pool, index=0):
+    return pool.statistics().workers[index]
+
+
+def precision(pool):
+    """None while the network is not loaded."""
+    return getattr(worker(pool).networks.get("default"), "precision", None)
+
+
+async def assert_serves(pool, requests=20, factor=2):
+    tickets = [pool.submit_nowait(numbered(10 * n, 3)) for n in range(requests)]
+    for n, ticket in enumerate(tickets):
+        assert_scaled(await ticket.result(), numbered(10 * n, 3), factor)
+    assert pool.outstanding == 0
 
 
 def _open(faults, _):
@@ -73,8 +114,15 @@ class _Runtime(NumpyRuntime):
         self.faults = faults
         self.prefers_fp16 = faults.fp16
 
-    def load(self, graph, *, precision, max_batch, kernels):
-        self.faults.trip("load")
+    def variants(self, graph, precision, kernels, headroom):
+        names = [] if headroom else ["fused", "simple"] if self.faults.two_variants else ["simple"]
+        return [NumpyVariant(precision, functools.partial(self._load, graph, precision, name), name) for name in names]
+
+    def _load(self, graph, precision, variant, max_batch):
+        with (self.faults.folder / "loads").open("a") as loads:
+            print(precision, variant, file=loads)
+        for stage in "load", f"load{precision[2:]}", f"load-{variant}":
+            self.faults.trip(stage)
         if self.faults.max_rows is not None and max_batch > self.faults.max_rows:
             raise MemoryError("no room")
         return _Loaded(clpool.Network(graph, "faulty"), max_batch, self.faults, precision)
@@ -98,9 +146,19 @@ class _Executor(NumpyExecutor):
 
     def start(self, inputs, outputs):
         super().start(inputs, outputs)
-        stage = "check" if threading.current_thread() is threading.main_thread() else "batch"
-        if (inputs[0] == POISON).any():
+        precision, x = self.loaded.precision, inputs[0].reshape(len(inputs[0]), -1)
+        if (x == POISON).any():
             os.abort()
-        self.loaded.faults.trip(stage, outputs)
-        if self.loaded.precision == "fp16":
-            self.loaded.faults.trip(f"{stage}16", outputs)
+        for output in outputs:
+            if output is not None:
+                overflows = np.abs(x).max(1) >= (PAST_FP16 if precision == "fp16" else PAST_FP32)
+                output[overflows] = np.nan if output.dtype.kind == "f" else 0
+                if precision == "fp16":
+                    output[(x == INEXACT).any(1)] *= 2
+        for stage in "batch" if _serving() else "check", "run":
+            self.loaded.faults.trip(stage, outputs)
+            self.loaded.faults.trip(stage + precision[2:], outputs)
+
+
+def _serving():
+    return any(frame.f_code is Queue.run.__code__ for frame, _ in traceback.walk_stack(None))

@@ -1,19 +1,19 @@
-"""Faults injected into real device processes."""
+"""Crashes and hangs injected into real device processes. test_wrong_results.py has the wrong answers."""
 
 import os
+import select
 import signal
-import time
 
 import numpy as np
 import pytest
 import trio
+import trio.testing
 
 import clpool
 from clpool.device.messages import Notice
-from tests.pool.faults import POISON, Faults, open_faulty
+from clpool.pool.health import CRASHES_TO_FAIL, LOAD_ATTEMPTS
+from tests.pool.faults import FOREVER, POISON, TIMEOUT, Faults, assert_serves, open_faulty, precision, worker
 from tests.pool.helpers import alive, assert_scaled, frozen, numbered, pids, scaled, scaler, until
-
-FOREVER = 10**6
 
 
 @pytest.fixture
@@ -21,25 +21,19 @@ def device(tmp_path):
     return Faults(tmp_path)
 
 
-def worker(pool, index=0):
-    return pool.statistics().workers[index]
-
-
-async def assert_serves(pool, requests=20, factor=2):
-    tickets = [pool.submit_nowait(numbered(10 * n, 3)) for n in range(requests)]
-    for n, ticket in enumerate(tickets):
-        assert_scaled(await ticket.result(), numbered(10 * n, 3), factor)
-    assert pool.outstanding == 0
-
-
 @pytest.mark.parametrize(
     ("action", "fault"), [("crash", "signal 6"), ("hang", "hung"), ("error", "the driver says OUT_OF_RESOURCES")]
 )
-async def test_a_fault_in_a_batch_is_hidden(device, action, fault, caplog):
-    async with open_faulty(scaler(), device, batch_timeout=0.5, max_batch=8) as pool:
+async def test_a_fault_in_a_batch_is_hidden(device, action, fault, clock, caplog):
+    async with open_faulty(scaler(), device, max_batch=8) as pool:
         first = worker(pool).pid
         device.arm("batch", action)
-        await assert_serves(pool)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(assert_serves, pool)
+            await until(lambda: not device.armed("batch"))
+            while action == "hang" and worker(pool).pid == first:
+                clock.jump(TIMEOUT)
+                await trio.sleep(0.002)
         assert (worker(pool).state, worker(pool).restarts) == ("ready", 1)
         assert fault in worker(pool).last_fault
         assert pool.statistics().retried > 0
@@ -47,15 +41,19 @@ async def test_a_fault_in_a_batch_is_hidden(device, action, fault, caplog):
         assert "device_failed" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("stage", "action"), [("start", "crash"), ("start", "hang"), ("load", "crash"), ("load", "hang")]
-)
-async def test_a_fault_at_start_or_in_a_build_is_hidden(device, stage, action):
+@pytest.mark.parametrize(("stage", "action"), [("start", "hang"), ("load", "crash"), ("load", "hang")])
+async def test_a_fault_at_start_or_in_a_build_is_hidden(device, stage, action, clock):
+    async def time_out():
+        await until(lambda: not device.armed(stage))
+        clock.jump(TIMEOUT)
+
     device.arm(stage, action)
-    timeouts = {"start_timeout": 3.0} if stage == "start" else {"build_timeout": 1.5}
-    async with open_faulty(scaler(), device, **timeouts) as pool:
-        await assert_serves(pool)
-        assert worker(pool).restarts >= 1
+    async with trio.open_nursery() as nursery:
+        if action == "hang":
+            nursery.start_soon(time_out)
+        async with open_faulty(scaler(), device) as pool:
+            await assert_serves(pool)
+            assert worker(pool).restarts == 1
 
 
 async def test_inputs_that_lived_only_in_a_slot_survive_a_kill(device):
@@ -68,62 +66,61 @@ async def test_inputs_that_lived_only_in_a_slot_survive_a_kill(device):
 
 
 async def test_a_long_request_outlasts_any_number_of_kills(device):
-    async with open_faulty(scaler(), device, max_batch=1, max_failures=3) as pool:
-        ticket = pool.submit_nowait(numbered(0, 2000))
-        for _ in range(5):
+    async with open_faulty(scaler(), device, max_batch=1) as pool:
+        ticket = pool.submit_nowait(numbered(0, 1000))
+        for _ in range(CRASHES_TO_FAIL):
             rows = worker(pool).rows
             await until(lambda rows=rows: worker(pool).rows > rows + 4)
             os.kill(pid := worker(pool).pid, signal.SIGKILL)
             await until(lambda pid=pid: worker(pool).pid != pid)
-        assert_scaled(await ticket.result(), numbered(0, 2000))
+        assert_scaled(await ticket.result(), numbered(0, 1000))
 
 
 async def test_a_request_that_keeps_bringing_workers_down_fails_alone(device):
-    async with open_faulty(scaler(), device) as pool:
+    async with open_faulty(scaler(), device, max_failures=2) as pool:
         tickets = [pool.submit_nowait(numbered(POISON if n == 0 else n)) for n in range(10)]
+        await until(lambda: worker(pool).restarts)
+        assert await pool.swap(scaled(3)) == 2  # it is not taken for the cause
         with pytest.raises(clpool.DeviceError, match="brought a device process down"):
             await tickets[0].result()
         for n in range(1, 10):
             assert_scaled(await tickets[n].result(), numbered(n))
-        assert worker(pool).state == "ready"
+        assert (worker(pool).state, worker(pool).restarts) == ("ready", CRASHES_TO_FAIL)
 
 
-async def test_with_no_device_left_waiters_are_told_and_later_it_recovers(device):
-    async with open_faulty(scaler(), device, max_failures=2, max_outstanding=2, quarantine_time=0.5) as pool:
-        device.arm("start", "crash", FOREVER)
+async def test_with_no_device_left_waiters_are_told_and_later_it_recovers(device, clock):
+    async with open_faulty(scaler(), device, max_failures=2, max_outstanding=2) as pool:
+        device.arm("start", "crash")
         with frozen(pool):
             ticket = pool.submit_nowait(numbered(0, 2))
+            await until(lambda: not pool.statistics().queued)
             os.kill(worker(pool).pid, signal.SIGKILL)
         for waiting in (lambda: pool.forward(numbered(0)), ticket.result, lambda: pool.forward(numbered(0))):
             with pytest.raises(clpool.DeviceError, match=r"no device is left.*faulty.*signal 6"):
                 await waiting()
         assert (worker(pool).state, pool.outstanding, pool.can_issue()) == ("quarantined", 0, False)
-        device.disarm("start")
+        clock.jump(TIMEOUT)
         await until(pool.can_issue)
         assert_scaled(await pool.forward(numbered(1)), numbered(1))
 
 
 async def test_the_others_carry_on_without_a_quarantined_device(device, tmp_path):
-    async with open_faulty(scaler(), device, Faults(tmp_path, "sound"), max_failures=2, max_batch=4) as pool:
-        device.arm("batch", "crash", FOREVER)
-        with trio.fail_after(60):
-            while worker(pool).state != "quarantined":
-                await assert_serves(pool)
+    async with open_faulty(scaler(), device, Faults(tmp_path, "sound"), max_failures=1, max_batch=4) as pool:
+        device.arm("start", "crash", FOREVER)
+        os.kill(worker(pool).pid, signal.SIGKILL)
+        await assert_serves(pool)
+        await until(lambda: worker(pool).state == "quarantined")
         assert await pool.swap(scaled(3)) == 2
         await assert_serves(pool, factor=3)
         assert worker(pool, 1).state == "ready"
 
 
-async def test_restarts_back_off(device, caplog):
+async def test_a_device_that_never_starts_is_an_error_at_opening(device, caplog):
     device.arm("start", "crash", FOREVER)
     with pytest.raises(clpool.DeviceError, match="signal 6"):
-        async with open_faulty(scaler(), device, restart_delay=0.01, max_failures=4):
+        async with open_faulty(scaler(), device, restart_delay=0.01, max_failures=2):
             pass
-    assert [line.rsplit("restart_in=")[1] for line in caplog.messages if "restart_in" in line] == [
-        "0.01",
-        "0.02",
-        "0.04",
-    ]
+    assert [line.rsplit("restart_in=")[1] for line in caplog.messages if "restart_in" in line] == ["0.01"]
 
 
 async def test_a_device_with_wrong_answers_is_refused_or_under_auto_set_aside(device, tmp_path):
@@ -154,8 +151,17 @@ async def test_a_network_whose_build_keeps_crashing_is_refused(device):
         with pytest.raises(clpool.DeviceError, match=r"cannot load 'default'.*signal 6"):
             await pool.swap(poisoned)
         await assert_serves(pool)
-        device.arm("load", "crash")  # once may be chance
-        assert await pool.swap(scaled(3)) == 2
+        assert (worker(pool).state, worker(pool).restarts) == ("ready", LOAD_ATTEMPTS)
+
+
+async def test_kernels_that_keep_crashing_at_load_give_way_to_simpler_ones(tmp_path, caplog):
+    device = Faults(tmp_path, two_variants=True)
+    device.arm("load-fused", "crash", FOREVER)
+    async with open_faulty(scaler(), device, max_failures=1) as pool:
+        await pool.swap(scaled(3))
+        await assert_serves(pool, factor=3)
+    assert [variant for _, variant in device.loads()] == ["fused", "fused", "simple", "simple"]
+    assert "leaving out the fused" in caplog.text
 
 
 def poison(_, rows):
@@ -165,51 +171,14 @@ def poison(_, rows):
 async def test_fp16_is_used_only_where_it_passes_the_check(tmp_path, caplog):
     device = Faults(tmp_path, fp16=True)
     async with open_faulty(scaler(), device) as pool:
-        assert worker(pool).networks["default"].precision == "fp16"
+        assert precision(pool) == "fp16"
         device.arm("check16", "wrong", FOREVER)
         await pool.swap(scaled(2))
-        assert worker(pool).networks["default"].precision == "fp32"
+        assert precision(pool) == "fp32"
         assert "using fp32, as fp16 failed" in caplog.text
     with pytest.raises(clpool.DeviceError, match="where fp16 allows"):
         async with open_faulty(scaler(), device, precision="fp16"):
             pass
-
-
-async def test_rare_nans_are_answered_by_the_reference_and_many_drop_to_fp32(tmp_path):
-    device = Faults(tmp_path, fp16=True)
-    async with open_faulty(scaler(), device) as pool:
-        device.arm("batch16", "nan")
-        assert_scaled(await pool.forward(numbered(3)), numbered(3))
-        assert worker(pool).networks["default"].precision == "fp16"
-        device.arm("batch16", "nan", FOREVER)
-        await assert_serves(pool)
-        assert (worker(pool).networks["default"].precision, worker(pool).restarts) == ("fp32", 0)
-
-
-async def test_nans_in_fp32_replace_the_process_and_the_rows_run_again(device):
-    async with open_faulty(scaler(), device) as pool:
-        device.arm("batch", "nan")
-        assert_scaled(await pool.forward(numbered(0, 50)), numbered(0, 50))
-        assert worker(pool).restarts == 1
-
-
-async def test_audits_find_finite_nonsense_and_drop_to_fp32_then_quarantine(tmp_path, caplog):
-    device = Faults(tmp_path, fp16=True)
-    async with open_faulty(scaler(), device, audit_interval=0.001) as pool:
-        for _ in range(20):
-            await assert_serves(pool)
-        assert (worker(pool).networks["default"].precision, worker(pool).restarts) == ("fp16", 0)
-        device.arm("batch", "wrong", FOREVER)
-
-        async def use():
-            with trio.fail_after(60):
-                while True:
-                    await pool.forward(numbered(1))
-
-        with pytest.raises(clpool.DeviceError, match=r"wrong result.*where fp32 allows"):
-            await use()
-        assert "dropping_to_fp32" in caplog.text
-        assert (worker(pool).state, worker(pool).restarts) == ("quarantined", 1)
 
 
 async def test_too_little_memory_lowers_max_batch_with_a_warning(tmp_path, caplog):
@@ -222,13 +191,17 @@ async def test_too_little_memory_lowers_max_batch_with_a_warning(tmp_path, caplo
             pass
 
 
-async def test_a_blocked_event_loop_is_not_taken_for_a_hung_device(device):
-    async with open_faulty(scaler(), device, batch_timeout=0.2) as pool:
-        for number in range(2):
-            ticket = await pool.submit(numbered(number))
-            await trio.lowlevel.checkpoint()
-            time.sleep(0.5)
-            assert_scaled(await ticket.result(), numbered(number))
+async def test_a_blocked_event_loop_is_not_taken_for_a_hung_device(device, clock):
+    async with open_faulty(scaler(), device) as pool:
+        with frozen(pool):
+            ticket = await pool.submit(numbered(1))
+            await until(lambda: not pool.statistics().queued)
+            await trio.testing.wait_all_tasks_blocked()
+            clock.jump(TIMEOUT / 2)
+            await trio.testing.wait_all_tasks_blocked()
+        select.select([pool._dispatcher.devices[0].workers[0].connection], [], [])
+        clock.jump(10 * TIMEOUT)
+        assert_scaled(await ticket.result(), numbered(1))
         assert worker(pool).restarts == 0
 
 
