@@ -1,5 +1,7 @@
 """Puts the subcommands together, and turns their errors into messages."""
 
+import io
+import sys
 import warnings
 
 import typer
@@ -33,6 +35,8 @@ for command in (
 def execute() -> int:
     """The exit status, where typer does not exit by itself."""
     warnings.showwarning = lambda message, *_, **__: complain("warning", message)
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)  # on Windows, a pipe has a legacy code page
     status = 0
     try:
         app(prog_name="clpool")
