@@ -1,6 +1,7 @@
-/* A client of `clpool serve` for C99 and C++, on little-endian POSIX systems. MIT licence.
+/* A client of `clpool serve` for C99 and C++, on little-endian Linux, macOS and Windows. MIT licence.
  *
  * Include it anywhere; there is nothing to link. In strict ISO mode, define _POSIX_C_SOURCE as 200809L first.
+ * On Windows, include it before windows.h, and with MinGW link with -lws2_32.
  *
  * Calls block. Any number of threads may share a client, or each may have its own; the server batches them together
  * either way. Only clpool_connect and clpool_close must not overlap with other calls on the same client.
@@ -12,19 +13,30 @@
 #ifndef CLPOOL_H
 #define CLPOOL_H
 
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#ifdef _WIN32
+#if defined(__cplusplus) && !defined(NOMINMAX)
+#define NOMINMAX /* or Windows' macros would break std::min and std::max */
+#endif
+#include <winsock2.h>
+#include <ws2tcpip.h>
+#ifdef _MSC_VER
+#pragma comment(lib, "ws2_32")
+#endif
+#else
 #include <errno.h>
 #include <fcntl.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <pthread.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
+#endif
 #ifdef __linux__
 #include <poll.h>
 #include <sys/eventfd.h>
@@ -130,7 +142,151 @@ static inline const void *clpool_output(const clpool_reply *reply, uint32_t inde
 
 /* The rest is the implementation. Names that end in an underscore may change. docs/protocol.md has the formats. */
 
-/* ---- The operating system's locks and sockets. ---- */
+/* ---- The operating system's locks and sockets. A function that returns text returns why it failed, or NULL. ---- */
+
+#ifdef _WIN32
+
+typedef SOCKET clpool_socket_;
+#define CLPOOL_NO_SOCKET_ INVALID_SOCKET
+
+typedef SRWLOCK clpool_mutex_;
+
+typedef struct {
+    SRWLOCK mutex;
+    CONDITION_VARIABLE condition;
+    int set;
+} clpool_event_;
+
+static inline void clpool_mutex_init_(clpool_mutex_ *mutex) { InitializeSRWLock(mutex); }
+static inline void clpool_mutex_free_(clpool_mutex_ *mutex) { (void)mutex; }
+static inline void clpool_lock_(clpool_mutex_ *mutex) { AcquireSRWLockExclusive(mutex); }
+static inline void clpool_unlock_(clpool_mutex_ *mutex) { ReleaseSRWLockExclusive(mutex); }
+
+static inline void clpool_event_init_(clpool_event_ *event) {
+    InitializeSRWLock(&event->mutex);
+    InitializeConditionVariable(&event->condition);
+}
+
+static inline void clpool_event_free_(clpool_event_ *event) { (void)event; }
+
+static inline void clpool_event_set_(clpool_event_ *event) {
+    clpool_lock_(&event->mutex);
+    event->set = 1;
+    WakeConditionVariable(&event->condition);
+    clpool_unlock_(&event->mutex);
+}
+
+static inline void clpool_event_wait_(clpool_event_ *event) {
+    clpool_lock_(&event->mutex);
+    while (!event->set) SleepConditionVariableSRW(&event->condition, &event->mutex, INFINITE, 0);
+    event->set = 0;
+    clpool_unlock_(&event->mutex);
+}
+
+static inline uintptr_t clpool_thread_id_(void) { return GetCurrentThreadId(); }
+static inline int clpool_defer_cancellation_(void) { return 0; }
+static inline void clpool_restore_cancellation_(int state) { (void)state; }
+
+/* The messages are constants, since a channel may keep one for longer than the thread lives. */
+static inline const char *clpool_socket_problem_(void) {
+    switch (WSAGetLastError()) {
+    case WSAECONNREFUSED: return "no server is listening there";
+    case WSAECONNABORTED: case WSAECONNRESET: case WSAESHUTDOWN: return "the connection was reset";
+    case WSAEHOSTUNREACH: case WSAENETUNREACH: case WSAETIMEDOUT: return "the server's machine does not answer";
+    case WSAEMFILE: case WSAENOBUFS: return "Windows is out of sockets or buffers";
+    default: return "a Winsock call failed";
+    }
+}
+
+static inline const char *clpool_lookup_problem_(int problem) {
+    return problem == WSAHOST_NOT_FOUND ? "there is no such host" : "cannot look up the host and port";
+}
+
+/* Winsock counts bytes in an int. */
+static inline int clpool_at_most_(size_t size) { return size < 1u << 30 ? (int)size : 1 << 30; }
+
+static inline const char *clpool_write_all_(clpool_socket_ socket, const uint8_t *data, size_t size) {
+    for (size_t sent = 0; sent < size;) {
+        int count = send(socket, (const char *)data + sent, clpool_at_most_(size - sent), 0);
+        if (count < 0) return clpool_socket_problem_();
+        sent += (size_t)count;
+    }
+    return NULL;
+}
+
+static inline const char *clpool_read_all_(clpool_socket_ socket, void *into, size_t size) {
+    for (size_t got = 0; got < size;) {
+        int count = recv(socket, (char *)into + got, clpool_at_most_(size - got), 0);
+        if (count <= 0) return count ? clpool_socket_problem_() : "the server closed the connection";
+        got += (size_t)count;
+    }
+    return NULL;
+}
+
+static inline void clpool_shut_down_(clpool_socket_ socket, int both) { shutdown(socket, both ? SD_BOTH : SD_SEND); }
+static inline void clpool_close_socket_(clpool_socket_ socket) { closesocket(socket); }
+
+/* Winsock then stays loaded until the process ends. */
+static inline const char *clpool_start_sockets_(void) {
+    WSADATA unused;
+    return WSAStartup(MAKEWORD(2, 2), &unused) ? "Winsock does not start" : NULL;
+}
+
+static inline const char *clpool_dial_(const struct sockaddr *place, size_t size, clpool_socket_ *connected) {
+    DWORD flags = WSA_FLAG_OVERLAPPED | WSA_FLAG_NO_HANDLE_INHERIT; /* without the first, a read blocks a write */
+    BOOL on = TRUE;
+    SOCKET made = WSASocketW(place->sa_family, SOCK_STREAM, 0, NULL, 0, flags);
+    if (made == INVALID_SOCKET) return clpool_socket_problem_();
+    if (connect(made, place, (int)size)) {
+        const char *problem = clpool_socket_problem_();
+        closesocket(made);
+        return problem;
+    }
+    setsockopt(made, IPPROTO_TCP, TCP_NODELAY, (const char *)&on, sizeof on);
+    *connected = made;
+    return NULL;
+}
+
+static inline HANDLE clpool_open_file_(const char *path, DWORD sharing) {
+    return CreateFileA(path, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE | sharing, NULL, OPEN_EXISTING, 0, NULL);
+}
+
+/* The path is that of a port file: "clpool 1 PORT SECRET". A running server has it open for writing. */
+static inline const char *clpool_dial_path_(const char *path, clpool_socket_ *connected) {
+    enum { SECRET_BYTES = 32 };
+    const char *no_server = "no server is listening there";
+    char line[64] = {0}, *rest;
+    DWORD size;
+    struct sockaddr_in place;
+    HANDLE file = clpool_open_file_(path, 0);
+    if (file != INVALID_HANDLE_VALUE) {
+        CloseHandle(file);
+        return no_server;
+    }
+    if (GetLastError() == ERROR_SHARING_VIOLATION) file = clpool_open_file_(path, FILE_SHARE_WRITE);
+    if (file == INVALID_HANDLE_VALUE) return GetLastError() == ERROR_ACCESS_DENIED ? "access is denied" : no_server;
+    BOOL was_read = ReadFile(file, line, sizeof line - 1, &size, NULL);
+    CloseHandle(file);
+    if (!was_read || strncmp(line, "clpool 1 ", 9)) return no_server;
+    memset(&place, 0, sizeof place);
+    place.sin_family = AF_INET;
+    place.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+    place.sin_port = htons((u_short)strtoul(line + 9, &rest, 10));
+    if (strlen(rest) != 1 + SECRET_BYTES + 1) return no_server;
+    const char *problem = clpool_dial_((struct sockaddr *)&place, sizeof place, connected);
+    return problem ? problem : clpool_write_all_(*connected, (const uint8_t *)rest + 1, SECRET_BYTES);
+}
+
+#else
+
+typedef int clpool_socket_;
+#define CLPOOL_NO_SOCKET_ (-1)
+
+#ifdef MSG_NOSIGNAL
+#define CLPOOL_SEND_FLAGS_ MSG_NOSIGNAL
+#else
+#define CLPOOL_SEND_FLAGS_ 0 /* older releases of macOS, which have SO_NOSIGPIPE */
+#endif
 
 typedef pthread_mutex_t clpool_mutex_;
 
@@ -186,17 +342,16 @@ static inline int clpool_defer_cancellation_(void) {
 
 static inline void clpool_restore_cancellation_(int state) { pthread_setcancelstate(state, &state); }
 
-/* These two return NULL, or why they failed. */
-static inline const char *clpool_write_all_(int socket, const uint8_t *data, size_t size) {
+static inline const char *clpool_write_all_(clpool_socket_ socket, const uint8_t *data, size_t size) {
     for (size_t sent = 0; sent < size;) {
-        ssize_t count = send(socket, data + sent, size - sent, MSG_NOSIGNAL);
+        ssize_t count = send(socket, data + sent, size - sent, CLPOOL_SEND_FLAGS_);
         if (count < 0 && errno != EINTR) return strerror(errno);
         if (count > 0) sent += (size_t)count;
     }
     return NULL;
 }
 
-static inline const char *clpool_read_all_(int socket, void *into, size_t size) {
+static inline const char *clpool_read_all_(clpool_socket_ socket, void *into, size_t size) {
     for (size_t got = 0; got < size;) {
         ssize_t count = recv(socket, (uint8_t *)into + got, size - got, 0);
         if (count == 0) return "the server closed the connection";
@@ -206,34 +361,46 @@ static inline const char *clpool_read_all_(int socket, void *into, size_t size) 
     return NULL;
 }
 
-/* A connected socket, or -1 with errno set. */
-static inline int clpool_dial_(int family, const struct sockaddr *place, socklen_t size) {
-    int fd = socket(family, SOCK_STREAM, 0), on = 1;
-    if (fd < 0) return -1;
-    if (fcntl(fd, F_SETFD, FD_CLOEXEC) || connect(fd, place, size)) {
-        int cause = errno;
-        close(fd);
-        errno = cause;
-        return -1;
+static inline void clpool_shut_down_(clpool_socket_ socket, int both) { shutdown(socket, both ? SHUT_RDWR : SHUT_WR); }
+static inline void clpool_close_socket_(clpool_socket_ socket) { close(socket); }
+static inline const char *clpool_start_sockets_(void) { return NULL; }
+static inline const char *clpool_lookup_problem_(int problem) { return gai_strerror(problem); }
+
+static inline const char *clpool_dial_(const struct sockaddr *place, size_t size, clpool_socket_ *connected) {
+    int made = socket(place->sa_family, SOCK_STREAM, 0), on = 1;
+    if (made < 0) return strerror(errno);
+#ifdef SO_NOSIGPIPE
+    setsockopt(made, SOL_SOCKET, SO_NOSIGPIPE, &on, sizeof on);
+#endif
+    if (fcntl(made, F_SETFD, FD_CLOEXEC) || connect(made, place, (socklen_t)size)) {
+        const char *problem = strerror(errno);
+        close(made);
+        return problem;
     }
-    if (family != AF_UNIX) setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    return fd;
+    if (place->sa_family != AF_UNIX) setsockopt(made, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    *connected = made;
+    return NULL;
 }
 
-/* Sets `fd` on success, and `why` on failure. */
-static inline int clpool_open_(const char *address, int *fd, const char **why) {
-    struct sockaddr_un path;
+static inline const char *clpool_dial_path_(const char *path, clpool_socket_ *connected) {
+    struct sockaddr_un place;
+    if (strlen(path) >= sizeof place.sun_path) return "the path is too long for a socket";
+    memset(&place, 0, sizeof place);
+    place.sun_family = AF_UNIX;
+    strcpy(place.sun_path, path);
+    return clpool_dial_((struct sockaddr *)&place, sizeof place, connected);
+}
+
+#endif
+
+/* Sets `connected` on success, and `why` on failure. */
+static inline int clpool_open_(const char *address, clpool_socket_ *connected, const char **why) {
     struct addrinfo hints, *found;
     char host[256];
     const char *colon = strrchr(address, ':');
-    if (!strncmp(address, "unix:", 5) && strlen(address + 5) < sizeof path.sun_path) {
-        memset(&path, 0, sizeof path);
-        path.sun_family = AF_UNIX;
-        strcpy(path.sun_path, address + 5);
-        if ((*fd = clpool_dial_(AF_UNIX, (struct sockaddr *)&path, sizeof path)) >= 0) return CLPOOL_OK;
-        *why = strerror(errno);
-        return CLPOOL_CLOSED;
-    }
+    if ((*why = clpool_start_sockets_())) return CLPOOL_CLOSED;
+    if (!strncmp(address, "unix:", 5))
+        return (*why = clpool_dial_path_(address + 5, connected)) ? CLPOOL_CLOSED : CLPOOL_OK;
     if (strncmp(address, "tcp://", 6) || colon <= address + 6 || (size_t)(colon - address) >= sizeof host) {
         *why = "expected unix:PATH or tcp://HOST:PORT";
         return CLPOOL_BAD_REQUEST;
@@ -244,13 +411,13 @@ static inline int clpool_open_(const char *address, int *fd, const char **why) {
     hints.ai_socktype = SOCK_STREAM;
     int problem = getaddrinfo(host, colon + 1, &hints, &found);
     if (problem) {
-        *why = gai_strerror(problem);
+        *why = clpool_lookup_problem_(problem);
         return CLPOOL_CLOSED;
     }
-    for (struct addrinfo *each = found; each && *fd < 0; each = each->ai_next)
-        if ((*fd = clpool_dial_(each->ai_family, each->ai_addr, each->ai_addrlen)) < 0) *why = strerror(errno);
+    for (struct addrinfo *each = found; each; each = each->ai_next)
+        if (!(*why = clpool_dial_(each->ai_addr, each->ai_addrlen, connected))) break;
     freeaddrinfo(found);
-    return *fd < 0 ? CLPOOL_CLOSED : CLPOOL_OK;
+    return *why ? CLPOOL_CLOSED : CLPOOL_OK;
 }
 
 /* ---- Encoding and decoding. ---- */
@@ -468,7 +635,7 @@ typedef struct {
 } clpool_queue_;
 
 typedef struct clpool_channel_ {
-    int socket;
+    clpool_socket_ socket;
     clpool_mutex_ *lock;
     void (*read)(struct clpool_channel_ *channel, int interruptible);
     clpool_call_ *pending[CLPOOL_BUCKETS_];
@@ -540,7 +707,7 @@ static inline void clpool_wake_(clpool_channel_ *channel) {
 
 static inline void clpool_end_(clpool_channel_ *channel, const char *what, const char *why) {
     if (!*channel->ended) snprintf(channel->ended, sizeof channel->ended, "%.100s%.400s", what, why);
-    shutdown(channel->socket, SHUT_RDWR);
+    clpool_shut_down_(channel->socket, 1);
     while (channel->followers.first) clpool_mark_runnable_(channel, channel->followers.first);
 }
 
@@ -584,7 +751,7 @@ static inline void clpool_flush_(clpool_channel_ *channel) {
         channel->sending = bytes;
         clpool_unlock_(channel->lock);
         const char *problem = clpool_write_all_(channel->socket, bytes.data, bytes.size);
-        if (problem) shutdown(channel->socket, SHUT_WR); /* the leader then reads the server's reason, or the end */
+        if (problem) clpool_shut_down_(channel->socket, 0); /* the leader then reads the server's reason, or the end */
         clpool_lock_(channel->lock);
         if (problem) channel->write_problem = problem;
     }
@@ -636,12 +803,13 @@ static inline void clpool_close_channel_(clpool_channel_ *channel) {
     for (int i = 0; i < CLPOOL_BUCKETS_; i++) clpool_free_calls_(channel->pending[i]);
     free(channel->unsent.data);
     free(channel->sending.data);
-    if (channel->socket >= 0) close(channel->socket);
+    if (channel->socket != CLPOOL_NO_SOCKET_) clpool_close_socket_(channel->socket);
 }
 
 /* ---- The socket transport. ---- */
 
-static inline const char *clpool_receive_payload_(int socket, const clpool_header_ *header, clpool_buffer_ *payload) {
+static inline const char *clpool_receive_payload_(clpool_socket_ socket, const clpool_header_ *header,
+                                                  clpool_buffer_ *payload) {
     uint32_t kind = header->kind;
     if (kind != CLPOOL_GREETING_ && kind != CLPOOL_RESULT_ && kind != CLPOOL_ERROR_ && kind != CLPOOL_REPLY_)
         return "the other end is not a clpool server";
@@ -1122,7 +1290,7 @@ static inline int clpool_connect(clpool_client *client, const char *address, con
     if (!session) return clpool_fail_(client, NULL, CLPOOL_CLOSED, "out of memory", "");
     if (!token && !(token = getenv("CLPOOL_TOKEN"))) token = "";
     clpool_mutex_init_(&session->own_lock);
-    session->channel.socket = -1;
+    session->channel.socket = CLPOOL_NO_SOCKET_;
     session->channel.lock = &session->own_lock;
     session->channel.read = clpool_read_frame_;
     client->session_ = session;

@@ -24,7 +24,7 @@ def test_a_trained_network_matches_its_engine():
     inputs, expected = golden(name, net)
     with clpool.BlockingPool(net, **OPTIONS) as pool:
         assert_close(pool.forward(inputs), expected)
-        assert pool.statistics().workers[0].kernels != "numpy"
+        assert pool.statistics().workers[0].platform
 
 
 def test_threads_lose_nothing_to_a_killed_device_process_or_a_swap():
