@@ -169,6 +169,8 @@ def _blaming(name: str) -> Iterator[None]:
         yield
     except NetworkError as error:
         raise NetworkError(f"{name}: {error}") from None
+    except MemoryError:
+        raise NetworkError(f"{name}: there is not enough memory to read it") from None
     except EOFError:
         raise NetworkError(f"{name}: {truncated()}") from None
     except (gzip.BadGzipFile, zlib.error) as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import mmap
 import os
 import signal
@@ -128,6 +129,12 @@ def receive_nowait(connection: socket.socket, size: int) -> bytes:
 
 def yield_core() -> None:
     os.sched_yield()
+
+
+def file_limit() -> float:
+    """This process's descriptors are all below it."""
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return math.inf if soft == resource.RLIM_INFINITY else soft
 
 
 def allow_files(count: int) -> None:

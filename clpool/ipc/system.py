@@ -21,6 +21,7 @@ allow_files = native.allow_files
 anonymous_file = native.anonymous_file
 describe_exit = native.describe_exit
 enter_child = native.enter_child
+file_limit = native.file_limit
 has_writer = native.has_writer
 make_private = native.make_private
 map_file = native.map_file

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import math
 import mmap
 import os
 import select
@@ -115,6 +116,10 @@ def receive_nowait(connection: socket.socket, size: int) -> bytes:
 
 def yield_core() -> None:
     _kernel32().SwitchToThread()
+
+
+def file_limit() -> float:
+    return math.inf
 
 
 def allow_files(count: int) -> None:

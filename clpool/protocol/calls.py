@@ -35,10 +35,19 @@ class Call(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     """For "negotiate": the extensions that the client knows."""
 
 
+class _Bytes(msgspec.Struct, forbid_unknown_fields=True):
+    hex: str
+
+
+_Scalar = int | float | str | bool | None
+
+
 class _Options(msgspec.Struct, forbid_unknown_fields=True):
-    symmetry: Any = None
-    seed: Any = None
-    key: Any = None
+    """The pool checks the values. Nesting is refused here, since it would take many times its size in memory."""
+
+    symmetry: _Scalar | list[_Scalar] = None
+    seed: _Scalar = None
+    key: _Scalar | _Bytes | list[_Scalar | _Bytes] = None
 
 
 def decode(document: bytes | bytearray | memoryview, kind: type[T], what: str) -> T:
@@ -67,15 +76,16 @@ def _plain(value: Any) -> Any:
 
 def decode_options(document: bytes) -> dict[str, Any]:
     options = decode(document, _Options, "the request's options")
+    given = {name: value for name, value in msgspec.structs.asdict(options).items() if value is not None}
     if options.key is not None:
-        options.key = [_key(key) for key in (options.key if isinstance(options.key, list) else [options.key])]
-    return {name: value for name, value in msgspec.structs.asdict(options).items() if value is not None}
+        given["key"] = [_key(key) for key in (options.key if isinstance(options.key, list) else [options.key])]
+    return given
 
 
-def _key(key: Any) -> Any:
+def _key(key: _Scalar | _Bytes) -> _Scalar | bytes:
     try:
-        return bytes.fromhex(key["hex"]) if isinstance(key, dict) else key
-    except (KeyError, TypeError, ValueError):
+        return bytes.fromhex(key.hex) if isinstance(key, _Bytes) else key
+    except ValueError:
         raise RequestError('expected each key to be a string, an integer or {"hex": digits}') from None
 
 

@@ -1,6 +1,6 @@
 """The wire protocol of docs/protocol.md: bytes in, frames out, and most kinds of frame. No I/O.
 
-A length is checked against its limit before anything is allocated, and past 1 MB a buffer grows only as bytes arrive.
+A length is checked against its limit before anything is allocated, and a buffer grows only in `feed` or `space`.
 Whatever the bytes, a decoder returns or raises ProtocolError.
 """
 
@@ -88,7 +88,6 @@ class Parser:
             if start + size <= len(unread):
                 self._header, self._unread = None, unread[start + size :]
                 return kind, number, bytearray(unread[start : start + size])
-            self._payload = bytearray(min(size, _FIRST_BYTES))
         size, kind, number = self._header
         taken = unread[start : start + size - self._filled]
         self._payload[self._filled : self._filled + len(taken)] = taken
@@ -99,13 +98,20 @@ class Parser:
         payload, self._payload, self._header, self._filled = self._payload, bytearray(), None, 0
         return kind, number, payload
 
+    @property
+    def capacity(self) -> int:
+        """The size of the present payload's buffer after the next `space`: at most 1 MB, or twice what has come."""
+        if self._header is None or self._filled < len(self._payload):
+            return len(self._payload)
+        return min(self._header[0], max(2 * self._filled, _FIRST_BYTES))
+
     def space(self) -> memoryview:
         """After `next_frame` gave None: where more of a payload may be put, to save `feed` its copy. Often empty.
 
         Release it before the next call, and tell `filled` how much was put there.
         """
-        if self._header is not None and self._filled == len(self._payload):
-            grown = bytearray(min(self._header[0], 2 * self._filled))
+        if (capacity := self.capacity) > len(self._payload):
+            grown = bytearray(capacity)
             grown[: self._filled] = self._payload
             self._payload = grown
         return memoryview(self._payload)[self._filled :]

@@ -21,6 +21,7 @@ from clpool.network.network import Network
 from clpool.pool.opening import DEFAULT_NAME, Networks, open_core
 from clpool.pool.settings import Options, Settings, read_settings
 from clpool.serve.listeners import Listeners, open_listeners
+from clpool.serve.logs import LogWriter
 from clpool.serve.process import prepare_process, stop_on_signals
 from clpool.serve.server import Server
 from clpool.serve.settings import ServerSettings, server_settings
@@ -75,7 +76,10 @@ class ChildServer:
     def _relay_events(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                _report(self._child.channel.receive())
+                try:
+                    _report(self._child.channel.receive())
+                except Warning as warning:  # the host has made warnings errors, and this thread has nobody to tell
+                    log().warning("python_warning", text=str(warning))
 
     def __enter__(self) -> Self:
         return self
@@ -123,31 +127,31 @@ def main(channel: Channel) -> None:
     sources = unpack(file)
     os.close(file)
 
-    def send(message: object) -> None:
-        with contextlib.suppress(OSError):  # the parent has gone, and this process is about to
-            channel.send(message)
+    writer = LogWriter[object](channel.send)  # a parent that is stopped must not stop the server
 
     def forward(_: object, level: str, event: MutableMapping[str, Any]) -> str:
-        send(_Event("error" if level == "exception" else level, event.pop("event"), dict(event)))
+        writer.put(_Event("error" if level == "exception" else level, event.pop("event"), dict(event)))
         raise structlog.DropEvent
 
     structlog.configure(processors=[structlog.processors.format_exc_info, forward])
-    warnings.showwarning = lambda text, category, *_, **__: send(_Event("warning", str(text), {}, category))
+    warnings.showwarning = lambda text, category, *_, **__: writer.put(_Event("warning", str(text), {}, category))
     prepare_process(settings)
     try:
         with open_listeners(settings) as listeners:
-            trio.run(_serve, channel, sources, settings, pool_settings, listeners)
+            trio.run(_serve, channel, writer, sources, settings, pool_settings, listeners)
     except* Error as errors:
         error: BaseException = errors
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        send(error)
+        writer.put(error)
     finally:
+        writer.flush()
         shutil.rmtree(folder, ignore_errors=True)
 
 
 async def _serve(
     channel: Channel,
+    writer: LogWriter[object],
     sources: dict[str, Source],
     settings: ServerSettings,
     pool_settings: Settings,
@@ -163,6 +167,7 @@ async def _serve(
             sources.clear()  # or they would stay in memory after a swap
             server = Server(core, settings, listeners)
             nursery.start_soon(drain_when_told, server)
+            writer.flush()
             channel.send(None)
             await server.run()
         nursery.cancel_scope.cancel()

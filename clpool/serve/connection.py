@@ -1,5 +1,6 @@
 """The server's side of one connection. Every INFER and CALL that it reads is answered exactly once."""
 
+import contextlib
 import hmac
 from collections import Counter
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from clpool.protocol import calls, frames, infer, transfer
 from clpool.protocol.frames import Kind, ProtocolError
 from clpool.protocol.infer import Buffer, Head
 from clpool.serve.intake import Intake
+from clpool.serve.memory import SMALL_BYTES
 from clpool.serve.service import Service
 from clpool.serve.settings import check_name
 from clpool.serve.shared import Segment, SharedMemory
@@ -24,6 +26,7 @@ from clpool.transport.channel import Channel
 _FRAMES_A_TURN = 256  # before the other connections have theirs
 _FRAME_OVERHEAD = 256  # bytes of headers and padding, for each request in a full window
 _MAX_CALLS = 16
+_MAX_PINNED_VERSIONS = 64  # each keeps a network on the devices
 _LINGER_SECONDS = 1.0
 _CATCH_UP_READS = 64
 
@@ -34,7 +37,7 @@ class Connection(Intake):
     def __init__(self, service: Service, shared: SharedMemory, stream: trio.abc.Stream) -> None:
         super().__init__(service, Flow())
         self.channel = Channel(stream, frames.HELLO_LIMITS, service.settings.stall_timeout)
-        self.channel.progressed = self._recount
+        self.channel.progressed, self.channel.make_room = self._recount, self._make_room
         self._greeted = False
         """From its GREETING until its last frame."""
         self._features: list[str] = []
@@ -42,12 +45,11 @@ class Connection(Intake):
         self._segment: Segment | None = None
         self._calls: dict[int, trio.CancelScope] = {}
         self._pins: Counter[Model] = Counter()
-        self._calling = self._counted = 0
-        """Bytes: of the CALLs in progress, and of those and the unsent replies as last counted."""
+        self._calling = self._receiving = self._counted = 0
+        """Bytes: of the CALLs in progress, of the frame being read, and of those and the unsent replies together."""
         self._most_call_bytes = service.limits.max_swap_bytes + frames.MAX_SMALL_BYTES
         self._most_bytes = service.limits.max_request_bytes + frames.MAX_SMALL_BYTES
         self._most_bytes += _FRAME_OVERHEAD * service.limits.max_rows
-        self._progress = Alarm()
         self._idle = Alarm()
         self._drain_notice: Error | None = None
         self._closing = trio.Event()
@@ -69,12 +71,15 @@ class Connection(Intake):
                 # Closing a TCP socket that has unread input can destroy what the client has yet to read.
                 await trio.sleep(_LINGER_SECONDS)
                 self._nursery.cancel_scope.cancel()
+            if self._drain_notice is None:  # it kept its turn at the server's memory too long
+                raise trio.TooSlowError
         finally:
-            self.channel.progressed = tuple  # it refers back to this
+            self.channel.progressed, self.channel.make_room = tuple, None  # they refer back to this
             self._abandon(PoolClosed("the connection has ended"))
             for model in self._pins.elements():
                 self.service.dispatcher.release(model)
-            self.service.held -= self._counted
+            self.service.memory.held -= self._counted
+            self._end_turn()
 
     def _segment_is_draining(self) -> bool:
         return self.service.drain_notice is not None and self._segment is not None and bool(self._segment.unanswered)
@@ -97,27 +102,53 @@ class Connection(Intake):
             scope.cancel()
 
     def _recount(self) -> None:
-        held = self._calling + self.channel.unsent
-        self.service.held += held - self._counted
+        held = self._calling + self._receiving + self.channel.unsent
+        self.service.memory.held += held - self._counted
         self._counted = held
-        self._progress.ring()
+        self.progress.ring()
         if self._drain_notice is not None:
             self._idle.ring()
 
+    def _end_turn(self) -> None:
+        if self.service.memory.turn is self._nursery.cancel_scope:
+            self.service.memory.turn = None
+
+    async def _make_room(self, size: int) -> None:
+        if size > self._receiving:
+            if size > SMALL_BYTES:
+                await self.service.memory.wait_for_room(self._nursery.cancel_scope)
+            self._receiving = size
+            self._recount()
+
     def _is_full(self) -> bool:
-        service, held = self.service, self.held + self.channel.unsent
-        if held > self._most_bytes or len(self.unanswered) > service.limits.max_rows:
+        service = self.service
+        if self.held + self.channel.unsent > self._most_bytes or len(self.unanswered) > service.limits.max_rows:
             return True
         # Calls have room of their own, so that requests, and a CANCEL, are still read during a large swap.
         if self._calls and (len(self._calls) > _MAX_CALLS or self._calling > self._most_call_bytes):
             return True
-        return held > 0 and service.held > service.settings.max_held_bytes
+        return service.memory.held > service.memory.limit
+
+    def _must_wait(self) -> bool:
+        """However full the server is, a connection that holds next to nothing is read from."""
+        holding = self.held or self.channel.unsent or self._calling > frames.MAX_SMALL_BYTES
+        return bool(holding or len(self._calls) > _MAX_CALLS) and self._is_full()
+
+    async def _handle_next(self) -> None:
+        kind, number, payload = await self.channel.receive()
+        memory = self.service.memory
+        if memory.held > memory.limit and kind == Kind.INFER:
+            with contextlib.suppress(RequestError):  # `_handle` reports it
+                if self.decode(payload).cost > SMALL_BYTES:  # a short frame may ask for large results
+                    await self._make_room(len(payload))
+                    await memory.wait_for_room(self._nursery.cancel_scope)
+        self._handle(kind, number, payload)
 
     async def _read(self) -> None:
         try:
             await self._greet()
             while True:
-                self._handle(*await self.channel.receive())
+                await self._handle_next()
                 for _ in range(_FRAMES_A_TURN):
                     if self._is_full() or (frame := self.channel.parser.next_frame()) is None:
                         self.flush()
@@ -126,10 +157,11 @@ class Connection(Intake):
                 else:
                     self.flush()
                     await trio.lowlevel.checkpoint()
-                frame = None
+                frame, self._receiving = None, 0
                 self._recount()
-                while self._is_full():
-                    await self._progress.wait()
+                while self._must_wait():
+                    await self.progress.wait()
+                self._end_turn()
         except RequestError as error:
             self.service.log.warning("client_refused", reason=str(error))
             self.close(error)
@@ -174,8 +206,8 @@ class Connection(Intake):
                     self.add(number, self.decode(view), view)
                 else:
                     self._call(number, payload)
-            except Error as error:
-                self.send_error(number, error)
+            except Exception as error:
+                self.send_error(number, self.service.as_error(error))
 
     def gather(self, payloads: list[Buffer], offset: int, size: int) -> memoryview:
         if len(payloads) == 1:
@@ -230,6 +262,8 @@ class Connection(Intake):
 
     def _pin(self, call: calls.Call) -> object:
         model = self.service.find(call.network)
+        if model not in self._pins and len(self._pins) >= _MAX_PINNED_VERSIONS:
+            raise PoolFull(f"a connection may pin at most {_MAX_PINNED_VERSIONS} versions at a time")
         model.users += 1
         self._pins[model] += 1
         return {"version": model.version, "id": self.service.layout(model).id}
@@ -247,8 +281,8 @@ class Connection(Intake):
         with self._calls[number]:
             try:
                 reply = _reply(number, await self._carry_out(call, data))
-            except Error as error:
-                reply = frames.encode_error(number, error)
+            except Exception as error:
+                reply = frames.encode_error(number, self.service.as_error(error))
         del self._calls[number]
         self._calling -= size
         self.channel.send(reply)

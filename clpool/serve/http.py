@@ -6,8 +6,9 @@ The server accepts the connections itself, so that its limits on their number an
 import contextlib
 import hmac
 import math
+from collections.abc import Iterable
 from importlib import metadata
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import trio
 from hypercorn.app_wrappers import ASGIWrapper
@@ -29,15 +30,22 @@ from clpool.network.arrays import check_inputs
 from clpool.network.graph import Array
 from clpool.pool.model import Model
 from clpool.serve import inference
+from clpool.serve.memory import MOST_TRANSFORMS, Reservation
 from clpool.serve.metrics import CONTENT_TYPE, Metrics
 from clpool.serve.service import Service
 from clpool.transport import addresses
 from clpool.transport.channel import BROKEN
 
+T = TypeVar("T")
+
 _JSON_SIZE = "Inference-Header-Content-Length"
 _STATUSES = {RequestError: 400, PoolFull: 429, DeadlineExceeded: 504}  # and 503 for the rest
 _IDLE_SECONDS = 75.0  # longer than proxies and client libraries keep an idle connection
 _WRITE_BYTES = 1 << 18
+_MAX_STREAMS = 8  # of an HTTP/2 connection. Each has buffers of its own
+_BODY_COPIES = 2  # the body, and the tensors taken out of it
+_BYTES_A_NUMBER = 16  # read from JSON: 64 bits in its piece, and again once the pieces are joined
+_TURN_SECONDS = 1e-3
 
 
 class _Stream:
@@ -74,6 +82,29 @@ class _Stream:
         await trio.aclose_forcefully(self._stream)
 
 
+class _Pieces(Response):
+    """A response that is handed on a little at a time, since Hypercorn copies what it is given."""
+
+    def __init__(self, document: list[bytes], binaries: list[memoryview]) -> None:
+        size = sum(map(len, document))
+        headers = {"Content-Length": str(size + sum(map(len, binaries)))}
+        if binaries:
+            headers[_JSON_SIZE] = str(size)
+        super().__init__(headers=headers, media_type="application/octet-stream" if binaries else "application/json")
+        self._pieces = [memoryview(piece) for piece in document] + binaries
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        body = bytearray()
+        for piece in self._pieces:
+            for start in range(0, len(piece), _WRITE_BYTES):
+                if len(body) >= _WRITE_BYTES:
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                    body = bytearray()
+                body += piece[start : start + _WRITE_BYTES]
+        await send({"type": "http.response.body", "body": body})
+
+
 class Http:
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -84,6 +115,7 @@ class Http:
         self._config.keep_alive_timeout = _IDLE_SECONDS
         self._config.keep_alive_max_requests = 1 << 62
         self._config.include_server_header = False
+        self._config.h2_max_concurrent_streams = _MAX_STREAMS
         self._config.errorlog = None
         models = [
             Route(f"/v2/models/{{name}}{version}{action}", endpoint, methods=[method])
@@ -102,7 +134,7 @@ class Http:
                 Route("/metrics", self._scrape),
                 *models,
             ],
-            exception_handlers={HTTPException: _refusal, Error: _refusal},
+            exception_handlers={HTTPException: _refusal, Error: _refusal, Exception: self._failure},
         )
 
     async def serve(self, stream: trio.abc.Stream, raw: trio.SocketStream) -> None:
@@ -140,16 +172,23 @@ class Http:
             unread = message.get("more_body", False)
             return message
 
+        async def send_in_time(message: Message) -> None:
+            """HTTP/2 may wait for the client's flow control, which no write to the socket would show."""
+            with trio.move_on_after(self._service.settings.stall_timeout) as waiting:
+                await send(message)
+            if waiting.cancelled_caught:
+                connection.cancel()
+
         async def sending(message: Message) -> None:
             if message["type"] == "http.response.body" and unread:
-                await send({**message, "more_body": True})
+                await send_in_time({**message, "more_body": True})
                 with trio.move_on_after(self._service.settings.greeting_timeout):
                     while unread:
                         await receiving()
                 if unread:
                     connection.cancel()
                 message = {"type": "http.response.body"}
-            await send(message)
+            await send_in_time(message)
 
         request = Request(scope)
         try:
@@ -158,12 +197,16 @@ class Http:
             await (await _refusal(request, error))(scope, receiving, sending)
             return
         connection.deadline = float("inf")
-        try:
+        scope["until_sent"] = until_sent = contextlib.ExitStack()
+        with until_sent, contextlib.suppress(Exception):  # Starlette raises again what `_failure` has dealt with
             await self._app(scope, receiving, sending)
-        except ClientDisconnect:
-            connection.cancel()
-        except Exception:
-            self._service.log.exception("http_request_failed")
+
+    async def _failure(self, request: Request, error: Exception) -> Response:
+        if isinstance(error, ClientDisconnect):
+            request.state.scope.cancel()
+            return Response(status_code=400)
+        status = 503 if isinstance(error, MemoryError) else 500
+        return JSONResponse({"error": str(self._service.as_error(error))}, status)
 
     def _authorize(self, request: Request) -> None:
         if token := self._service.token:
@@ -215,36 +258,45 @@ class Http:
         )
 
     async def _infer(self, request: Request) -> Response:
-        service, settings = self._service, self._service.settings
+        service = self._service
         self._find(request)
         if service.drain_notice is not None:
             raise PoolClosed("the server is shutting down")
-        if self._requests >= settings.max_http_requests or service.held > settings.max_held_bytes:
+        reserved, others = Reservation(service.memory), self._requests
+        request.scope["until_sent"].callback(reserved.release)
+        self._requests += 1
+        try:
+            if others >= service.settings.max_http_requests:
+                raise PoolFull(f"the server is full, with {others} HTTP requests in progress; try again")
+            return await self._answer(request, reserved)
+        except PoolFull:
             self._metrics.overloads.inc()
-            raise PoolFull(f"the server is full, with {self._requests} HTTP requests in progress; try again")
-        with contextlib.ExitStack() as held:
-            self._requests += 1
-            held.callback(self._leave)
-            body = await self._read_body(request, held)
-            model = self._find(request)  # a swap may have come while the body did
-            asked = inference.decode_request(body, _length(request, _JSON_SIZE, len(body)), model.network.outputs)
-            arrays, rows, single = check_inputs(model.network.inputs, asked.inputs)
-            size = rows * model.result_bytes
-            self._check_size(size + sum(array.nbytes for array in arrays))
-            service.held += size
-            held.callback(self._release, size)
-            result = await self._evaluate(request.state.flow, model, arrays, rows, asked)
-        document, binaries = inference.encode_response(model.name, asked, result, single)
-        if not binaries:
-            return Response(document, media_type="application/json")
-        headers = {_JSON_SIZE: str(len(document))}
-        return Response(b"".join([document, *binaries]), headers=headers, media_type="application/octet-stream")
+            raise
+        finally:
+            self._requests -= 1
 
-    def _leave(self) -> None:
-        self._requests -= 1
+    async def _answer(self, request: Request, reserved: Reservation) -> Response:
+        body = await self._read_body(request, reserved)
+        network = self._find(request).network
+        asked = inference.decode_request(body, _length(request, _JSON_SIZE, len(body)), network.outputs)
+        del body
+        self._check_size(inference.parsed_bytes(asked, network.inputs))
+        inputs = {name: await self._to_array(tensor, reserved) for name, tensor in asked.inputs.items()}
+        model = self._find(request)  # a swap may have come meanwhile
+        arrays, rows, single = check_inputs(model.network.inputs, inputs)
+        size = rows * model.result_bytes + sum(array.nbytes for array in arrays)
+        self._check_size(size)
+        copies = 1 + MOST_TRANSFORMS if asked.options.get("symmetry") == "all" else 1
+        reserved.grow(copies * size + inference.response_bytes(asked, model.network.outputs, rows))
+        result = await self._evaluate(request.state.flow, model, arrays, rows, asked)
+        document = await _collect(inference.encode_document(model.name, asked, result, single))
+        return _Pieces(document, inference.encode_binaries(asked, result))
 
-    def _release(self, size: int) -> None:
-        self._service.held -= size
+    async def _to_array(self, tensor: Array | inference.JsonTensor, reserved: Reservation) -> Array:
+        if not isinstance(tensor, inference.JsonTensor):
+            return tensor
+        reserved.grow(_BYTES_A_NUMBER * math.prod(tensor.shape))
+        return tensor.join(await _collect(tensor.pieces()))
 
     def _check_size(self, size: int) -> None:
         try:
@@ -252,18 +304,17 @@ class Http:
         except RequestError as error:
             raise HTTPException(413, str(error)) from None
 
-    async def _read_body(self, request: Request, held: contextlib.ExitStack) -> bytearray:
+    async def _read_body(self, request: Request, reserved: Reservation) -> bytearray:
         if request.headers.get("Content-Encoding", "identity") != "identity":
             raise HTTPException(415, "compressed requests are not supported")
         self._check_size(_length(request, "Content-Length", 0))
         body = bytearray()
-        held.callback(lambda: self._release(len(body)))
         with trio.move_on_after(self._service.settings.stall_timeout):
             async with contextlib.aclosing(request.stream()) as chunks:
                 async for chunk in chunks:
                     self._check_size(len(body) + len(chunk))
+                    reserved.grow(_BODY_COPIES * len(chunk))
                     body += chunk
-                    self._service.held += len(chunk)
             return body
         raise HTTPException(408, f"the body did not arrive within {self._service.settings.stall_timeout:g} s")
 
@@ -291,6 +342,17 @@ class Http:
         finally:
             self._metrics.observe(model.name, 1, rows, service.dispatcher.clock() - now, outcome)
         return unwrap(outcome)
+
+
+async def _collect(pieces: Iterable[T]) -> list[T]:
+    """Other clients have their turns while the pieces are made."""
+    collected, since = [], trio.current_time()
+    for piece in pieces:
+        collected.append(piece)
+        if trio.current_time() - since > _TURN_SECONDS:
+            await trio.lowlevel.checkpoint()
+            since = trio.current_time()
+    return collected
 
 
 def _length(request: Request, header: str, default: int) -> int:

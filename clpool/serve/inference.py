@@ -1,16 +1,19 @@
 """The bodies of the Open Inference Protocol, version 2, with its binary tensor extension. No I/O."""
 
+import contextlib
 import math
-from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, NamedTuple, cast
 
 import msgspec
 import numpy as np
 
 from clpool.api.result import Result
+from clpool.api.signature import as_bytes
 from clpool.errors import RequestError
 from clpool.network.graph import Array, TensorSpec
 from clpool.protocol import calls
+from clpool.serve import json_tensors
 
 _TYPES = {
     "BOOL": np.dtype(np.bool_),
@@ -20,6 +23,14 @@ _TYPES = {
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
 _Natural = Annotated[int, msgspec.Meta(ge=0, le=1 << 53)]
+_Shape = Annotated[list[_Natural], msgspec.Meta(max_length=32)]
+_Name = Annotated[str, msgspec.Meta(max_length=4096)]
+
+# These two bound what the JSON round the tensors can come to as Python objects.
+_MAX_OBJECTS = 4096
+_MAX_SHAPE_BYTES = 1 << 14
+
+_NULL = msgspec.Raw(b"null")
 
 
 class _InputParameters(msgspec.Struct):
@@ -27,21 +38,21 @@ class _InputParameters(msgspec.Struct):
 
 
 class _Input(msgspec.Struct):
-    name: str
-    shape: Annotated[list[_Natural], msgspec.Meta(max_length=32)]
-    datatype: str
-    data: list[Any] | None = None
+    name: _Name
+    shape: msgspec.Raw
+    datatype: _Name
+    data: msgspec.Raw = _NULL
     parameters: _InputParameters = msgspec.field(default_factory=_InputParameters)
 
 
 class _OutputParameters(msgspec.Struct):
     binary_data: bool | None = None
     classification: int = 0
-    shared_memory_region: str = ""
+    shared_memory_region: _Name = ""
 
 
 class _Output(msgspec.Struct):
-    name: str
+    name: _Name
     parameters: _OutputParameters = msgspec.field(default_factory=_OutputParameters)
 
 
@@ -49,21 +60,38 @@ class _Parameters(msgspec.Struct):
     binary_data_output: bool = False
     timeout: _Natural = 0
     """In microseconds, as in Triton."""
-    symmetry: int | str | None = None
+    symmetry: int | _Name | None = None
     seed: int | None = None
     cache: bool | None = None
 
 
 class _Request(msgspec.Struct):
     inputs: list[_Input]
-    id: str | None = None
+    id: _Name | None = None
     outputs: list[_Output] | None = None
     parameters: _Parameters = msgspec.field(default_factory=_Parameters)
 
 
+class JsonTensor(NamedTuple):
+    """An input whose numbers are still text."""
+
+    name: str
+    shape: list[int]
+    text: bytes
+
+    def pieces(self) -> Iterator[Array]:
+        """The numbers keep their values, and the pool converts and checks them as it would any caller's."""
+        with _blaming(self.name):
+            yield from json_tensors.read(self.text)
+
+    def join(self, pieces: list[Array]) -> Array:
+        with _blaming(self.name):
+            return np.concatenate(pieces).reshape(self.shape)
+
+
 class Inference(NamedTuple):
     id: str | None
-    inputs: dict[str, Array]
+    inputs: dict[str, Array | JsonTensor]
     outputs: dict[str, bool]
     """Those asked for, and whether each goes back as binary."""
     options: dict[str, Any]
@@ -77,13 +105,15 @@ def describe(specs: Mapping[str, TensorSpec]) -> list[dict[str, object]]:
 def decode_request(body: bytearray, json_size: int, outputs: Mapping[str, TensorSpec]) -> Inference:
     if json_size > len(body):
         raise RequestError(f"Inference-Header-Content-Length is {json_size}, but the body has {len(body)} bytes")
+    if body.count(b"{", 0, json_size) > _MAX_OBJECTS:
+        raise RequestError(f"the request is past the limit of {_MAX_OBJECTS:,} JSON objects")
     request = calls.decode(memoryview(body)[:json_size], _Request, "the request")
     inputs, at = {}, json_size
     for tensor in request.inputs:
         size = tensor.parameters.binary_data_size
         if tensor.name in inputs:
             raise RequestError(f"input {tensor.name!r} is given twice")
-        inputs[tensor.name] = _array(tensor, None if size is None else body[at : at + size])
+        inputs[tensor.name] = _input(tensor, None if size is None else body[at : at + size])
         at += size or 0
     if at != len(body):
         raise RequestError(f"expected {at - json_size} bytes after the JSON, got {len(body) - json_size}")
@@ -97,32 +127,70 @@ def decode_request(body: bytearray, json_size: int, outputs: Mapping[str, Tensor
     return Inference(request.id, inputs, wanted, options | {"outputs": list(wanted)}, parameters.timeout / 1e6 or None)
 
 
-def _array(tensor: _Input, raw: bytearray | None) -> Array:
-    if (dtype := _TYPES.get(tensor.datatype)) is None:
-        raise RequestError(f"input {tensor.name!r}: expected a datatype among {list(_TYPES)}, got {tensor.datatype!r}")
-    if (raw is None) == (tensor.data is None):
-        raise RequestError(f"input {tensor.name!r}: expected either data or binary_data_size")
+@contextlib.contextmanager
+def _blaming(name: str) -> Iterator[None]:
     try:
-        # Numbers in JSON keep their values, and the pool converts and checks them as it would any caller's.
-        array = np.array(tensor.data) if raw is None else np.frombuffer(raw, dtype)
-        if array.size != math.prod(tensor.shape):
-            raise ValueError(f"expected {math.prod(tensor.shape)} elements for shape {tensor.shape}, got {array.size}")
-        return array.reshape(tensor.shape)
+        yield
     except ValueError as error:
-        raise RequestError(f"input {tensor.name!r}: {error}") from None
+        raise RequestError(f"input {name!r}: {error}") from None
 
 
-def encode_response(name: str, inference: Inference, result: Result, single: bool) -> tuple[bytes, list[bytes]]:
-    """The JSON, and the binary tensors that follow it."""
-    outputs, binaries = [], []
-    for output, binary in inference.outputs.items():
+def _input(tensor: _Input, raw: bytearray | None) -> Array | JsonTensor:
+    with _blaming(tensor.name):
+        if (dtype := _TYPES.get(tensor.datatype)) is None:
+            raise ValueError(f"expected a datatype among {list(_TYPES)}, got {tensor.datatype!r}")
+        if (raw is None) == (tensor.data == _NULL):
+            raise ValueError("expected either data or binary_data_size")
+        if len(tensor.shape) > _MAX_SHAPE_BYTES:
+            raise ValueError("expected a shape of at most 32 axes")
+        shape: list[int] = calls.decode(bytes(tensor.shape), cast(Any, _Shape), f"the shape of {tensor.name!r}")
+        text = bytes(tensor.data)
+        size = json_tensors.count(text) if raw is None else np.frombuffer(raw, dtype).size
+        if size != math.prod(shape):
+            raise ValueError(f"expected {math.prod(shape)} elements for shape {shape}, got {size}")
+        return JsonTensor(tensor.name, shape, text) if raw is None else np.frombuffer(raw, dtype).reshape(shape)
+
+
+def parsed_bytes(inference: Inference, inputs: Mapping[str, TensorSpec]) -> int:
+    """What the inputs that came as JSON will take in the network's own types."""
+    return sum(
+        math.prod(tensor.shape) * spec.dtype.itemsize
+        for name, spec in inputs.items()
+        if isinstance(tensor := inference.inputs.get(name), JsonTensor)
+    )
+
+
+def response_bytes(inference: Inference, outputs: Mapping[str, TensorSpec], rows: int) -> int:
+    """At most so many, for the tensors of the response."""
+    return rows * sum(
+        spec.size * (spec.dtype.itemsize if inference.outputs[name] else json_tensors.MOST_BYTES_A_NUMBER)
+        for name, spec in outputs.items()
+        if name in inference.outputs
+    )
+
+
+def encode_document(name: str, inference: Inference, result: Result, single: bool) -> Iterator[bytes]:
+    """The response's JSON, in pieces."""
+    response = {"model_name": name, "model_version": str(result.version)}
+    yield _left_open(response if inference.id is None else response | {"id": inference.id}) + b',"outputs":['
+    for place, (output, binary) in enumerate(inference.outputs.items()):
         array = result[output]
         entry: dict[str, object] = {"name": output, "datatype": _NAMES[array.dtype], "shape": array.shape[single:]}
+        if place:
+            yield b","
         if binary:
-            entry["parameters"] = {"binary_data_size": array.nbytes}
-            binaries.append(array.tobytes())
+            yield msgspec.json.encode(entry | {"parameters": {"binary_data_size": array.nbytes}})
         else:
-            entry["data"] = array.ravel().tolist()
-        outputs.append(entry)
-    response = {"model_name": name, "model_version": str(result.version), "outputs": outputs}
-    return msgspec.json.encode(response if inference.id is None else response | {"id": inference.id}), binaries
+            yield _left_open(entry) + b',"data":'
+            yield from json_tensors.write(array)
+            yield b"}"
+    yield b"]}"
+
+
+def _left_open(fields: Mapping[str, object]) -> bytes:
+    return msgspec.json.encode(fields).removesuffix(b"}")
+
+
+def encode_binaries(inference: Inference, result: Result) -> list[memoryview]:
+    """The tensors that follow the JSON."""
+    return as_bytes(result[name] for name, binary in inference.outputs.items() if binary)

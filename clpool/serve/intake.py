@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from clpool.api.alarm import Alarm
 from clpool.api.request import Flow, Request
 from clpool.api.result import Result, cancellation
 from clpool.api.signature import as_bytes
@@ -17,10 +18,12 @@ from clpool.errors import DeviceError, Error, RequestError
 from clpool.pool.model import Model
 from clpool.protocol import calls, frames, infer
 from clpool.protocol.infer import Buffer, Head
+from clpool.serve.memory import MOST_TRANSFORMS
 from clpool.serve.service import Service
 
 _MAX_REMEMBERED = 64
 _MAX_REMEMBERED_BYTES = 512
+_PARSED_BYTES = 16  # that a byte of JSON may come to as Python objects
 
 
 class Decoded(NamedTuple):
@@ -53,7 +56,9 @@ class Intake(abc.ABC):
         self.flow = flow
         self.unanswered: dict[int, _Group | None] = {}
         self.held = 0
-        """Bytes, for the unanswered requests."""
+        """Bytes, for the requests that have not left the pool."""
+        self.progress = Alarm()
+        """Rung when that has fallen."""
         self._decoded: dict[bytes, Decoded] = {}
         self._last: Decoded | None = None
         self._arrivals: dict[bytes, tuple[Decoded, list[int], list[Buffer]]] = {}
@@ -87,6 +92,9 @@ class Intake(abc.ABC):
         cost = head.size + head.rows * sum(x.size * x.dtype.itemsize for x in head.layout.outputs.values())
         self.service.check_size(cost - frames.MAX_SMALL_BYTES)
         options = calls.decode_options(head.parameters.options) if head.parameters.options else {}
+        cost += _PARSED_BYTES * len(head.parameters.options)
+        if options.get("symmetry") == "all":
+            cost *= 1 + MOST_TRANSFORMS
         mergeable = options.keys() <= {"symmetry"} and not isinstance(options.get("symmetry"), list)
         if head.parameters.flags & infer.NO_CACHE:
             options["cache"] = False
@@ -100,7 +108,7 @@ class Intake(abc.ABC):
         arrival[2].append(payload)
         self.unanswered[tag] = None
         self.held += decoded.cost
-        self.service.held += decoded.cost
+        self.service.memory.held += decoded.cost
 
     def flush(self) -> None:
         if not self._arrivals:
@@ -112,7 +120,8 @@ class Intake(abc.ABC):
             try:
                 model = self.service.match(head.layout, head.parameters.version or None)
             except Error as error:
-                self._fail(decoded, tags, error)
+                self._release(decoded, len(tags))
+                self._fail(tags, error)
                 continue
             first = 0
             while first < len(tags):
@@ -120,8 +129,13 @@ class Intake(abc.ABC):
                 room = min(model.full - model.queued % model.full, model.target.chunk)
                 end = first + (max(1, int(room) // head.rows) if decoded.mergeable else 1)
                 members = payloads[first:end]
-                data = [self.gather(members, offset, size) for offset, size in head.inputs]
-                self._start(_Group(decoded, model, list(tags[first:end]), data, now))
+                try:
+                    data = [self.gather(members, offset, size) for offset, size in head.inputs]
+                except MemoryError as error:
+                    self._release(decoded, len(members))
+                    self._fail(tags[first:end], self.service.as_error(error))
+                else:
+                    self._start(_Group(decoded, model, list(tags[first:end]), data, now))
                 first = end
 
     def gather(self, payloads: list[Buffer], offset: int, size: int) -> memoryview:
@@ -143,8 +157,8 @@ class Intake(abc.ABC):
             if head.rows:
                 model.check_bytes(group.data, head.header)
             self.service.start(request, group.decoded.options)
-        except Error as error:
-            self._finish(group, error)
+        except Exception as error:
+            self._finish(group, self.service.as_error(error))
 
     def _ended(self, group: _Group, request: Request[Model]) -> None:
         outcome = request.take_outcome()
@@ -159,43 +173,49 @@ class Intake(abc.ABC):
         service, decoded, tags = self.service, group.decoded, group.tags
         group.request = None
         if self._may_be_one_members_fault(group, outcome):
+            self._release(decoded, tags.count(None))
             for place, tag in enumerate(tags):
                 if tag is not None:
                     spans = zip(group.data, decoded.head.inputs, strict=True)
-                    data = [data[place * size : (place + 1) * size] for data, (_, size) in spans]
+                    data = [memoryview(bytes(data[place * size : (place + 1) * size])) for data, (_, size) in spans]
                     self._start(_Group(decoded, group.model, [tag], data, group.arrived))
         else:
             living = [tag for tag in tags if tag is not None]
+            self._release(decoded, len(tags))
             if service.observe is not None and living:
                 seconds = service.dispatcher.clock() - group.arrived
                 service.observe(group.model.name, len(living), len(living) * decoded.head.rows, seconds, outcome)
             if isinstance(outcome, Result):
-                self._forget(decoded, living)
-                self.send_results(tags, decoded.head, outcome.version, as_bytes(outcome.values()))
+                for tag in living:
+                    del self.unanswered[tag]
+                try:
+                    self.send_results(tags, decoded.head, outcome.version, as_bytes(outcome.values()))
+                except MemoryError as error:  # this runs in the dispatcher, which all clients need
+                    for tag in living:
+                        self.send_error(tag, service.as_error(error))
             else:
-                self._fail(decoded, living, outcome)
+                self._fail(living, outcome)
         service.dispatcher.release(group.model)
 
-    def _forget(self, decoded: Decoded, tags: Sequence[int]) -> None:
+    def _release(self, decoded: Decoded, requests: int) -> None:
+        self.held -= decoded.cost * requests
+        self.service.memory.held -= decoded.cost * requests
+        self.progress.ring()
+
+    def _fail(self, tags: Sequence[int], error: Error) -> None:
         for tag in tags:
             del self.unanswered[tag]
-        self.held -= decoded.cost * len(tags)
-        self.service.held -= decoded.cost * len(tags)
-
-    def _fail(self, decoded: Decoded, tags: Sequence[int], error: Error) -> None:
-        self._forget(decoded, tags)
-        for tag in tags:
             self.send_error(tag, error)
 
     def cancel(self, tag: int, error: Error | None = None) -> None:
-        """An unknown tag is ignored. The others of its group go on."""
+        """An unknown tag is ignored. The others of its group go on, and its bytes count until they end."""
         self.flush()
         if (group := self.unanswered.get(tag)) is None:
             return
         error = error or cancellation()
         if len(group.tags) > 1:
             group.tags[group.tags.index(tag)] = None
-            self._fail(group.decoded, [tag], error)
+            self._fail([tag], error)
         if group.request is not None and (len(group.tags) == 1 or not any(map(_lives, group.tags))):
             self.service.dispatcher.end(group.request, error)
 

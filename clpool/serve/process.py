@@ -1,8 +1,6 @@
 """A server as a process of its own: its logs, its signals and its files."""
 
 import gc
-import logging
-import sys
 from collections.abc import Callable, Mapping
 
 import structlog
@@ -12,27 +10,27 @@ from clpool.ipc import system
 from clpool.network.builtin import PREFIX
 from clpool.pool.opening import open_core
 from clpool.pool.settings import Settings
+from clpool.serve import descriptors
 from clpool.serve.listeners import Listeners, open_listeners
+from clpool.serve.logs import log_to_standard_error
 from clpool.serve.server import Server
 from clpool.serve.settings import NetworkFile, ServerSettings
 from clpool.serve.watch import signature, watch
-from clpool.transport.addresses import allow_files
 
-_FILES_A_CONNECTION = 3  # its socket, and with shared memory a doorbell and a segment
 _YOUNG_OBJECTS = 20_000  # more than the requests in flight usually hold, so that the collector seldom looks at them
 
 
 def run(networks: Mapping[str, NetworkFile], settings: ServerSettings, pool_settings: Settings) -> None:
     """Returns after SIGTERM or SIGINT, once drained. A second signal, or one while starting, stops it at once."""
-    _configure_logs(settings)
     prepare_process(settings)
-    with open_listeners(settings) as listeners:
-        trio.run(_serve, networks, settings, pool_settings, listeners)
-    structlog.get_logger().info("stopped")
+    with log_to_standard_error(settings):
+        with open_listeners(settings) as listeners:
+            trio.run(_serve, networks, settings, pool_settings, listeners)
+        structlog.get_logger().info("stopped")
 
 
 def prepare_process(settings: ServerSettings) -> None:
-    allow_files(_FILES_A_CONNECTION * settings.max_connections)
+    descriptors.raise_limit(settings.max_connections)
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)
 
@@ -48,25 +46,6 @@ async def stop_on_signals(
                 scope.cancel()
             else:
                 server.stopping.set()
-
-
-def _configure_logs(settings: ServerSettings) -> None:
-    """Both renderers quote what they are given, so no name can forge a line."""
-    renderer: structlog.typing.Processor = structlog.processors.JSONRenderer()
-    if settings.log_format == "console":
-        renderer = structlog.dev.ConsoleRenderer(
-            colors=sys.stderr.isatty(), repr_native_str=True, exception_formatter=structlog.dev.plain_traceback
-        )
-    structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper("iso"),
-            structlog.processors.format_exc_info,
-            renderer,
-        ],
-        wrapper_class=structlog.make_filtering_bound_logger(logging.getLevelNamesMapping()[settings.log_level.upper()]),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
-    )
 
 
 async def _serve(

@@ -1,6 +1,5 @@
 """A pool on sockets: accepts connections, keeps them told of the networks, and drains them at the end."""
 
-import functools
 import ssl
 from collections.abc import Awaitable, Callable
 from typing import cast
@@ -10,6 +9,7 @@ import trio
 from clpool.errors import PoolFull
 from clpool.pool.core import Core
 from clpool.protocol import frames
+from clpool.serve import descriptors
 from clpool.serve.connection import Connection
 from clpool.serve.listeners import Listeners
 from clpool.serve.service import Service
@@ -23,6 +23,8 @@ Handler = Callable[[trio.abc.Stream, trio.SocketStream], Awaitable[object]]
 """Serves a connection, given its stream and the socket under that."""
 
 _REFUSAL_SECONDS = 0.1
+_MAX_REFUSALS = 16  # at a time. Each holds a descriptor, so further connections are closed without a word
+_RETRY_SECONDS = 0.1
 _HTTP_REFUSAL = b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 
 
@@ -37,6 +39,7 @@ class Server:
         self._shared = SharedMemory(self.service)
         self._listeners = listeners
         self._connections: set[Connection] = set()
+        self._refusals = 0
 
     async def run(self) -> None:
         """Serve until `stopping` is set and the requests already taken have been answered."""
@@ -52,10 +55,7 @@ class Server:
                     for address, listening in self._listeners.sockets.items():
                         handler = http.serve if http and address.scheme.startswith("http") else self._serve
                         listener = trio.SocketListener(trio.socket.from_stdlib_socket(listening.dup()))
-                        accept = functools.partial(self._accept, address, handler)
-                        await accepting.start(
-                            functools.partial(trio.serve_listeners, accept, [listener], handler_nursery=connections)
-                        )
+                        accepting.start_soon(self._listen, listener, address, handler, connections)
                     self.log.info("listening", addresses=[str(address) for address in self._listeners.sockets])
                     await self.stopping.wait()
                     accepting.cancel_scope.cancel()
@@ -72,6 +72,21 @@ class Server:
                 self.log.warning("drain_cut_short", seconds=self.settings.drain_timeout)
             background.cancel_scope.cancel()
 
+    async def _listen(
+        self, listener: trio.SocketListener, address: Address, handler: Handler, connections: trio.Nursery
+    ) -> None:
+        failing = False
+        async with listener:
+            while True:
+                try:
+                    connections.start_soon(self._accept, address, handler, await listener.accept())
+                    failing = False
+                except OSError as error:  # the whole machine may be out of descriptors or memory for a while
+                    if not failing:
+                        self.log.warning("accept_failed", address=str(address), reason=error.strerror)
+                    failing = True
+                    await trio.sleep(_RETRY_SECONDS)
+
     async def _accept(self, address: Address, handler: Handler, raw: trio.SocketStream) -> None:
         """Whatever goes wrong here, it costs only this connection."""
         try:
@@ -82,7 +97,11 @@ class Server:
                     raw, cast(ssl.SSLContext, self._listeners.tls), server_side=True, https_compatible=True
                 )
             if self.service.connections >= self.settings.max_connections:
-                await self._turn_away(address, stream)
+                reason = f"the server has its most connections, {self.settings.max_connections}"
+                await self._turn_away(address, stream, reason)
+            elif not descriptors.allows_connection(raw.socket.fileno()):
+                reason = f"the server's limit on open files allows no more than {self.service.connections} connections"
+                await self._turn_away(address, stream, reason)
             else:
                 self.service.connections += 1
                 try:
@@ -96,12 +115,20 @@ class Server:
             pass
         except* Exception:
             self.log.exception("connection_failed")
+        finally:
+            raw.socket.close()
 
-    async def _turn_away(self, address: Address, stream: trio.abc.Stream) -> None:
-        full = PoolFull(f"the server has its most connections, {self.settings.max_connections}")
-        with trio.move_on_after(_REFUSAL_SECONDS):
-            await stream.send_all(_HTTP_REFUSAL if address.scheme.startswith("http") else frames.encode_error(0, full))
-            await stream.receive_some()  # unread, the client's first words would turn the close into a reset
+    async def _turn_away(self, address: Address, stream: trio.abc.Stream, reason: str) -> None:
+        if self._refusals >= _MAX_REFUSALS:
+            return
+        refusal = _HTTP_REFUSAL if address.scheme.startswith("http") else frames.encode_error(0, PoolFull(reason))
+        self._refusals += 1
+        try:
+            with trio.move_on_after(_REFUSAL_SECONDS):
+                await stream.send_all(refusal)
+                await stream.receive_some()  # unread, the client's first words would turn the close into a reset
+        finally:
+            self._refusals -= 1
 
     async def _serve(self, stream: trio.abc.Stream, _: trio.SocketStream) -> None:
         connection = Connection(self.service, self._shared, stream)

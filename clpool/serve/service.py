@@ -23,6 +23,7 @@ from clpool.pool.pool import Pool
 from clpool.pool.symmetry import SymmetryTransform
 from clpool.protocol import calls, frames
 from clpool.protocol.frames import Layout
+from clpool.serve.memory import Memory
 from clpool.serve.settings import ServerSettings
 
 _MAX_WINDOW_ROWS = 1 << 16
@@ -53,8 +54,7 @@ class Service:
         self.announce: Callable[[], object] = tuple
         """Called when the greetings have changed."""
         self.observe: Observer | None = None
-        self.held = 0
-        """Bytes of requests and replies, for all connections."""
+        self.memory = Memory(settings.max_held_bytes, settings.stall_timeout)
         self.connections = 0
         self.drain_notice: Error | None = None
         """What new requests get, once the server is shutting down."""
@@ -85,6 +85,15 @@ class Service:
             raise RequestError(
                 f"the request's inputs and outputs are past the limit of {self.limits.max_request_bytes:,} bytes"
             )
+
+    def as_error(self, error: Exception) -> Error:
+        """What a client is told of an exception. One that clpool did not raise on purpose is logged."""
+        if isinstance(error, Error):
+            return error
+        if isinstance(error, MemoryError):
+            return RequestError("the server has no memory for this request")
+        self.log.error("request_failed", exc_info=error)
+        return RequestError(f"the server failed with {type(error).__name__}; its log has the details")
 
     def start(self, request: Request[Model], options: dict[str, Any]) -> None:
         """`options` has those for symmetries and the cache. If this raises, nothing has changed."""

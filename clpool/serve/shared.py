@@ -22,7 +22,9 @@ from clpool.protocol import doorbell, frames, infer
 from clpool.protocol.doorbell import ALIGNMENT, ANSWER, ERROR_BYTES, REQUEST
 from clpool.protocol.frames import HEADER, ProtocolError
 from clpool.protocol.infer import Head
+from clpool.serve import descriptors
 from clpool.serve.intake import Intake
+from clpool.serve.memory import SMALL_BYTES
 from clpool.serve.service import Service
 
 _SLACK_BYTES = 1 << 20  # beyond the window, for heads and padding
@@ -59,6 +61,8 @@ class SharedMemory:
                 ours, other = system.socket_pair()
                 theirs.enter_context(other)
                 undo.enter_context(ours)
+                if not descriptors.allows_shared_memory(ours.fileno()):
+                    raise PoolFull("the server has too many files open to share memory")
                 other.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
                 segment = Segment(self, flow, memory, ours)
             except OSError as error:
@@ -165,7 +169,7 @@ class Segment(Intake):
             (end > self._reach and not self._extend(end))
             or self.held + decoded.cost > len(self._memory)
             or len(self.unanswered) > service.limits.max_rows
-            or (self.held and service.held > service.settings.max_held_bytes)
+            or (service.memory.held > service.memory.limit and (self.held or decoded.cost > SMALL_BYTES))
         ):
             del self._replies[offset]
             self._ring(ANSWER.pack(offset | doorbell.DECLINED))

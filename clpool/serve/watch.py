@@ -1,10 +1,11 @@
 """Swaps in a network when a trainer replaces its file, and never one that is half written."""
 
 import os
+import stat
 
 import trio
 
-from clpool.errors import Error, NetworkError
+from clpool.errors import NetworkError
 from clpool.formats import load_successor
 from clpool.ipc import system
 from clpool.serve.service import Service
@@ -21,7 +22,8 @@ def signature(file: str) -> Signature:
             status = os.stat(path)
         except OSError:
             continue
-        found[path] = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        if stat.S_ISREG(status.st_mode):  # opening a pipe would wait for a writer
+            found[path] = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return found
 
 
@@ -37,12 +39,13 @@ async def watch(service: Service, name: str, source: NetworkFile, served: Signat
             continue
         try:
             old = service.find(name).network
-            network = await trio.to_thread.run_sync(load_successor, source.file, old)
+            network = await trio.to_thread.run_sync(load_successor, source.file, old, abandon_on_cancel=True)
             if signature(source.file) != settled:
                 continue
             if (network.inputs, network.outputs) != (old.inputs, old.outputs):
                 raise NetworkError("its inputs or outputs differ from those that clients are using")
             await service.install(name, network)
-        except Error as error:
-            service.log.warning("watched_file_refused", network=name, file=source.file, reason=str(error))
+        except Exception as error:
+            reason = str(service.as_error(error))
+            service.log.warning("watched_file_refused", network=name, file=source.file, reason=reason)
         served = settled

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 
 import trio
 
@@ -31,6 +31,8 @@ class Channel:
         """Bytes."""
         self.progressed: Callable[[], object] = tuple
         """Called when some have left."""
+        self.make_room: Callable[[int], Awaitable[None]] | None = None
+        """Awaited before each read inside a frame, with the bytes that the frame may then take."""
         self._socket = stream.socket if isinstance(stream, trio.SocketStream) else None
         self._stall_timeout = stall_timeout
         self._outbox: dict[Hashable, bytes | memoryview] = {}
@@ -41,9 +43,12 @@ class Channel:
         while (frame := parser.next_frame()) is None:
             if not parser.inside_frame:
                 await self._read()
-            elif reads != 1 or not self._read_now():  # the rest of a large frame has usually come with its start
-                with trio.fail_after(self._stall_timeout):
-                    await self._read()
+            else:
+                if self.make_room is not None:
+                    await self.make_room(parser.capacity)
+                if reads != 1 or not self._read_now():  # the rest of a large frame has usually come with its start
+                    with trio.fail_after(self._stall_timeout):
+                        await self._read()
             reads += 1
         return frame
 

@@ -133,7 +133,7 @@ def test_overload_gets_429_and_shows_in_the_metrics():
         assert [future.result()[0] for future in held] == [200, 200]
         assert ask(server, "/v2/models/nonsense/infer", request())[0] == 404
         status, text = ask(server, "/metrics")
-        assert server.server.service.held == 0
+        wait_until(lambda: server.server.service.memory.held == 0)
     samples = {(s.name, *s.labels.values()): s.value for f in text_string_to_metric_families(text) for s in f.samples}
     assert (status, "nonsense" in text) == (200, False)
     assert samples["clpool_requests_total", "double", "ok"] == samples["clpool_request_seconds_count", "double"] == 2

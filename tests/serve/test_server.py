@@ -147,10 +147,10 @@ def test_a_client_that_never_reads_costs_bounded_memory_and_loses_nothing(server
     with RawClient(server.address) as client:
         sent = fill(client)
         assert sent < 1000
-        assert server.server.service.held < 3 << 20
+        assert server.server.service.memory.held < 3 << 20
         assert_serving(server)
         assert sorted(client.receive()[1] for _ in range(sent)) == list(range(1, sent + 1))
-    wait_until(lambda: server.server.service.held == 0)
+    wait_until(lambda: server.server.service.memory.held == 0)
 
 
 def test_past_the_total_limit_each_connection_goes_one_request_at_a_time():
@@ -165,7 +165,7 @@ def test_a_client_that_stalls_is_dropped_and_an_idle_one_is_not():
         halfway.socket.sendall(halfway.infer(1, numbered(0, 1))[:-1])
         deaf.socket.sendall(deaf.infer(1, numbered(0, 400_000)))
         wait_until(lambda: server.statistics().connections == 1)
-        assert (halfway.receive(), deaf.receive(), server.server.service.held) == (None, None, 0)
+        assert (halfway.receive(), deaf.receive(), server.server.service.memory.held) == (None, None, 0)
         idle.socket.sendall(idle.infer(1, numbered(0, 1)))
         assert idle.receive()[0] == Kind.RESULT
 
