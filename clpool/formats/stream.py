@@ -16,6 +16,7 @@ MAX_GAP = 1 << 20
 """The longest run of white space in a text file."""
 
 _PIECE = 1 << 16
+_LARGEST_PIECE = 1 << 24
 
 
 def truncated() -> NetworkError:
@@ -40,9 +41,13 @@ class Stream:
         missing = self._at + count - len(self._buffer)
         if missing > 0:
             check_size(self._unpacked + missing, MAX_BYTES)
-            piece = self._file.read(max(missing, _PIECE))
-            self._unpacked += len(piece)
-            self._buffer, self._at = self._buffer[self._at :] + piece, 0
+            pieces = [self._buffer[self._at :]]
+            # `read` allocates all that it is asked for, and a damaged file may claim any length.
+            while missing > 0 and (piece := self._file.read(min(max(missing, _PIECE), _LARGEST_PIECE))):
+                pieces.append(piece)
+                missing -= len(piece)
+                self._unpacked += len(piece)
+            self._buffer, self._at = b"".join(pieces), 0
         return self._buffer[self._at : self._at + count]
 
     def read(self, count: int) -> bytes:

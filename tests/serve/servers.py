@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import mmap
 import os
 import queue
 import socket
@@ -14,7 +15,7 @@ import trio
 
 from clpool.pool.opening import open_core
 from clpool.pool.settings import read_settings
-from clpool.protocol import frames, infer
+from clpool.protocol import doorbell, frames, infer
 from clpool.serve.listeners import open_listeners
 from clpool.serve.server import Server
 from clpool.serve.settings import ServerSettings, server_settings
@@ -68,6 +69,23 @@ class ServerThread:
 
     def statistics(self):
         return self.call(self.server.service.statistics)
+
+    def holdings(self):
+        """What the server keeps for its clients, where that is not zero."""
+
+        def count():
+            service, shared = self.server.service, self.server._shared
+            return {
+                "bytes": service.memory.held,
+                "connections": service.connections,
+                "requests": len(service.dispatcher.requests),
+                "positions": service.dispatcher.admission.rows + service.dispatcher.admission.backlog,
+                "users": sum(model.users for model in service.dispatcher.models),
+                "segments": len(shared.segments),
+                "shared bytes": shared.used,
+            }
+
+        return {what: number for what, number in self.call(count).items() if number}
 
     def drain(self):
         self._token.run_sync_soon(self.server.stopping.set)
@@ -133,17 +151,41 @@ class RawClient:
     def __init__(self, address, greet=True):
         self.socket = socket.socket(socket.AF_UNIX)
         self.socket.settimeout(60)
-        self.socket.connect(address.removeprefix("unix:"))
+        try:
+            self.socket.connect(address.removeprefix("unix:"))
+        except OSError:
+            self.socket.close()
+            raise
         self._parser = frames.Parser(dict.fromkeys(frames.Kind, 1 << 30))
+        self.segment = None
         if greet:
+            self.greet()
+
+    def greet(self):
+        with contextlib.suppress(BrokenPipeError):  # a full server may have refused and hung up
             self.socket.sendall(frames.encode_hello(b""))
-            self.limits, self.layouts = frames.decode_greeting(self.receive()[2])
+        kind, _, payload = self.receive()
+        if kind == frames.Kind.ERROR:
+            raise frames.decode_error(payload)
+        self.limits, self.layouts = frames.decode_greeting(payload)
+
+    def share_memory(self):
+        """A RawSegment, which closes with this client. None if the server refuses."""
+        self.socket.sendall(frames.encode_call(1, b'{"call": "negotiate", "features": ["shared_memory"]}'))
+        assert self.receive()[0] == frames.Kind.REPLY
+        self.socket.sendall(frames.encode_call(1, b'{"call": "share_memory"}'))
+        data, files, _, _ = socket.recv_fds(self.socket, 1 << 16, 2)
+        self._parser.feed(data)
+        if self.receive()[0] == frames.Kind.REPLY:
+            self.segment = RawSegment(*files)
+        return self.segment
+
+    def head(self, rows, **parameters):
+        layout = self.layouts[0]
+        return infer.make_head(layout, rows, b"\0" + b"\1" * len(layout.outputs), infer.Parameters(**parameters))
 
     def infer(self, number, x, **parameters):
-        layout = self.layouts[0]
-        choices = b"\0" + b"\1" * len(layout.outputs)
-        head = infer.make_head(layout, len(x), choices, infer.Parameters(**parameters))
-        return frames.frame(frames.Kind.INFER, number, head.encoded, x.tobytes())
+        return frames.frame(frames.Kind.INFER, number, self.head(len(x), **parameters).encoded, x.tobytes())
 
     def receive(self):
         """The next frame, or None at the end of the stream."""
@@ -163,3 +205,48 @@ class RawClient:
 
     def __exit__(self, *_):
         self.socket.close()
+        if self.segment is not None:
+            self.segment.close()
+
+
+class RawSegment:
+    """A client's shared memory and doorbell, with none of a client's care."""
+
+    def __init__(self, descriptor, bell):
+        self.descriptor = descriptor
+        self.memory = mmap.mmap(descriptor, 0)
+        self.bell = socket.socket(fileno=bell)
+        self.bell.settimeout(60)
+        self._sizes = {}
+
+    def place(self, offset, frame):
+        """Writes the payload of an INFER, and returns the notice for it."""
+        payload = frame[frames.HEADER.size :]
+        self.memory[offset : offset + len(payload)] = payload
+        self._sizes[offset] = len(payload)
+        return doorbell.REQUEST.pack(offset, len(payload))
+
+    def notice(self):
+        """The server's next, or None once it has closed the doorbell."""
+        with contextlib.suppress(ConnectionResetError):
+            if data := self.bell.recv(doorbell.ANSWER.size):
+                return doorbell.ANSWER.unpack(data)[0]
+        return None
+
+    def reply(self, offset):
+        """Its kind and its payload."""
+        start = doorbell.reply_offset(offset, self._sizes[offset]) + frames.HEADER.size
+        size, kind, _ = frames.HEADER.unpack_from(self.memory, start - frames.HEADER.size)
+        return kind, bytearray(self.memory[start : start + size])
+
+    def close(self):
+        self.bell.close()
+        self.memory.close()
+        os.close(self.descriptor)
+
+
+def outcome(client, kind, payload, rows=1):
+    """The Result or the Error in an answer to `client.infer`."""
+    if kind == frames.Kind.ERROR:
+        return frames.decode_error(payload)
+    return infer.decode_result(payload, client.head(rows), single=False)

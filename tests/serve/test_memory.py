@@ -1,0 +1,215 @@
+"""Every byte that clients make the server hold counts against `max_held_bytes`, whichever way it travels."""
+
+import contextlib
+import http.client
+import json
+import socket
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+import trio.testing
+
+import clpool
+from clpool.ipc import segments
+from clpool.protocol import calls, frames
+from clpool.protocol.doorbell import DECLINED
+from clpool.protocol.frames import Kind
+from clpool.serve import connection, json_tensors
+from tests.pool.helpers import frozen, numbered, scaled, scaler, wait_until
+from tests.serve.servers import RawClient, ServerThread, outcome
+
+MB = 1 << 20
+
+
+def fan_out():
+    """A position of 16 bytes has results of 64 KiB."""
+    return clpool.Builder(4, "x").dense(np.ones((1 << 14, 4))).output("y").build()
+
+
+def held(server):
+    return server.holdings().get("bytes", 0)
+
+
+def waiting_for_room(server):
+    return server.call(lambda: (now := server.server.service.memory._queue.statistics()).locked + now.tasks_waiting)
+
+
+def test_half_sent_requests_count_and_all_finish_in_turn():
+    x = numbered(0, 100).repeat(1024, axis=1)
+    fan_in = clpool.Builder(4096, "x").reduce("sum", 0).output("y").build()
+    with ServerThread(fan_in, max_held_bytes=2 * MB) as server, contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(RawClient(server.address)) for _ in range(10)]
+        frame = clients[0].infer(1, x)
+        for client in clients:
+            client.socket.sendall(frame[:1000])
+        # Three fill the server, and one has the turn.
+        wait_until(lambda: (held(server), waiting_for_room(server)) == (4 * MB, 6))
+        with clpool.BlockingClient(server.address) as small:
+            assert small.forward(x[1])["y"] == 4096
+        results = []
+
+        def finish(client):
+            client.socket.sendall(frame[1000:])
+            kind, _, payload = client.receive()
+            results.append(outcome(client, kind, payload, len(x)))
+
+        threads = [threading.Thread(target=finish, args=(client,)) for client in clients]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        assert [np.array_equal(result["y"], x.sum(axis=1)) for result in results] == [True] * 10
+        wait_until(lambda: held(server) == 0)
+
+
+def test_short_requests_for_large_results_wait_and_one_that_keeps_the_turn_is_dropped(caplog):
+    clock = trio.testing.MockClock(rate=1)
+    with (
+        ServerThread(fan_out(), clock, max_held_bytes=MB, stall_timeout=1000, batch_timeout=1e6) as server,
+        contextlib.ExitStack() as stack,
+    ):
+        first, second, third, local = (stack.enter_context(RawClient(server.address)) for _ in range(4))
+        frame = first.infer(1, numbered(0, 32))
+        with frozen(server):
+            for count, client in enumerate([first, second], 1):
+                client.socket.sendall(frame)
+                wait_until(lambda count=count: held(server) > 2 * MB * count)
+            third.socket.sendall(frame)
+            wait_until(lambda: waiting_for_room(server) == 1)
+            if segments.AVAILABLE:
+                segment = local.share_memory()
+                segment.bell.sendall(segment.place(0, frame))
+                assert segment.notice() == DECLINED
+            assert held(server) < 5 * MB
+            server.call(lambda: clock.jump(1001))
+            assert second.receive() is None
+        assert [client.receive()[0] for client in (first, third)] == [Kind.RESULT] * 2
+    assert "client_stalled" in caplog.text
+
+
+def test_options_count_at_their_size_in_memory_and_may_not_nest():
+    options = json.dumps({"key": ["ab"] * 10_000}).encode()
+    with ServerThread(scaler()) as server, RawClient(server.address) as client, frozen(server):
+        client.socket.sendall(client.infer(1, numbered(0, 10_000), options=options))
+        wait_until(lambda: server.statistics().outstanding)
+        assert held(server) > 36 * 10_000 + peak_bytes(lambda: calls.decode_options(options))
+        client.socket.sendall(client.infer(2, numbered(0, 1), options=b'{"key": [[], []]}'))
+        assert "cannot read the request's options" in str(client.error()[1])
+
+
+def test_a_connection_may_pin_only_so_many_versions(monkeypatch):
+    monkeypatch.setattr(connection, "_MAX_PINNED_VERSIONS", 2)
+    with (
+        ServerThread(scaler(), allow_swap=True) as server,
+        clpool.BlockingClient(server.address) as pool,
+        pool.pin(),
+    ):
+        pool.swap(scaled(3))
+        with pool.pin(), pool.pin():
+            pool.swap(scaled(4))
+            with pytest.raises(clpool.PoolFull, match="at most 2 versions"), pool.pin():
+                pass
+        with pool.pin() as version:
+            assert version == 3
+
+
+def peak_bytes(function):
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def post(server, body):
+    """The connection, with the response unread."""
+    client = http.client.HTTPConnection(server.addresses[-1].split("//")[1], timeout=60)
+    client.connect()
+    client.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+    client.request("POST", "/v2/models/default/infer", body)
+    return contextlib.closing(client)
+
+
+def body_of(rows=1, **changes):
+    tensor = {"name": "x", "shape": [rows, 4], "datatype": "FP32", "data": [1] * 4 * rows, **changes}
+    return json.dumps({"inputs": [tensor]}, separators=(",", ":")).encode()
+
+
+@pytest.fixture(scope="module")
+def web():
+    with ServerThread(scaler(), http="127.0.0.1:0", max_request_bytes=MB) as server:
+        with post(server, body_of()) as client:  # so that imports are not measured
+            assert client.getresponse().status == 200
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        (body_of(data=["a" * 10_000] + [0] * 25_000), 400),
+        (body_of(data=[[]] * 300_000), 400),
+        (body_of(data=[[]] * 300_000, shape=[300_000]), 400),
+        (body_of(data=[{}] * 300_000), 400),
+        (body_of(shape=[300] * 250_000), 400),
+        (b'{"inputs":[],"outputs":[' + b",".join([b'{"name":""}'] * 80_000) + b"]}", 400),
+        (body_of(name="🙂" + "x" * 1_000_000), 400),
+        (body_of(120_000), 413),
+        (body_of(25_000), 200),
+    ],
+    ids=["string", "lists", "empty rows", "objects", "shape", "outputs", "name", "too many numbers", "valid"],
+)
+def test_no_json_body_costs_more_than_a_few_times_the_limit_on_a_request(web, body, status):
+    def ask():
+        with post(web, body) as client, client.getresponse() as response:
+            assert response.status == status
+            assert len(response.read()) < (MB if status == 200 else 1000)
+
+    assert peak_bytes(ask) < 8 * MB
+    wait_until(lambda: held(web) == 0)
+
+
+def test_an_unread_http_response_counts_and_then_large_requests_get_429():
+    with ServerThread(fan_out(), http="127.0.0.1:0", max_held_bytes=MB) as server:
+        with post(server, body_of(160)) as deaf:
+            response = deaf.getresponse()
+            assert held(server) > int(response.headers["Content-Length"]) > 8 * MB
+            with post(server, body_of(8)) as refused:
+                assert refused.getresponse().status == 429
+            with clpool.BlockingClient(server.address) as small:
+                assert (small.forward(np.ones(4))["y"] == 4).all()
+            assert response.read().count(b"4.0") == 160 << 14
+        wait_until(lambda: held(server) == 0)
+
+
+def test_a_half_sent_frame_is_given_back_when_its_client_leaves(web):
+    with RawClient(web.address) as client:
+        client.socket.sendall(frames.HEADER.pack(MB, Kind.INFER, 1))
+        wait_until(lambda: held(web) == MB)
+    wait_until(lambda: held(web) == 0)
+
+
+@pytest.mark.parametrize("shape", [(0,), (1,), (1, 1), (3, 1, 2), (2, 0), (40_000,), (5000, 2, 3)], ids=str)
+@pytest.mark.parametrize("dtype", ["f4", "i8", "u8", "?"])
+def test_json_tensors_are_read_and_written_in_pieces_without_loss(shape, dtype):
+    rng = np.random.default_rng(0)
+    array = (rng.uniform(0, 2**62, shape) * rng.integers(2, size=shape)).astype(dtype)
+    for indent in (None, 1):
+        text = json.dumps(array.tolist(), indent=indent).encode()
+        assert json_tensors.count(text) == array.size
+        if shape != (2, 0):  # which no network takes
+            assert np.concatenate(list(json_tensors.read(text))).tolist() == array.ravel().tolist()
+    assert json.loads(b"".join(json_tensors.write(array))) == array.ravel().tolist()
+
+
+@pytest.mark.parametrize("text", ["1", "[1,[2]]", "[[1],2]", "[[1,2],[3]]", "[[1],[2,3]]", "[[[1]],[2]]", '["1"]'])
+def test_a_ragged_json_tensor_is_refused(text):
+    with pytest.raises(ValueError, match="expected"):
+        json_tensors.count(text.encode())
+
+
+def test_a_masked_output_is_a_number_in_json():
+    written = b"".join(json_tensors.write(np.float32([-np.inf, 1])))
+    assert json.loads(written) == [float(np.finfo(np.float32).min), 1]
