@@ -34,7 +34,10 @@ class Loaded(Protocol):
 
 
 class Variant(Protocol):
-    """One way to run a network. `build_seconds` is a guess, and 0 once all is built; `load` builds what is not."""
+    """One way to run a network. `load` builds whatever is not built yet.
+
+    `build_seconds` is a guess. It is 0 once all is built, and infinite where even guessing would take too long.
+    """
 
     @property
     def name(self) -> str: ...

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import pyopencl as cl
 
@@ -16,6 +16,7 @@ from clpool.ipc import system
 from clpool.ipc.child import Channel, Child
 
 _MOST_PROCESSES = 8
+_EARLY_PROCESSES = 4
 _MEMORY_PER_PROCESS = 3 << 30  # of a GPU's, since each process's context takes some hundreds of MB of it
 _BUILD_SECONDS = 900.0
 _START_SECONDS = 1.0
@@ -37,19 +38,30 @@ class Builders:
         costs = [_cost(source) for source in set(sources) if not self._programs.has(source)]
         return max([*costs, sum(costs) / (1 + self._most)])
 
-    def build(self, sources: Iterable[str], *, background: bool) -> None:
-        """Return once the programs are ready. In the `background`, this process's compiler is left free for loads."""
-        missing = [source for source in set(sources) if not self._programs.restore(source)]
-        waiting = _Waiting(sorted(missing, key=len, reverse=True))
+    def build(self, sources: Callable[[], Iterable[str]], *, background: bool, start_early: bool = False) -> None:
+        """Return once the programs are ready. In the `background`, this process's compiler is left free for loads.
+
+        With `start_early`, some processes start while `sources` is still planning.
+        """
+        waiting, helpers = _Waiting(), list[threading.Thread]()
+
+        def start(count: int) -> None:
+            while len(helpers) < count:
+                helpers.append(threading.Thread(target=self._help, args=(waiting,), daemon=True))
+                helpers[-1].start()
+
+        missing: list[str] = []
+        try:
+            start(min(self._most, _EARLY_PROCESSES) if start_early else 0)
+            missing = [source for source in set(sources()) if not self._programs.restore(source)]
+        finally:
+            waiting.offer(sorted(missing, key=len, reverse=True))
         if background:
-            count = min(max(1, self._most), len(missing))
+            start(min(max(1, self._most), len(missing)))
+            for helper in helpers:
+                helper.join()
         else:
-            count = min(self._most, len(missing) - 1, int(sum(map(_cost, missing)) / (2 * _START_SECONDS)))
-        helpers = [threading.Thread(target=self._help, args=(waiting,), daemon=True) for _ in range(count)]
-        for helper in helpers:
-            helper.start()
-        for helper in helpers if background else ():
-            helper.join()
+            start(min(self._most, len(missing) - 1, int(sum(map(_cost, missing)) / (2 * _START_SECONDS))))
         while (source := waiting.take()) is not None:  # in the background, only if no other process could start
             with waiting.building():
                 self._programs.build(source)
@@ -68,13 +80,19 @@ class Builders:
 class _Waiting:
     """The sources that nobody has started on. The first failure ends the work."""
 
-    def __init__(self, sources: Sequence[str]) -> None:
-        self._sources = deque(sources)
+    def __init__(self) -> None:
+        self._sources: deque[str] = deque()
+        self._offered = threading.Event()
         self._taken = 0
         self._failure: Exception | None = None
         self._changed = threading.Condition()
 
+    def offer(self, sources: Sequence[str]) -> None:
+        self._sources.extend(sources)
+        self._offered.set()
+
     def take(self) -> str | None:
+        self._offered.wait()
         with self._changed:
             if self._failure or not self._sources:
                 return None
@@ -124,10 +142,9 @@ def main(channel: Channel) -> None:
         source = channel.receive()
         try:
             binary = programs.build(source)
+            # A driver that compiles binaries further keeps the result in its own cache, for the parent.
             if not device.type & cl.device_type.CPU:
-                programs.adopt(
-                    source, binary
-                )  # a driver that compiles binaries further keeps the result for the parent
+                programs.adopt(source, binary)
             channel.send(binary)
         except DeviceError as error:
             channel.send(error)

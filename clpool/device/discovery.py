@@ -106,9 +106,12 @@ def devices() -> list[DeviceInfo]:
     return enumerate_devices().devices
 
 
-def enumerate_devices(*, trust_cache: bool = False, ahead: Child | None = None) -> Enumeration:
+def enumerate_devices(
+    *, trust_cache: bool = False, spare_cpus: bool = False, ahead: Child | None = None
+) -> Enumeration:
     """With `trust_cache`, a device that has passed under the same driver before is not tried again.
 
+    With `spare_cpus`, nor is a CPU beside a working GPU, for a caller that will not use it.
     `ahead` is a child already started on ENUMERATOR, to be used first.
     """
     fatal: dict[Step, str] = {}
@@ -119,7 +122,7 @@ def enumerate_devices(*, trust_cache: bool = False, ahead: Child | None = None) 
         with ahead or start_driver_process(ENUMERATOR) as child:
             ahead = None
             try:
-                child.send((fatal, trust_cache))
+                child.send((fatal, trust_cache, spare_cpus))
                 while (message := child.receive(STEP_SECONDS)) is not None:
                     if isinstance(message, Step):
                         step = message

@@ -33,8 +33,9 @@ kernel void square(global int *x) { x[get_global_id(0)] = squared(x[get_global_i
 def main(channel: Channel) -> None:
     """Sends a Step before each risk, a DeviceInfo or a complaint after it, and None at the end."""
     fatal: Mapping[Step, str]
-    fatal, trust_cache = channel.receive()
+    fatal, trust_cache, spare_cpus = channel.receive()
     isolate_pocl()
+    listed: list[tuple[Step, cl.Device, DeviceInfo]] = []
     for (name, twin), platform in _platforms():
         if (step := Step(name, twin, None)) in fatal:
             channel.send(f"{name} failed while listing its devices: {fatal[step]}")
@@ -48,10 +49,14 @@ def main(channel: Channel) -> None:
             continue
         if not devices:
             channel.send(f"{name} is installed, but offers no device")
-        for place, (device, info) in enumerate(zip(devices, infos, strict=True)):
-            channel.send(step := Step(name, twin, place))
-            problem = fatal.get(step) or _test_device(device, info, trust_cache)
-            channel.send(info._broken(f"it cannot build and run a kernel: {problem}") if problem else info)
+        listed += [(Step(name, twin, place), device, infos[place]) for place, device in enumerate(devices)]
+    has_gpu = False
+    for step, device, info in sorted(listed, key=lambda entry: entry[2].type == "cpu"):
+        channel.send(step)
+        untested = spare_cpus and has_gpu and info.type == "cpu"
+        problem = None if untested else fatal.get(step) or _test_device(device, info, trust_cache)
+        has_gpu = has_gpu or (info.type != "cpu" and not problem)
+        channel.send(info._broken(f"it cannot build and run a kernel: {problem}") if problem else info)
     channel.send(None)
 
 

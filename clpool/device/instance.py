@@ -48,15 +48,15 @@ class Deployment:
 
     def check(self, samples: ReferenceSamples) -> None:
         """Raises WrongResult unless every kernel schedule agrees with the reference."""
-        executor, precision = self.executors[0], self.variant.precision
-        run = partial(trials.run, executor, samples.network)
-        problem = trials.disagreement(executor, self.loaded.batch_limits, samples, precision)
+        precision = self.variant.precision
+        run = partial(trials.run, self.executors[0], samples.network)
+        problem = trials.disagreement(self.executors, self.loaded.batch_limits, samples, precision)
         if problem and precision == "fp16":
             if samples.suspect_rows(run({name: x[: self.max_batch] for name, x in samples.inputs.items()})).any():
                 raise Overflow(problem)
             if (more := samples.enlarged()) is not samples:
                 samples = more
-                problem = trials.disagreement(executor, self.loaded.batch_limits, samples, precision)
+                problem = trials.disagreement(self.executors, self.loaded.batch_limits, samples, precision)
         if problem := problem or samples.judge_extremes(run, precision):
             raise WrongResult(problem)
         self.samples = samples
@@ -99,7 +99,7 @@ class ModelInstance:
                     return None
                 deployment = self.deployment
                 limits, samples = deployment.loaded.batch_limits, deployment.samples
-                if problem := trials.disagreement(self.executors[index], limits, samples, self.precision):
+                if problem := trials.disagreement([self.executors[index]], limits, samples, self.precision):
                     return problem
         return None
 

@@ -16,6 +16,7 @@ from clpool.device import trials
 from clpool.device.backend import Backend, Variant
 from clpool.device.instance import Deployment, ModelInstance, Overflow, WrongResult
 from clpool.device.messages import Load, Ready, Upgraded
+from clpool.device.reference import Reference
 from clpool.device.samples import ReferenceSamples
 from clpool.device.tuning.database import signature
 from clpool.errors import DeviceError
@@ -59,11 +60,11 @@ class Loader:
         # New weights take as long as the old, whose times were taken before the device had other work.
         self._timings: dict[tuple[str, Precision, str, int], dict[int, float]] = {}
 
-    def load(self, command: Load, network: Network, file: int) -> Ready:
+    def load(self, command: Load, network: Network, file: int, reference: Reference | None = None) -> Ready:
         """Once the reply is sent, `start_upgrade` must follow."""
         asked = self._backend.default_max_batch(network._graph) if command.max_batch == "auto" else command.max_batch
         with ThreadPoolExecutor(1) as beside:
-            job = _Job(command, network, file, asked, beside.submit(ReferenceSamples, network))
+            job = _Job(command, network, file, asked, beside.submit(ReferenceSamples, network, reference=reference))
             instance = None
             if command.precision == "auto" and self._backend.prefers_fp16:
                 try:
@@ -215,6 +216,8 @@ class _Hopeless(DeviceError):
 def _too_slow(variant: Variant, quick: Variant, max_batch: int) -> bool:
     try:
         seconds = variant.build_seconds(max_batch)
+        if math.isinf(seconds):
+            return True
         return seconds > _PATIENCE_SECONDS and quick.build_seconds(max_batch) < _WORTHWHILE * seconds
     except DeviceError:
         return False  # and the variant meets the same error in its turn

@@ -15,6 +15,7 @@ from clpool.device.disk import isolate_pocl
 from clpool.device.loader import Loader
 from clpool.device.messages import Connect, Load, Ready, Refused, SelfTest, SelfTested, Start, Unload
 from clpool.device.queues import Meter, Queue
+from clpool.device.reference import ReferenceProcesses
 from clpool.errors import DeviceError, Error, NetworkError
 from clpool.ipc.child import Channel, unpack
 
@@ -66,6 +67,7 @@ class _Process:
         queues = backend.default_queues if start.queues == "auto" else start.queues
         self._sleeps = start.device.type in ("gpu", "accelerator")
         self._loader = Loader(backend, out_of_memory, queues, channel.send)
+        self._references = ReferenceProcesses()
         self._instances = self._loader.instances
         self._auditor = Auditor(start.audit_interval, self._instances, channel.send)
         _start_thread(self._loader.upgrade_forever)
@@ -94,7 +96,8 @@ class _Process:
 
     def _load(self, command: Load, packed: int, slots: int) -> Ready | Refused:
         try:
-            return self._loader.load(command, unpack(packed), slots)
+            network = unpack(packed)
+            return self._loader.load(command, network, slots, self._references.reference(network, packed))
         except (DeviceError, NetworkError) as error:
             return Refused(str(error), isinstance(error, NetworkError))
         finally:

@@ -1,30 +1,22 @@
 """The positions on which a device is checked at load and in a self-test, with the reference's answers."""
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
-from clpool.ipc import system
+from clpool.device.reference import Arrays as Arrays
+from clpool.device.reference import Reference
 from clpool.network.accuracy import TOLERANCE, Precision, error, masked, worst_error
 from clpool.network.arrays import suspect_rows
-from clpool.network.graph import FLOAT, Array, Operator, Tensor, TensorSpec
+from clpool.network.graph import FLOAT, Array
 from clpool.network.masks import maskable_outputs
 from clpool.network.network import Network
-from clpool.network.windows import Conv
-
-Arrays = dict[str, Array]
 
 LONE_MARGIN = 10
 """Times the tolerance, for one position alone. Real inputs round worse than samples, and a false alarm costs dearly,
 while a faulty device is out by far more."""
 
 _SAMPLE_FLOPS = 2e9  # what the reference may cost at load, though it always gets _FEWEST_ROWS
-_THREAD_FLOPS = 1e9  # a position this costly is worth a thread
-_SHARED_FLOPS = 1e8  # and a layer this costly is worth several
-_MOST_WAYS = 4
 _FEWEST_ROWS = 2
 _AMPLE_ROWS = 16  # over fewer, the relative error of a value head near zero is mostly luck
 _EXTREME = 2.0**20  # well past the largest number in fp16
@@ -34,8 +26,9 @@ _MOST_TIPPED = 0.25  # of the elements of an integer output; rounding rightly ti
 class ReferenceSamples:
     """Without `rows`, as many as the reference computes in a moment."""
 
-    def __init__(self, network: Network, rows: int | None = None) -> None:
+    def __init__(self, network: Network, rows: int | None = None, reference: Reference | None = None) -> None:
         self.network = network
+        self._reference = reference or network.reference
         self.maskable = maskable_outputs(network._graph)
         self._enlarged: ReferenceSamples | None = None
         rows = rows or int(np.clip(_SAMPLE_FLOPS // max(1, network._graph.flops), _FEWEST_ROWS, _AMPLE_ROWS))
@@ -45,7 +38,7 @@ class ReferenceSamples:
         inputs = {name: x[picks] for name, x in drawn.items()}  # from the fullest board to the emptiest
         extra = {} if network._sampler else _changed(network, inputs, np.ones_like)  # a format knows its full boards
         given = {name: np.concatenate([x, extra[name]]) for name, x in inputs.items()} if extra else inputs
-        answers = _reference(network, given)
+        answers = self._reference(given)
         expected = {name: y[:rows] for name, y in answers.items()}
         self._full = (extra, {name: y[rows:] for name, y in answers.items()}) if extra else None
         sound = ~self.suspect_rows(expected)
@@ -60,7 +53,7 @@ class ReferenceSamples:
         """Enough samples to settle a doubt about fp16, which these may be already."""
         if self._gathered >= _AMPLE_ROWS:
             return self
-        self._enlarged = self._enlarged or ReferenceSamples(self.network, _AMPLE_ROWS)
+        self._enlarged = self._enlarged or ReferenceSamples(self.network, _AMPLE_ROWS, self._reference)
         return self._enlarged
 
     def suspect_rows(self, outputs: Mapping[str, Array]) -> Array:
@@ -82,7 +75,7 @@ class ReferenceSamples:
         for kind, (inputs, expected) in cases.items() if self.usable else ():
             if self.suspect_rows(actual := run(inputs)).any():
                 continue
-            if self.suspect_rows(expected := expected or _reference(self.network, inputs)).any():
+            if self.suspect_rows(expected := expected or self._reference(inputs)).any():
                 continue
             for name, got in actual.items():
                 found = lone_error(got, expected[name], self.expected[name], precision)
@@ -95,42 +88,6 @@ def _changed(network: Network, inputs: Arrays, change: Callable[[Array], Array])
     """The first position, with its float inputs changed."""
     specs = network.inputs
     return {name: change(x[:1].astype(FLOAT)) if specs[name].dtype == FLOAT else x[:1] for name, x in inputs.items()}
-
-
-def _reference(network: Network, inputs: Arrays) -> Arrays:
-    """A swap waits for this. So a costly network's positions get a thread each, and spare cores share its layers."""
-    if network._graph.flops < _THREAD_FLOPS:
-        return network.reference(inputs)
-    rows, cores = len(next(iter(inputs.values()))), system.usable_cores()
-    threads = min(rows, cores)
-    parts = [{name: x[part] for name, x in inputs.items()} for part in np.array_split(np.arange(rows), threads)]
-    with ThreadPoolExecutor(threads) as workers, ThreadPoolExecutor(cores) as helpers:
-
-        def share(tensor: Tensor, _: Tensor) -> Tensor | None:
-            op, ways = tensor.op, min(_MOST_WAYS, cores // threads)
-            if isinstance(op, Conv) and op.groups == 1 and ways > 1 and op.flops(tensor) > _SHARED_FLOPS:
-                return _SharedConv(op, helpers, ways)(*tensor.inputs)
-            return None
-
-        results = list(workers.map(Network(network._graph.rewrite(share), network.description).reference, parts))
-    return {name: np.concatenate([result[name] for result in results]) for name in network.outputs}
-
-
-@dataclass(frozen=True)
-class _SharedConv(Operator):
-    """A convolution whose output channels are divided among threads."""
-
-    conv: Conv
-    helpers: ThreadPoolExecutor
-    ways: int
-
-    def infer(self, *inputs: Tensor) -> TensorSpec:
-        return self.conv.infer(*inputs)
-
-    def reference(self, *inputs: Array) -> Array:
-        x, weights = inputs
-        parts = np.array_split(weights, min(self.ways, weights.shape[1]), axis=1)
-        return np.concatenate(list(self.helpers.map(partial(self.conv.reference, x), parts)), axis=1)
 
 
 def lone_error(got: Array, expected: Array, others: Array, precision: Precision) -> float:

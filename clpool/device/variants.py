@@ -1,12 +1,13 @@
 """The ways to run a network on an OpenCL device, from the fastest down to plain kernels that run anywhere."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import pyopencl as cl
 
 from clpool.compiler.compile import Compiler
-from clpool.compiler.plan import DeviceCaps, Plan
+from clpool.compiler.plan import DeviceCaps
 from clpool.compiler.repack import Planned, Plans
 from clpool.compiler.targets import choose_target
 from clpool.device.builders import Builders
@@ -16,6 +17,8 @@ from clpool.device.tuning import database
 from clpool.errors import DeviceError, Error
 from clpool.network.accuracy import Precision
 from clpool.network.graph import Graph
+
+_LARGE_FLOPS = 1e9  # for one position
 
 
 class Device(Protocol):
@@ -44,12 +47,19 @@ class KernelVariant:
     _planned: tuple[int, Planned] | None = None
 
     def build_seconds(self, max_batch: int) -> float:
-        return self.device.builders.seconds(_sources(self._plan(max_batch).outline))
+        if not self.quick and self._is_large_and_new(max_batch):
+            return math.inf
+        return self.device.builders.seconds(self._sources(max_batch))
 
     def build(self, max_batch: int, *, background: bool) -> None:
-        plan = self._plan(max_batch).outline
-        check_memory(self.device.device, plan)
-        self.device.builders.build(_sources(plan), background=background)
+        def sources() -> list[str]:
+            check_memory(self.device.device, self._plan(max_batch).outline)
+            return self._sources(max_batch)
+
+        new = self._is_large_and_new(max_batch)
+        self.device.builders.build(sources, background=background, start_early=new)
+        if new:
+            self.device.programs.remember(self._built_fact(max_batch))
 
     def load(self, max_batch: int) -> Loaded:
         """A built kernel may allow a smaller work-group than its device does: the network is then planned for that."""
@@ -62,6 +72,18 @@ class KernelVariant:
                 if error.allowed >= self.caps.max_threads:
                     raise
                 self.caps = replace(self.caps, max_threads=error.allowed)
+
+    def _is_large_and_new(self, max_batch: int) -> bool:
+        """Whether planning takes a second or so, and would most likely show that the programs are not built yet."""
+        large = not self.caps.is_cpu and self.graph.flops >= _LARGE_FLOPS
+        return large and not self.device.programs.remembers(self._built_fact(max_batch))
+
+    def _built_fact(self, max_batch: int) -> str:
+        key = self.device.tuning_key(self.graph, self.precision, self.family)
+        return f"built: {self.name}, {max_batch}, {self.headroom}, {key}"
+
+    def _sources(self, max_batch: int) -> list[str]:
+        return [launch.source for schedule in self._plan(max_batch).outline.schedules for launch in schedule.launches]
 
     def _plan(self, max_batch: int) -> Planned:
         if self._planned is None or self._planned[0] != max_batch:
@@ -92,7 +114,3 @@ def variants(device: Device, graph: Graph, precision: Precision, kernels: str, h
     if ways[-1][0] == "portable" and caps.max_threads > 1:
         ways.append(("portable", "plain kernels", replace(caps, max_threads=1), True))
     return [KernelVariant(device, graph, precision, headroom, *way) for way in ways]
-
-
-def _sources(plan: Plan) -> list[str]:
-    return [launch.source for schedule in plan.schedules for launch in schedule.launches]

@@ -1,5 +1,6 @@
 """As much of the protobuf encoding as it takes to frame a file and to read Lc0's few messages without copying."""
 
+import io
 import struct
 from collections import defaultdict
 
@@ -12,21 +13,21 @@ MAX_MESSAGE_BYTES = (1 << 31) - 1
 MAX_FIELDS = 1 << 16
 
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
+_PIECE = 1 << 18
 _HEADER_BYTES = 20  # two varints
 
 
 def read_message(stream: Stream) -> bytes:
     """The rest of the file, which is one message. Each field's stated length is checked before it is read."""
-    pieces: list[bytes] = []
-    size = 0
+    message = io.BytesIO()
     for _ in range(MAX_FIELDS):
         header = stream.peek(_HEADER_BYTES)
         if not header:
-            return b"".join(pieces)
+            return message.getvalue()
         *_, end = _field(memoryview(header), 0)
-        size += end
-        check_size(size, MAX_MESSAGE_BYTES)
-        pieces.append(stream.read(end))
+        check_size(message.tell() + end, MAX_MESSAGE_BYTES)
+        for start in range(0, end, _PIECE):  # one field may hold the whole network, which is then copied only once
+            message.write(stream.read(min(_PIECE, end - start)))
     raise _damaged(f"a message is past the limit of {MAX_FIELDS:,} fields")
 
 

@@ -96,8 +96,9 @@ def _words(settings: Settings) -> list[str]:
 
 
 async def _choose(settings: Settings, enumerator: Child) -> list[DeviceInfo]:
+    spare_cpus = set(_words(settings)) <= {"auto", "gpu"}
     found = await trio.to_thread.run_sync(
-        lambda: enumerate_devices(trust_cache=True, ahead=enumerator), abandon_on_cancel=True
+        lambda: enumerate_devices(trust_cache=True, spare_cpus=spare_cpus, ahead=enumerator), abandon_on_cancel=True
     )
     for complaint in found.complaints:
         log().info("runtime_unusable", reason=complaint)

@@ -1,5 +1,6 @@
 """The real enumeration, with a driver that aborts in the function that $BREAK_AT names."""
 
+import dataclasses
 import os
 import resource
 
@@ -14,4 +15,12 @@ def abort(*_):
 def main(channel):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     setattr(enumeration, os.environ["BREAK_AT"], abort)
+    enumeration.main(channel)
+
+
+def beside_a_gpu(channel):
+    """Each runtime's second device poses as a GPU, and no CPU passes its test."""
+    describe = enumeration._describe
+    enumeration._describe = lambda d, at: dataclasses.replace(describe(d, at), type="gpu" if at.place else "cpu")
+    enumeration._test_device = lambda device, info, trust_cache: "it was tested" if info.type == "cpu" else None
     enumeration.main(channel)

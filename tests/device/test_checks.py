@@ -99,9 +99,6 @@ def test_samples_for_which_the_reference_is_nan_are_left_out():
 
 def test_a_costly_network_gets_few_samples_with_the_fullest_board_and_more_on_demand(monkeypatch):
     monkeypatch.setattr(samples_module, "_SAMPLE_FLOPS", 1)
-    monkeypatch.setattr(samples_module, "_THREAD_FLOPS", 1)
-    monkeypatch.setattr(samples_module, "_SHARED_FLOPS", 1)
-    monkeypatch.setattr(samples_module.system, "usable_cores", lambda: 12)
     network = clpool.load("builtin:go5-1x4")
     few = ReferenceSamples(network)
     more = few.enlarged()

@@ -106,3 +106,16 @@ def test_a_driver_that_crashes_is_named_and_hides_no_other(stage, monkeypatch):
         assert sum(not d.working for d in found.devices) == sum(not d.working for d in sound) + (
             stage == "_test_device"
         )
+
+
+@pytest.mark.parametrize(
+    ("shown", "spare_cpus", "tested"),
+    [("pthread pthread", True, False), ("pthread pthread", False, True), ("pthread", True, True)],
+)
+def test_a_cpu_that_will_not_be_used_need_not_be_tested(shown, spare_cpus, tested, monkeypatch):
+    monkeypatch.setenv("POCL_DEVICES", shown)
+    ahead = start_driver_process("tests.device.broken_driver:beside_a_gpu")
+    found = enumerate_devices(spare_cpus=spare_cpus, ahead=ahead).devices
+    if not any(d.platform == POCL for d in found):
+        pytest.skip("needs PoCL")
+    assert {d.working for d in found if d.type == "cpu"} == {not tested}

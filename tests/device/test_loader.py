@@ -137,8 +137,9 @@ def test_activations_that_overflow_are_scaled_down_before_fp16_is_given_up():
         )
 
 
-def test_quick_kernels_serve_until_the_fused_ones_are_built_and_a_swap_does_not_wait():
-    fused, quick = Scripted("fused", seconds=60, may_build=threading.Event()), Scripted("layers", True)
+@pytest.mark.parametrize("seconds", [60, float("inf")])
+def test_quick_kernels_serve_until_the_fused_ones_are_built_and_a_swap_does_not_wait(seconds):
+    fused, quick = Scripted("fused", seconds=seconds, may_build=threading.Event()), Scripted("layers", True)
     bench = Bench(fused, quick)
     for key in (0, 1):
         ready = bench.install(key)

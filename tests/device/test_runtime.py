@@ -1,5 +1,8 @@
 """Caches, limits and builder processes, on real OpenCL runtimes."""
 
+import copy
+import dataclasses
+import math
 import os
 
 import numpy as np
@@ -80,11 +83,11 @@ def test_builder_processes_hand_back_programs_and_build_errors(runtime, new_prog
     programs.build = None  # nothing may be compiled in this process
     builders, sources = Builders(programs, runtime.device), [NUMBER.format(n) for n in range(3)]
     assert builders.seconds(sources) > 0
-    builders.build(sources, background=True)
+    builders.build(lambda: sources, background=True, start_early=True)
     assert builders.seconds(sources) == 0
     assert [programs[source].kernel_names for source in sources] == ["run"] * 3
     with pytest.raises(clpool.DeviceError, match="undeclared"):
-        builders.build([NUMBER.format("missing")], background=True)
+        builders.build(lambda: [NUMBER.format("missing")], background=True)
 
 
 @pytest.mark.parametrize("variant", [1, 3])
@@ -144,3 +147,23 @@ def test_a_command_that_fails_in_the_middle_of_a_batch_is_noticed(runtime, monke
     monkeypatch.setattr(cl, "enqueue_nd_range_kernel", lambda *_: failed)
     with pytest.raises(clpool.DeviceError, match="failed in a batch"):
         trials.run(executor, net, net.sample_inputs(1))
+
+
+def test_a_large_network_on_a_gpu_is_not_planned_just_to_learn_that_it_was_never_built(
+    runtime, new_programs, monkeypatch
+):
+    from clpool.device import variants
+    from clpool.device.builders import Builders
+
+    def fused():
+        """As a new process would see it."""
+        device = copy.copy(runtime)
+        device.caps, device.programs = dataclasses.replace(runtime.caps, is_cpu=False), new_programs()
+        device.builders = Builders(device.programs, runtime.device)
+        return device.variants(tower(1)._graph, "fp32", "portable")[0]
+
+    assert 0 < fused().build_seconds(1) < math.inf
+    monkeypatch.setattr(variants, "_LARGE_FLOPS", 1)
+    assert fused().build_seconds(1) == math.inf
+    fused().build(1, background=False)
+    assert (fused().build_seconds(1), fused().build_seconds(2)) == (0, math.inf)
