@@ -5,7 +5,6 @@ thousands of times, with each other and with the queues that are serving.
 """
 
 import os
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -33,7 +32,7 @@ class ReferenceProcesses:
 
     def __init__(self) -> None:
         self._children: list[Child] = []
-        self._lock = threading.Lock()
+        self._thread = ThreadPoolExecutor(1)  # a child process ends with the thread that started it
 
     def reference(self, network: Network, packed: int) -> Reference:
         """The fastest form of `network.reference`. `packed` is the network's file, which the caller may close."""
@@ -44,12 +43,10 @@ class ReferenceProcesses:
         file = os.dup(packed)
 
         def compute(inputs: Arrays) -> Arrays:
-            with self._lock:
-                try:
-                    return self._compute(file, inputs)
-                except (DeviceError, OSError):  # there may be no room for more processes, or one was killed
-                    self.close()
-            return _in_threads(network, inputs)
+            try:
+                return self._thread.submit(self._compute, file, inputs).result()
+            except (DeviceError, OSError):  # there may be no room for more processes, or one was killed
+                return _in_threads(network, inputs)
 
         weakref.finalize(compute, os.close, file)
         return compute
@@ -61,11 +58,15 @@ class ReferenceProcesses:
     def _compute(self, file: int, inputs: Arrays) -> Arrays:
         parts = _split(inputs, _PROCESSES)
         threads = min(_MOST_BLAS_THREADS, system.usable_cores() // (_PROCESSES + 1))
-        while len(self._children) < len(parts):
-            self._children.append(Child(f"{__name__}:main", {"OPENBLAS_NUM_THREADS": str(threads)}, any_thread=True))
-        for child, part in zip(self._children, parts, strict=False):
-            child.send(part, [file])
-        return _joined([child.receive(_SECONDS) for child in self._children[: len(parts)]])
+        try:
+            while len(self._children) < len(parts):
+                self._children.append(Child(f"{__name__}:main", {"OPENBLAS_NUM_THREADS": str(threads)}))
+            for child, part in zip(self._children, parts, strict=False):
+                child.send(part, [file])
+            return _joined([child.receive(_SECONDS) for child in self._children[: len(parts)]])
+        except BaseException:
+            self.close()  # or the others' answers would be taken for those to the next question
+            raise
 
 
 def main(channel: Channel) -> None:
