@@ -1,41 +1,73 @@
-"""Loads a pool on two real PoCL devices while killing and stopping them, cancelling requests and swapping weights.
+"""Loads a pool over each transport while killing and stopping its devices and clients, and checks every answer.
 
     python scripts/load/fault_run.py [--short]
 
-Every position carries its own number through the network, so a lost, repeated, misdelivered or wrong answer shows.
-Exits with 1 if there is one, or if memory grows.
+It also cancels requests, swaps weights and sends extreme values. Every position carries its own number through the
+network, so a lost, repeated, misdelivered or wrong answer shows. Exits with 1 if there is one, if memory grows, or if a
+device is quarantined or leaves fp16.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import logging
+import math
+import multiprocessing
 import os
 import random
 import signal
+import socket
 import sys
 import time
 from collections import Counter
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import trio
+from fault_callers import CLIENTS, PROBLEMS, WEIGHT_SETS, Callers, Counts, network, reach, run_client
+from served import Served
 
 import clpool
-from clpool.network.accuracy import TOLERANCE, worst_error
 
-BOARDS = 512
-WEIGHT_SETS = 3
-FAULTS = ("kill", "stop", "cancel", "swap", "pause")
+TRANSPORTS = ("process", "socket", "shared", "http")
+FAULTS = (
+    *("kill device", "cancel", "kill client", "extreme values", "stop client", "swap"),
+    *("pause device", "extreme values", "kill client", "cancel", "stop client", "stop device"),
+)
+EXTREMES = (1e6, np.inf, 1e30, np.nan)
+SETTINGS = {"precision": "fp16", "max_outstanding": 512, "batch_timeout": 1.0}
 ALLOWED_GROWTH = 16 << 20
+KILLED, STOPPED = 1, 2
+"""The clients."""
+
+processes = multiprocessing.get_context("forkserver")  # a new client then costs a fork, and no imports
 
 
-def network(seed: int) -> clpool.Network:
-    rng = np.random.default_rng(seed)
-    tower = clpool.Builder((4, 5, 5), "board")
-    tower.input(1, "number").mul(1.0).output("echo")
-    tower.conv(rng.normal(0, 0.2, (16, 4, 3, 3)), rng.normal(0, 0.1, 16)).activation("relu").reshape(-1)
-    return tower.dense(rng.normal(0, 0.05, (600, 400))).output("policy").build()
+class Target(NamedTuple):
+    pool: Any
+    """For swaps and statistics."""
+    pid: int
+    address: str | int | None
+    """Where callers reach it, unless it is in this process."""
+
+
+@contextlib.asynccontextmanager
+async def open_target(transport: str, device: str) -> AsyncIterator[Target]:
+    if transport == "process":
+        async with clpool.open_pool(network(1), devices=device, **SETTINGS) as pool:
+            yield Target(pool, os.getpid(), None)
+        return
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    lines = ["allow_swap = true", f'http = "127.0.0.1:{port}"' if transport == "http" else "", "[pool]"]
+    lines += [f"{key} = {json.dumps(value)}" for key, value in SETTINGS.items()]
+    with Served("builtin:chess-1x8", device, transport, "\n".join(lines), log_level="error") as server:
+        async with clpool.connect(server.address) as pool:
+            await pool.swap(network(2))
+            yield Target(pool, server.process.pid, port if transport == "http" else server.address)
 
 
 def memory(pid: int) -> int:
@@ -44,133 +76,161 @@ def memory(pid: int) -> int:
     return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem")))
 
 
-class Run:
-    def __init__(self, pool: clpool.Pool, networks: list[clpool.Network], positions: int, seed: int) -> None:
-        self.pool, self.networks, self.positions = pool, networks, positions
-        self.random = random.Random(seed)
-        self.boards = networks[0].sample_inputs(BOARDS)["board"].astype(np.uint8)
-        sample = {"board": self.boards, "number": np.zeros((BOARDS, 1))}
-        self.expected = [net.reference(sample)["policy"] for net in networks]
-        self.issued = self.answered = 0
-        self.endings = np.zeros(2 * positions + (1 << 20), np.uint8)
-        self.endings[:] = 0  # touched now, so that filling it is not taken for growth
-        self.tickets: set[clpool.Ticket] = set()
+async def until(condition: Callable[[], object], interval: float = 0.01) -> None:
+    while not condition():
+        await trio.sleep(interval)
+
+
+class Saboteur:
+    def __init__(self, target: Target, counts: Counts, callers: Callers, seed: int) -> None:
         self.faults: Counter[str] = Counter()
-        self.problems: Counter[str] = Counter()
         self.memory: list[tuple[int, int]] = []
-        self.allowance = 0
-        """Callers hold back at this many positions, so that the faults are spread over the whole run."""
+        """The pool's process and the largest device process, before each fault in a device."""
+        self.problems: Counter[str] = Counter()
+        self._target, self._counts, self._callers = target, counts, callers
+        self._random = random.Random(seed)
+        self._extremes = itertools.cycle(EXTREMES)
+        self._clients: dict[int, Any] = {}
 
-    def check(self, numbers: np.ndarray, result: clpool.Result, oldest: int) -> None:
-        self.answered += len(numbers)
-        expected = {"policy": self.expected[(result.version - 1) % WEIGHT_SETS][numbers % BOARDS]}
-        self.problems["misdelivered"] += not np.array_equal(result["echo"][:, 0], numbers)
-        self.problems["wrong"] += worst_error({"policy": result["policy"]}, expected, "fp32")[0] > TOLERANCE["fp32"]
-        self.problems["stale"] += result.version < oldest
-
-    async def caller(self) -> None:
-        while self.answered < self.positions:
-            if self.answered >= self.allowance:
-                await trio.sleep(0.02)
-            rows = self.random.choice([1, 1, 1, 7, 32, 64, 300]) if self.answered < self.allowance else 1
-            numbers = np.arange(self.issued, self.issued + rows)
-            self.issued += rows
-            inputs = {"board": self.boards[numbers % BOARDS], "number": numbers[:, None].astype(np.float32)}
-            oldest = 1 + self.faults["swap"]
-            if self.random.random() < 0.5:
-                self.check(numbers, await self.pool.forward(inputs), oldest)
-                self.endings[numbers] += 1
-                continue
-            ticket = await self.pool.submit(inputs, lambda _, numbers=numbers: np.add.at(self.endings, numbers, 1))
-            inputs["board"][...] = 0
-            self.tickets.add(ticket)
-            try:
-                self.check(numbers, await ticket.result(), oldest)
-            except clpool.Error:
-                if not ticket.cancelled():
-                    raise
-            self.tickets.remove(ticket)
-            self.problems["over max_outstanding"] += self.pool.outstanding > self.pool.max_outstanding
+    async def run(self, faults: int, positions: int) -> None:
+        counts, step = self._counts, positions / faults
+        kinds = [kind for kind in FAULTS if self._target.address is not None or "client" not in kind]
+        try:
+            for client in range(1, CLIENTS) if self._target.address is not None else ():
+                self._start_client(client)
+            for kind in itertools.islice(itertools.cycle(kinds), faults):
+                workers = await self.ready_workers() if "device" in kind else []
+                answered = counts.total("answered")
+                counts.allowance[0] = int(max(counts.allowance[0], answered + step / 2) + step)
+                await until(lambda start=answered: counts.total("answered") > start + step / 4)
+                await self._inject(kind, workers)
+                self.faults[kind] += 1
+                await until(lambda: counts.total("answered") >= self.faults.total() * step)
+            counts.finished[0] = True
+            for process in self._clients.values():
+                await until(lambda process=process: process.exitcode is not None)
+                self.problems["client crashed"] += process.exitcode != 0
+        finally:
+            for process in self._clients.values():
+                process.kill()
 
     async def ready_workers(self) -> list[int]:
-        while any(worker.state != "ready" for worker in self.pool.statistics().workers):
-            await trio.sleep(0.02)
-        return sorted({worker.pid for worker in self.pool.statistics().workers if worker.pid})
+        while True:
+            workers = self._target.pool.statistics().workers
+            if quarantined := [worker.last_fault for worker in workers if worker.state == "quarantined"]:
+                sys.exit(f"a device was quarantined: {quarantined[0]}")
+            if all(worker.state == "ready" and worker.networks for worker in workers):
+                break
+            await trio.sleep(0.1)
+        self.problems["left fp16"] += any(worker.networks["default"].precision != "fp16" for worker in workers)
+        pids = sorted({worker.pid for worker in workers})
+        with contextlib.suppress(FileNotFoundError):  # the pool may just have taken one for hung
+            self.memory.append((memory(self._target.pid), max(map(memory, pids))))
+        return pids
 
-    async def saboteur(self, faults: int) -> None:
-        step = self.positions / faults
-        for number in range(faults):
-            workers = await self.ready_workers()
-            self.memory.append((memory(os.getpid()), max(map(memory, workers))))
-            self.allowance = int((number + 1) * step) + 1
-            while self.answered < (number + 0.3) * step:
-                await trio.sleep(0.002)
-            await self.inject(kind := FAULTS[number % len(FAULTS)], self.random.choice(workers))
-            self.faults[kind] += 1
-
-    async def inject(self, kind: str, worker: int) -> None:
+    async def _inject(self, kind: str, workers: list[int]) -> None:
+        counts = self._counts
         if kind == "swap":
-            await self.pool.swap(self.networks[(self.faults["swap"] + 1) % WEIGHT_SETS].weights)
+            counts.version[0] = await self._target.pool.swap(network((counts.version[0] + 1) % WEIGHT_SETS).weights)
         elif kind == "cancel":
-            while not sum(ticket.cancel() for ticket in list(self.tickets)) and self.answered < self.positions:
-                await trio.sleep(0.001)
+            await until(self._callers.cancel, 0.001)
+        elif kind == "extreme values":
+            await self._callers.send_extreme(next(self._extremes))
+        elif kind == "kill client":
+            await self._progress(KILLED)
+            self.problems["client crashed"] += not self._clients[KILLED].is_alive()
+            self._clients[KILLED].kill()
+            await until(lambda: self._clients[KILLED].exitcode is not None)
+            self._start_client(KILLED)
+        elif kind == "stop client":
+            await self._progress(STOPPED)
+            os.kill(self._clients[STOPPED].pid, signal.SIGSTOP)
+            for _ in range(10):
+                await self._progress(0)
+            os.kill(self._clients[STOPPED].pid, signal.SIGCONT)
         else:
-            os.kill(worker, signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
-            # A pause is over soon. A stop lasts until the pool gives the process up, unless it has no work for it.
-            with trio.move_on_after(0.1 if kind == "pause" else 5):
-                while any(w.pid == worker for w in self.pool.statistics().workers):
-                    await trio.sleep(0.02)
-                return
             with contextlib.suppress(ProcessLookupError):
-                os.kill(worker, signal.SIGCONT)
+                await self._upset_device(kind, self._random.choice(workers))
+
+    async def _upset_device(self, kind: str, pid: int) -> None:
+        """A pause is over soon. A stop lasts until the pool gives the process up, unless it has no work for it."""
+        os.kill(pid, signal.SIGKILL if kind == "kill device" else signal.SIGSTOP)
+        with trio.move_on_after({"pause device": 0.1, "stop device": 5, "kill device": math.inf}[kind]):
+            await until(lambda: all(worker.pid != pid for worker in self._target.pool.statistics().workers), 0.1)
+            return
+        os.kill(pid, signal.SIGCONT)
+
+    async def _progress(self, client: int) -> None:
+        before = self._counts.of(client, "answered")
+        await until(lambda: self._counts.of(client, "answered") > before)
+
+    def _start_client(self, client: int) -> None:
+        arguments = self._target.address, self._counts, client, self._random.getrandbits(32)
+        self._clients[client] = processes.Process(target=run_client, args=arguments)
+        self._clients[client].start()
 
 
-async def main(arguments: argparse.Namespace) -> int:
-    networks = [network(seed) for seed in range(WEIGHT_SETS)]
-    started = time.monotonic()
-    async with clpool.open_pool(networks[0], devices="pocl", max_outstanding=512, batch_timeout=1.0) as pool:
-        run = Run(pool, networks, arguments.positions, arguments.seed)
-        if len(await run.ready_workers()) != 2:
-            sys.exit("expected two PoCL devices")
-        with trio.fail_after(arguments.seconds):
+async def run(transport: str, arguments: argparse.Namespace) -> dict[str, Any]:
+    counts, started, parts = Counts(), time.monotonic(), len(arguments.transport)
+    async with open_target(transport, arguments.device) as target, contextlib.AsyncExitStack() as stack:
+        counts.version[0] = target.pool.statistics().versions["default"]
+        pool = target.pool if target.address is None else await stack.enter_async_context(reach(target.address))
+        callers = Callers(pool, counts, 0, arguments.seed)
+        saboteur = Saboteur(target, counts, callers, arguments.seed)
+        with trio.move_on_after(arguments.seconds) as scope:
             async with trio.open_nursery() as nursery:
-                for _ in range(32):
-                    nursery.start_soon(run.caller)
-                await run.saboteur(arguments.faults)
-            await pool.join()
-        statistics = pool.statistics()
+                nursery.start_soon(callers.run, 8 if transport == "http" else 32)
+                await saboteur.run(math.ceil(arguments.faults / parts), math.ceil(arguments.positions / parts))
+            await saboteur.ready_workers()
+        if scope.cancelled_caught:
+            print(f"gave up after {dict(saboteur.faults)}, with {target.pool.statistics()}")
+            saboteur.problems["gave up"] = 1
+        with trio.move_on_after(10):  # a server may not have heard of the last cancellations yet
+            await until(lambda: not target.pool.statistics().outstanding, 0.1)
+        statistics = target.pool.statistics()
 
-    endings = run.endings[: run.issued]
-    run.problems.update(lost=int((endings == 0).sum()), repeated=int((endings > 1).sum()), held=statistics.outstanding)
-    quarters = [np.median(part, axis=0) for part in np.array_split(run.memory, 4)]
-    run.problems["memory grew"] = int((quarters[3] - quarters[1] > ALLOWED_GROWTH).any())
-    report = {
-        "positions answered": run.answered,
-        "faults": run.faults,
-        "requests cancelled": statistics.failed,
-        "pieces run again": statistics.retried,
+    problems = {name: counts.total(name) for name in PROBLEMS} | saboteur.problems | {"held": statistics.outstanding}
+    quarters = [np.median(part, axis=0) for part in np.array_split(saboteur.memory, min(4, len(saboteur.memory)))]
+    if len(saboteur.memory) >= 16:
+        problems["memory grew"] = int((quarters[3] - quarters[1] > ALLOWED_GROWTH).any())
+    return {
+        "transport": transport,
+        "positions answered": counts.total("answered"),
+        "faults": saboteur.faults,
+        "requests cancelled": counts.total("cancelled"),
+        "chunks run again": statistics.retried,
         "restarts": sum(worker.restarts for worker in statistics.workers if worker.queue == 0),
-        "MiB by quarter, caller": [round(quarter[0] / 2**20) for quarter in quarters],
+        "MiB by quarter, pool's process": [round(quarter[0] / 2**20) for quarter in quarters],
         "MiB by quarter, device process": [round(quarter[1] / 2**20) for quarter in quarters],
         "seconds": round(time.monotonic() - started),
-        "problems": run.problems,
+        "problems": {name: count for name, count in problems.items() if count},
     }
-    print(json.dumps(report, indent=2))
-    return int(any(run.problems.values()))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--transport", nargs="+", choices=TRANSPORTS, default=TRANSPORTS)
+    parser.add_argument("--device", default="pocl", help="by default, two PoCL devices")
+    parser.add_argument("--positions", type=int, default=10**7, help="at least so many, over all the transports")
+    parser.add_argument("--faults", type=int, default=1000, help="likewise")
+    parser.add_argument("--seconds", type=float, default=3600, help="give up on a transport after this long")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--short", action="store_true", help="20,000 positions and 12 faults for each transport")
+    arguments = parser.parse_args()
+    if arguments.short:
+        arguments.positions, arguments.faults = (x * len(arguments.transport) for x in (20_000, len(FAULTS)))
+    if not 1 <= arguments.faults <= arguments.positions <= 10**8:  # each position's number is an int32
+        parser.error("expected 1 fault or more, no more faults than positions, and at most 100,000,000 positions")
+    os.environ["POCL_DEVICES"] = "pthread pthread"
+    logging.getLogger("clpool").setLevel(logging.ERROR)
+    processes.set_forkserver_preload(["clpool.client.client", "clpool.network.builder", "http.client", "__main__"])
+    failed = False
+    for transport in arguments.transport:
+        report = trio.run(run, transport, arguments)
+        print(json.dumps(report), flush=True)
+        failed |= bool(report["problems"])
+    return failed
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--positions", type=int, default=1_000_000)
-    parser.add_argument("--faults", type=int, default=125)
-    parser.add_argument("--seconds", type=float, default=900, help="give up after this long")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--short", action="store_true", help="40,000 positions and 10 faults")
-    parsed = parser.parse_args()
-    if parsed.short:
-        parsed.positions, parsed.faults = 40_000, 10
-    if not 4 <= parsed.faults <= parsed.positions <= 4_000_000:  # float32 holds each position's number exactly
-        parser.error("expected 4 faults or more, no more faults than positions, and at most 4,000,000 positions")
-    os.environ["POCL_DEVICES"] = "pthread pthread"
-    logging.getLogger("clpool").setLevel(logging.ERROR)
-    sys.exit(trio.run(main, parsed))
+    sys.exit(main())

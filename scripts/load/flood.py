@@ -18,7 +18,7 @@ async def main() -> dict[str, bool]:
         reports[name] = await Clients(server.address).load(plan)
         describe(name, reports[name])
 
-    with Served(args.network, args.device) as server:
+    with Served(args.network, args.device, args.transport) as server:
         polite = server.plan(32, seconds=args.seconds, concurrency=args.polite)
         await run("the peak", replace(polite, seconds=args.seconds / 2, concurrency=32))
         async with trio.open_nursery() as nursery:

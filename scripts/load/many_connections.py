@@ -22,7 +22,7 @@ async def main() -> dict[str, bool]:
                 most = max(most, observer.statistics().connections - 2)  # the observer's own
                 megabytes = max(megabytes, server.megabytes())
 
-    with Served(args.network, args.device, f"max_connections = {args.connections + 16}") as server:
+    with Served(args.network, args.device, args.transport, f"max_connections = {args.connections + 16}") as server:
         idle = server.megabytes()
         clients = Clients(server.address, processes=args.processes, connections=args.connections)
         async with trio.open_nursery() as nursery:

@@ -21,7 +21,7 @@ async def main() -> dict[str, bool]:
             await trio.sleep(args.seconds / 40)
             memory.append(server.megabytes())
 
-    with Served(args.network, args.device) as server:
+    with Served(args.network, args.device, args.transport) as server:
         clients = Clients(server.address, connections=4)
         plan = server.plan(args.rows, seconds=args.seconds / 10, concurrency=32)
         describe("peak", peak := await clients.load(plan))

@@ -24,7 +24,7 @@ async def main() -> dict[str, bool]:
             await trio.to_thread.run_sync(server.start)
         restarted = trio.current_time()
 
-    with Served(args.network, args.device) as server:
+    with Served(args.network, args.device, args.transport) as server:
         plan = server.plan(8, seconds=args.seconds, concurrency=32)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(restart)

@@ -20,18 +20,22 @@ def parser(description: str | None, seconds: float) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description)
     made.add_argument("network", nargs="?", default="builtin:chess-6x64", help="a file or a built-in name")
     made.add_argument("--device", default="auto")
+    made.add_argument("--transport", choices=["shared", "socket"], default="shared", help="shared memory, or not")
     made.add_argument("--seconds", type=float, default=seconds, help="of the main phase (default: %(default)s)")
     return made
 
 
 class Served:
-    """`settings` are lines for the [server] table."""
+    """`settings` are lines for the [server] table, and may go on to other tables."""
 
-    def __init__(self, network: str, device: str, settings: str = "") -> None:
+    def __init__(
+        self, network: str, device: str, transport: str, settings: str = "", log_level: str = "warning"
+    ) -> None:
         self.network = clpool.load(network)
         self._folder = tempfile.TemporaryDirectory()
         self._socket, config = Path(self._folder.name, "socket"), Path(self._folder.name, "server.toml")
-        config.write_text(f'[server]\nlog_level = "warning"\n{settings}')
+        sharing = "" if transport == "shared" else "max_shared_bytes = 0\n"
+        config.write_text(f'[server]\nlog_level = "{log_level}"\n{sharing}{settings}')
         self.address = f"unix:{self._socket}"
         self._command = [sys.executable, "-m", "clpool", "serve", network, "--listen", self.address]
         self._command += ["--device", device, "--config", str(config)]

@@ -6,10 +6,13 @@ import itertools
 import trio
 from served import Served, all_answered, conclude, describe, parser
 
+import clpool
 from clpool.bench.load import Clients
 from clpool.bench.traffic import random_plan
 from clpool.client.dialing import first_dial, route_to
-from clpool.protocol import infer
+from clpool.client.shared import Segment
+from clpool.protocol import doorbell, infer
+from clpool.transport.channel import Channel
 
 LIMIT = 1 << 22
 """The server's max_request_bytes."""
@@ -21,20 +24,46 @@ async def misbehave(server: Served, how: str, task_status: trio.TaskStatus[None]
         async with await trio.open_unix_socket(server.address.removeprefix("unix:")):
             task_status.started()
             await trio.sleep_forever()
-    channel, _, (layout,), *_ = await first_dial(route_to(server.address), negotiate=False)
+    link = await first_dial(route_to(server.address))
+    channel, (layout,) = link.channel, link.layouts
     (inputs, *_) = random_plan(layout.inputs, 8, seconds=0).requests
     data = [inputs[name].astype(spec.dtype).tobytes() for name, spec in layout.inputs.items()]
     head = infer.make_head(layout, 8, bytes(len(data)) + b"\1" * len(layout.outputs), infer.Parameters())
-    async with channel.stream:
-        with contextlib.suppress(trio.TooSlowError):
-            for number in itertools.count(1):
-                frame = infer.encode_infer(number, head, data)
-                with trio.fail_after(2):
-                    await channel.stream.send_all(frame[:-1] if how == "stalled" else frame)
-                if how == "stalled":
-                    break
+    try:
+        if link.segment is None:
+            await fill_socket(channel, head, data, stall=how == "stalled")
+        else:
+            fill_segment(link.segment, head, data, stall=how == "stalled")
         task_status.started()
         await trio.sleep_forever()
+    finally:
+        await link.aclose()
+
+
+async def fill_socket(channel: Channel, head: infer.Head, data: list[bytes], stall: bool) -> None:
+    with contextlib.suppress(trio.TooSlowError):
+        for number in itertools.count(1):
+            frame = infer.encode_infer(number, head, data)
+            with trio.fail_after(2):
+                await channel.stream.send_all(frame[:-1] if stall else frame)
+            if stall:
+                break
+
+
+def fill_segment(segment: Segment, head: infer.Head, data: list[bytes], stall: bool) -> None:
+    while (offset := segment.allocate(head)) is not None:
+        segment.write(offset, head, data)
+        if stall:
+            segment.bell.send(doorbell.REQUEST.pack(offset, head.size)[:-1])
+            break
+        segment.ring(offset, head.size, now=True)
+
+
+async def drained(server: Served) -> None:
+    """Wait until the server has answered what the deaf clients sent."""
+    async with clpool.connect(server.address) as observer:
+        while observer.statistics().outstanding:
+            await trio.sleep(0.1)
 
 
 async def main() -> dict[str, bool]:
@@ -42,7 +71,7 @@ async def main() -> dict[str, bool]:
     arguments.add_argument("--each", type=int, default=8, help="clients of each kind")
     args = arguments.parse_args()
     settings = f"max_request_bytes = {LIMIT}\ngreeting_timeout = 3600\nstall_timeout = 3600"  # so that they stay
-    with Served(args.network, args.device, settings) as server:
+    with Served(args.network, args.device, args.transport, settings) as server:
         clients, plan = Clients(server.address), server.plan(8, seconds=args.seconds, concurrency=8)
         describe("alone", alone := await clients.load(plan))
         before = server.megabytes()
@@ -50,6 +79,7 @@ async def main() -> dict[str, bool]:
             async with trio.open_nursery() as starting:
                 for how in ["silent", "stalled", "deaf"] * args.each:
                     starting.start_soon(nursery.start, misbehave, server, how)
+            await drained(server)
             describe("beside them", beside := await clients.load(plan))
             each = (server.megabytes() - before) / args.each
             nursery.cancel_scope.cancel()
