@@ -12,13 +12,14 @@ from typing import Any, NamedTuple, Protocol
 import trio
 
 from clpool.api.alarm import Alarm
-from clpool.device.messages import DONE, RUN, Connect, Mismatch, Notice, Upgraded
+from clpool.device.messages import DONE, RUN, Connect, Load, Mismatch, Notice, Upgraded
 from clpool.ipc import system
 from clpool.ipc.child import Child, Files
 from clpool.pool.batches import Batch
 from clpool.pool.instance import ModelInstance
 
 _PATIENCE = 10  # times what the batches in flight should take, on top of batch_timeout
+_LOADING_PATIENCE = 10  # times batch_timeout: a driver may hold up batches while it compiles another network's kernels
 _MESSAGE_SECONDS = 5  # messages are short and written whole, so this only guards against the unforeseen
 
 
@@ -57,6 +58,8 @@ class Link:
         self.failed = False
         self.fault: str | None = None
         """Why it was given up. None where the process died by itself."""
+        self._loading = False
+        self._loaded_at = -math.inf
         self._owner = owner
         self._nursery = nursery
         self._clock = clock
@@ -68,14 +71,17 @@ class Link:
 
     async def ask(self, command: object, timeout: float, doing: str, files: Files = ()) -> Any:
         """The reply to a command. On a fault, the calling task is cancelled."""
+        self._loading = isinstance(command, Load)
         try:
             self.child.channel.send(command, files)
         except OSError:
             self.fail(None)
-        with trio.move_on_after(timeout):
-            return await self._replies.receive()
-        with trio.move_on_after(0.05):  # it may be this thread that was held up, with the reply waiting
-            return await self._replies.receive()
+        for seconds in timeout, 0.05:  # it may be this thread that was held up, with the reply waiting
+            with trio.move_on_after(seconds):
+                reply = await self._replies.receive()
+                if self._loading:
+                    self._loading, self._loaded_at = False, self._clock()
+                return reply
         self.fail(f"it hung for {timeout:g} s while {doing}")
         return await trio.sleep_forever()
 
@@ -183,8 +189,10 @@ class Link:
             now = self._clock()
             in_flight = [flight for worker in self._workers for flight in worker.in_flight]
             allowed = timeout + _PATIENCE * sum(flight.batch.expected for flight in in_flight)
+            if self._loading:
+                allowed += _LOADING_PATIENCE * timeout
             suspects = {flight.batch: suspects.get(flight.batch, now) for flight in in_flight}
-            if now - min(suspects.values(), default=now) > allowed:
+            if now - max(self._loaded_at, min(suspects.values(), default=now)) > allowed:
                 self.fail(f"it hung for {allowed:.3g} s in a batch")
 
     def fail(self, fault: str | None) -> None:

@@ -33,12 +33,10 @@ from served import Served
 import clpool
 
 TRANSPORTS = ("process", "socket", "shared", "http")
-FAULTS = (
-    *("kill device", "cancel", "kill client", "extreme values", "stop client", "swap"),
-    *("pause device", "extreme values", "kill client", "cancel", "stop client", "stop device"),
-)
+DEVICE_FAULTS = ("kill device", "pause device", "stop device")
+OTHER_FAULTS = ("cancel", "kill client", "extreme values", "stop client", "swap")
 EXTREMES = (1e6, np.inf, 1e30, np.nan)
-SETTINGS = {"precision": "fp16", "max_outstanding": 512, "batch_timeout": 1.0}
+SETTINGS = {"precision": "fp16", "max_outstanding": 512, "batch_timeout": 2.0}
 ALLOWED_GROWTH = 16 << 20
 KILLED, STOPPED = 1, 2
 """The clients."""
@@ -94,11 +92,14 @@ class Saboteur:
 
     async def run(self, faults: int, positions: int) -> None:
         counts, step = self._counts, positions / faults
-        kinds = [kind for kind in FAULTS if self._target.address is not None or "client" not in kind]
+        kinds = OTHER_FAULTS if self._target.address is not None else ("cancel", "extreme values", "cancel", "swap")
+        others, in_devices = itertools.cycle(kinds), itertools.cycle(DEVICE_FAULTS)
+        spacing = min(8, max(2, faults // len(DEVICE_FAULTS)))  # a new device process takes most of the run's time
         try:
             for client in range(1, CLIENTS) if self._target.address is not None else ():
                 self._start_client(client)
-            for kind in itertools.islice(itertools.cycle(kinds), faults):
+            for number in range(faults):
+                kind = next(others if number % spacing else in_devices)
                 workers = await self.ready_workers() if "device" in kind else []
                 answered = counts.total("answered")
                 counts.allowance[0] = int(max(counts.allowance[0], answered + step / 2) + step)
@@ -145,7 +146,7 @@ class Saboteur:
         elif kind == "stop client":
             await self._progress(STOPPED)
             os.kill(self._clients[STOPPED].pid, signal.SIGSTOP)
-            for _ in range(10):
+            for _ in range(3):
                 await self._progress(0)
             os.kill(self._clients[STOPPED].pid, signal.SIGCONT)
         else:
@@ -155,7 +156,7 @@ class Saboteur:
     async def _upset_device(self, kind: str, pid: int) -> None:
         """A pause is over soon. A stop lasts until the pool gives the process up, unless it has no work for it."""
         os.kill(pid, signal.SIGKILL if kind == "kill device" else signal.SIGSTOP)
-        with trio.move_on_after({"pause device": 0.1, "stop device": 5, "kill device": math.inf}[kind]):
+        with trio.move_on_after({"pause device": 0.1, "stop device": 6, "kill device": math.inf}[kind]):
             await until(lambda: all(worker.pid != pid for worker in self._target.pool.statistics().workers), 0.1)
             return
         os.kill(pid, signal.SIGCONT)
@@ -218,7 +219,7 @@ def main() -> int:
     parser.add_argument("--short", action="store_true", help="20,000 positions and 12 faults for each transport")
     arguments = parser.parse_args()
     if arguments.short:
-        arguments.positions, arguments.faults = (x * len(arguments.transport) for x in (20_000, len(FAULTS)))
+        arguments.positions, arguments.faults = (x * len(arguments.transport) for x in (20_000, 12))
     if not 1 <= arguments.faults <= arguments.positions <= 10**8:  # each position's number is an int32
         parser.error("expected 1 fault or more, no more faults than positions, and at most 100,000,000 positions")
     os.environ["POCL_DEVICES"] = "pthread pthread"

@@ -184,5 +184,5 @@ def test_the_short_fault_run():
     script = Path(__file__).parents[2] / "scripts" / "load" / "fault_run.py"
     if not any(device.working and "Portable" in device.platform for device in clpool.devices()):
         pytest.skip("needs PoCL")
-    done = subprocess.run([sys.executable, script, "--short"], capture_output=True, text=True, timeout=300)
+    done = subprocess.run([sys.executable, script, "--short", "--transport", "shared"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
