@@ -46,6 +46,7 @@ class Served:
         while self.process.poll() is None:
             try:
                 with clpool.BlockingClient(self.address) as client:
+                    client.wait_ready()
                     self.precision = cast(Precision, client.statistics().workers[0].networks["default"].precision)
                     return
             except clpool.PoolClosed:
