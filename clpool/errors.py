@@ -1,5 +1,8 @@
 """Every error that clpool raises on purpose."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class Error(Exception):
     """The base of all of clpool's errors."""
@@ -27,3 +30,12 @@ class DeviceError(Error):
 
 class PoolClosed(Error):
     """The pool was used after it closed, or closed before answering."""
+
+
+@contextlib.contextmanager
+def os_errors_as(kind: type[Error], what: str) -> Iterator[None]:
+    """For work that needs descriptors, processes or shared memory, any of which the host may have run out of."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{what}: {error.strerror or error}") from error

@@ -16,7 +16,7 @@ from clpool.api.options import RequestOptions
 from clpool.api.request import Request
 from clpool.api.result import Result, cancellation
 from clpool.api.statistics import Statistics
-from clpool.errors import PoolClosed
+from clpool.errors import PoolClosed, os_errors_as
 from clpool.ipc import system
 from clpool.log import log
 from clpool.network.arrays import Inputs
@@ -241,7 +241,8 @@ class Bridge(trio.abc.Instrument):
     def _run(self, opening: Opening) -> None:
         try:
             self._running.acquire()
-            trio.run(self._serve, opening, instruments=[self])
+            with os_errors_as(PoolClosed, "cannot run an event loop"):
+                trio.run(self._serve, opening, instruments=[self])
         except BaseException as error:
             if self.opened.done():
                 log().exception("pool_failed")

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TypeVar
 
+import numpy as np
 import trio
 
 from clpool.api.lifecycle import Lifecycle
 from clpool.api.request import M, Request
-from clpool.api.result import Result, cancellation, joined, out_of_memory
+from clpool.api.result import Result, cancellation, out_of_memory
 from clpool.errors import Error, RequestError
 
 T = TypeVar("T")
@@ -42,29 +43,34 @@ def start_in_pieces(
         start_piece(piece, slice(first, first + rows), value)
         running.append((first, piece, ended))
 
-    async def next_result() -> Result:
+    async def collect(joined: Result) -> None:
         first, piece, ended = running[0]
         await ended.wait()
         running.popleft()
         if isinstance(outcome := piece.take_outcome(), Result):
-            return outcome
+            for name, array in outcome.items():
+                if not first:  # all at once, so that a result too large for memory fails before it has used any
+                    joined[name] = np.empty((whole.rows, *array.shape[1:]), array.dtype)
+                joined[name][first : first + len(array)] = array
+            joined.version = outcome.version
+            return
         if first and type(outcome) is RequestError:
             raise RequestError(f"{outcome}, counting from position {first}")
         raise outcome
 
     async def run() -> None:
-        results = []
+        joined = Result()
         with scope:
             try:
                 async with context as value:
                     for first in range(0, whole.rows, step):
                         if len(running) == _IN_FLIGHT:
-                            results.append(await next_result())
+                            await collect(joined)
                         await trio.lowlevel.checkpoint_if_cancelled()
                         start(first, value)
                     while running:
-                        results.append(await next_result())
-                lifecycle.end(whole, joined(results))
+                        await collect(joined)
+                lifecycle.end(whole, joined)
             except Error as error:
                 lifecycle.end(whole, error)
             except MemoryError:

@@ -1,6 +1,5 @@
 """What a request gives back."""
 
-import numpy as np
 import trio
 
 from clpool.errors import Error, RequestError
@@ -12,15 +11,6 @@ class Result(dict[str, Array]):
 
     __slots__ = ("version",)
     version: int
-
-
-def joined(results: list[Result]) -> Result:
-    """The results of a request's pieces, as one."""
-    if len(results) == 1:
-        return results[0]
-    whole = Result({name: np.concatenate([result[name] for result in results]) for name in results[0]})
-    whole.version = results[0].version
-    return whole
 
 
 def unwrap(outcome: Result | Error | None) -> Result:

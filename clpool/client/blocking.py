@@ -10,6 +10,7 @@ from clpool.client.client import Client, run_client
 from clpool.client.dialing import ClientOptions
 from clpool.errors import PoolClosed, RequestError
 from clpool.ipc import system
+from clpool.transport import addresses
 
 
 class BlockingClient(Blocking):
@@ -20,7 +21,7 @@ class BlockingClient(Blocking):
     """
 
     def __init__(self, address: str, **options: Unpack[ClientOptions]) -> None:
-        self.__setstate__((address, options))
+        self.__setstate__((addresses.anchored(address), options))
         self._connect()
 
     def __getstate__(self) -> tuple[str, ClientOptions]:

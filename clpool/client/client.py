@@ -23,7 +23,7 @@ from clpool.client.dialing import ClientOptions, Link, Route, ask_statistics, fi
 from clpool.client.direct import DirectPath
 from clpool.client.served import Served, ServedNetwork
 from clpool.client.session import Session, Wire
-from clpool.errors import PoolClosed, RequestError
+from clpool.errors import PoolClosed, RequestError, os_errors_as
 from clpool.formats.torch import is_module, module_weights
 from clpool.network.arrays import Inputs
 from clpool.protocol import calls, infer, transfer
@@ -183,7 +183,7 @@ class Client(Evaluator[Served]):
 
     def statistics(self) -> ServerStatistics:
         """The whole server's. This blocks the thread while it asks, on a connection of its own."""
-        with ThreadPoolExecutor(1) as thread:
+        with os_errors_as(PoolClosed, "cannot ask for statistics"), ThreadPoolExecutor(1) as thread:
             return thread.submit(trio.run, ask_statistics, self._session.route).result()
 
 

@@ -55,7 +55,8 @@ class Route(NamedTuple):
 def route_to(address: str, **options: Unpack[ClientOptions]) -> Route:
     if unknown := sorted(options.keys() - ClientOptions.__optional_keys__):
         raise RequestError(f"expected options among {list(ClientOptions.__annotations__)}, got {unknown}")
-    parsed, tls, reconnect = addresses.parse_address(address), options.get("tls"), options.get("reconnect", 30.0)
+    parsed = addresses.parse_address(addresses.anchored(address))
+    tls, reconnect = options.get("tls"), options.get("reconnect", 30.0)
     if not isinstance(tls, ssl.SSLContext | None):
         raise RequestError(f"expected tls= to be an ssl.SSLContext, got {tls!r}; a tls:// address is enough for TLS")
     if not isinstance(token := options.get("token"), str | None):
@@ -96,8 +97,8 @@ async def dial(route: Route, seconds: float, negotiate: bool = True) -> Link:
             stream = await addresses.open_stream(route.address, route.tls)
             channel = Channel(stream, _SERVER_LIMITS)
             try:
-                await stream.send_all(frames.encode_hello(route.token))
-            except trio.BrokenResourceError:
+                await channel.write_all(frames.encode_hello(route.token))
+            except (trio.BrokenResourceError, ConnectionError):
                 # A full server may have sent its refusal and hung up. Under TLS, this error holds the cause.
                 if route.tls:
                     raise
@@ -135,7 +136,7 @@ async def _negotiate(link: Link) -> Link:
 
     async def ask(call: Call) -> _Negotiated:
         nonlocal link
-        await channel.stream.send_all(frames.encode_call(1, msgspec.json.encode(call)))
+        await channel.write_all(frames.encode_call(1, msgspec.json.encode(call)))
         while True:
             receiving = channel.receive_with_files(files, 2) if call.call == "share_memory" else channel.receive()
             kind, number, payload = await receiving
@@ -168,7 +169,7 @@ async def ask_statistics(route: Route) -> ServerStatistics:
     channel = (await first_dial(route, negotiate=False)).channel
     try:
         with trio.fail_after(_STATISTICS_SECONDS):
-            await channel.stream.send_all(frames.encode_call(1, msgspec.json.encode(Call("statistics"))))
+            await channel.write_all(frames.encode_call(1, msgspec.json.encode(Call("statistics"))))
             while (frame := await channel.receive())[0] == Kind.GREETING:
                 pass
     except BROKEN as error:

@@ -17,7 +17,7 @@ import trio
 from clpool.api.admission import Admission
 from clpool.api.lifecycle import Lifecycle
 from clpool.api.request import Request
-from clpool.api.result import Result
+from clpool.api.result import Result, out_of_memory
 from clpool.client.dialing import GREETING_SECONDS, Link, Route, dial
 from clpool.client.served import Served
 from clpool.client.shared import Segment
@@ -236,6 +236,8 @@ class Session(Lifecycle[Served]):
                 nursery.cancel_scope.cancel()
         except* (*BROKEN, ProtocolError) as errors:
             why = addresses.explain(errors)
+        except* MemoryError:
+            why = "there is no memory for a reply"
         finally:
             self._channel = self.segment = None
             if link.segment is not None:
@@ -275,7 +277,10 @@ class Session(Lifecycle[Served]):
             raise ProtocolError(f"the server answered offset {offset:,} of the shared memory, where no request lies")
         outcome = None
         if (request := self._by_offset.get(offset)) is not None:
-            outcome = _outcome(request, *segment.reply(offset, head)) if notice == offset else None
+            try:
+                outcome = _outcome(request, *segment.reply(offset, head)) if notice == offset else None
+            except MemoryError:
+                outcome = out_of_memory(request.rows)
             del self._by_offset[offset]
             if outcome is None:
                 self._send_frame(request, segment.inputs(offset, head))

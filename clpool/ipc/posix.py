@@ -115,7 +115,17 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 # These three take the number of a non-blocking socket, and raise BlockingIOError where they would have to wait.
 read_socket = os.read
-write_socket = os.write
+
+
+def write_socket(number: int, data: bytes | memoryview) -> int:
+    """As `os.write`, which on Linux would kill a host that has restored SIGPIPE's default."""
+    if sys.platform != "linux":
+        return os.write(number, data)
+    borrowed = socket.SocketType(socket.AF_UNSPEC, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, number)
+    try:
+        return borrowed.send(data, socket.MSG_NOSIGNAL)
+    finally:
+        borrowed.detach()
 
 
 def read_socket_into(number: int, space: memoryview) -> int:

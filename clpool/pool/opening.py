@@ -16,7 +16,7 @@ from clpool.device.backend import open_backend
 from clpool.device.discovery import ENUMERATOR, NUMPY, DeviceInfo, enumerate_devices, select
 from clpool.device.drivers import start_driver_process
 from clpool.device.messages import Opener
-from clpool.errors import RequestError
+from clpool.errors import DeviceError, RequestError, os_errors_as
 from clpool.formats import load
 from clpool.ipc.child import Child
 from clpool.log import log
@@ -61,8 +61,9 @@ async def open_core(networks: Networks, settings: Settings, targets: Targets | N
             targets = [(NUMPY, open_backend)]
         elif targets is None:
             # Both children spend their first tenths of a second on imports, while this process reads the files.
-            enumerator = cleanup.enter_context(start_driver_process(ENUMERATOR))
-            ahead = cleanup.enter_context(start_driver_process("clpool.device.process:main_with_opencl"))
+            with os_errors_as(DeviceError, "cannot start a device process"):
+                enumerator = cleanup.enter_context(start_driver_process(ENUMERATOR))
+                ahead = cleanup.enter_context(start_driver_process("clpool.device.process:main_with_opencl"))
             log().debug("pool_opening", devices=settings.devices)
             for name, source in sources.items():
                 if isinstance(source, str | os.PathLike):

@@ -8,7 +8,7 @@ import trio
 
 from clpool.api.options import bad_name, unknown_network
 from clpool.api.sources import Source, Weights
-from clpool.errors import DeviceError, NetworkError, PoolClosed, RequestError
+from clpool.errors import DeviceError, NetworkError, PoolClosed, RequestError, os_errors_as
 from clpool.formats import load_successor
 from clpool.formats.torch import is_module, module_weights
 from clpool.ipc.child import pack
@@ -62,7 +62,8 @@ class Registry:
             for name, source in sources.items():
                 if not isinstance(name, str) or not name:
                     raise bad_name(name)
-                models.append(await trio.to_thread.run_sync(self._prepare, name, source))
+                with os_errors_as(DeviceError, f"cannot pass network {name!r} to the devices"):
+                    models.append(await trio.to_thread.run_sync(self._prepare, name, source))
                 dispatcher.models.append(models[-1])
             for device in dispatcher.devices:
                 device.notify()

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypedDict, get_args, get_origin
 import msgspec
 import numpy as np
 
-from clpool.errors import RequestError
+from clpool.errors import RequestError, os_errors_as
 
 FORMAT_VERSION = 1
 
@@ -76,7 +76,8 @@ def read_settings(options: Options) -> Settings:
 
 
 def shipped(name: str) -> dict[str, Any]:
-    return tomllib.loads((resources.files("clpool.config") / name).read_text("utf-8"))
+    with os_errors_as(RequestError, f"cannot read clpool's own {name}"):
+        return tomllib.loads((resources.files("clpool.config") / name).read_text("utf-8"))
 
 
 def read_file(path: str | os.PathLike[str], tables: Sequence[str] = ("pool",)) -> dict[str, Any]:

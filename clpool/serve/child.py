@@ -13,7 +13,7 @@ import structlog
 import trio
 
 from clpool.api.sources import Source
-from clpool.errors import DeviceError, Error, NetworkError
+from clpool.errors import DeviceError, Error, NetworkError, os_errors_as
 from clpool.ipc import system
 from clpool.ipc.child import Channel, Child, pack, unpack
 from clpool.log import log
@@ -48,7 +48,7 @@ class ChildServer:
             if not isinstance(source, Network | str | os.PathLike):
                 raise NetworkError(f"network {name!r}: expected a Network or a path, got {type(source).__name__}")
         self._pid = system.pid
-        with contextlib.ExitStack() as undo:
+        with os_errors_as(DeviceError, "the server did not start"), contextlib.ExitStack() as undo:
             folder = tempfile.mkdtemp(prefix="clpool-")
             undo.callback(shutil.rmtree, folder, ignore_errors=True)
             self.address = f"unix:{os.path.join(folder, 'socket')}"

@@ -21,6 +21,7 @@ TOKEN_VARIABLE = "CLPOOL_TOKEN"
 SCHEMES = ("unix:", "tcp://", "tls://")
 
 _BACKLOG = 4096
+_MAX_PATH_BYTES = 103  # macOS; Linux takes 107
 _OTHER_FILES = 1024
 _SEND_BUFFER_BYTES = 1 << 20
 _KEEPALIVE_SECONDS = 30
@@ -52,6 +53,15 @@ def parse_address(text: str) -> Address:
         if rest:
             return Address(scheme, rest)
     raise RequestError(f"expected an address like unix:PATH, tcp://HOST:PORT or tls://HOST:PORT, got {text!r}")
+
+
+def anchored(text: str) -> str:
+    """A client's address, so that it means the same after a change of directory. A socket's path has to be short."""
+    if (address := parse_address(text)).scheme == "unix":
+        with contextlib.suppress(OSError):  # the working directory has been deleted
+            if len(os.fsencode(path := os.path.join(os.getcwd(), address.host))) <= _MAX_PATH_BYTES:
+                return f"unix:{path}"
+    return text
 
 
 def parse_host(scheme: str, text: str) -> Address:
@@ -133,6 +143,30 @@ async def check_secret(address: Address, stream: trio.SocketStream) -> None:
         raise PermissionError(f"{address} is open to its owner only")
 
 
+class WithoutSigpipe(trio.abc.Stream):
+    """For TLS to write to. trio's own stream would kill a host that has restored SIGPIPE's default."""
+
+    def __init__(self, stream: trio.SocketStream) -> None:
+        self.stream = stream
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        rest = memoryview(data)
+        try:
+            while rest:
+                rest = rest[await self.stream.socket.send(rest, system.SEND_FLAGS) :]
+        except OSError as error:
+            raise trio.BrokenResourceError from error
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await self.stream.wait_send_all_might_not_block()
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
+        return await self.stream.receive_some(max_bytes)
+
+    async def aclose(self) -> None:
+        await self.stream.aclose()
+
+
 async def open_stream(address: Address, context: ssl.SSLContext | None) -> trio.abc.Stream:
     if address.scheme == "unix":
         stream = await _open_local_stream(local.locate(address.host))
@@ -141,7 +175,7 @@ async def open_stream(address: Address, context: ssl.SSLContext | None) -> trio.
     prepare(stream)
     if context is None:
         return stream
-    return trio.SSLStream(stream, context, server_hostname=address.host, https_compatible=True)
+    return trio.SSLStream(WithoutSigpipe(stream), context, server_hostname=address.host, https_compatible=True)
 
 
 async def _open_local_stream(endpoint: local.Endpoint) -> trio.SocketStream:

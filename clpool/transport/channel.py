@@ -123,7 +123,7 @@ class Channel:
 
     def close_in_fork(self) -> None:
         """Close a fork's copy of the socket, which would keep the connection open after its owner has gone."""
-        stream = self.stream.transport_stream if isinstance(self.stream, trio.SSLStream) else self.stream
+        stream = self.stream.transport_stream.stream if isinstance(self.stream, trio.SSLStream) else self.stream
         if isinstance(stream, trio.SocketStream) and (descriptor := stream.socket.detach()) >= 0:
             os.close(descriptor)
 
@@ -147,14 +147,17 @@ class Channel:
     async def _write(self, data: memoryview) -> None:
         for start in range(0, len(data), _LARGE_BYTES):
             with trio.CancelScope(relative_deadline=self._stall_timeout) as scope:
-                await self._write_all(data[start : start + _LARGE_BYTES])
+                await self.write_all(data[start : start + _LARGE_BYTES])
             if scope.cancelled_caught:
                 raise trio.TooSlowError
             self.unsent -= min(_LARGE_BYTES, len(data) - start)
             self.progressed()
 
-    async def _write_all(self, data: memoryview) -> None:
-        """On a socket, no other task runs between the last write and the return, so `unsent` is never out of date."""
+    async def write_all(self, data: bytes | memoryview) -> None:
+        """Others call this only before `write_forever` starts.
+
+        On a socket, no other task runs between the last write and the return, so `unsent` is never out of date.
+        """
         if self._socket is None:
             await self.stream.send_all(data)
             return

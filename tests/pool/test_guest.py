@@ -17,10 +17,9 @@ from tests.pool.helpers import assert_scaled, numbered, scaled, scaler, wait_unt
 from tests.serve.test_commands import scaler_file
 
 PRELUDE = """
-import contextlib, os, resource, signal, socket, ssl, sys, time
+import contextlib, os, resource, signal, socket, ssl, sys
 import numpy as np, clpool
-from tests.pool.helpers import assert_scaled, frozen, numbered, pids, scaled, scaler, stopped, wait_until
-from tests.serve.servers import ServerProcess
+from tests.pool.helpers import assert_scaled, frozen, numbered, pids, scaled, scaler, wait_until
 os.chdir(sys.argv[1])
 
 @contextlib.contextmanager
@@ -141,14 +140,16 @@ def test_a_future_that_is_pending_at_a_fork_ends_in_both_processes(host):
 def test_a_request_whose_result_cannot_be_allocated_fails_alone(host):
     host("""
         wide = clpool.Builder(4, "x").dense(np.ones((1 << 14, 4))).output("y").build()
-        with pool_and_client(wide) as (_, pools), clpool.BlockingPool(wide, devices="numpy", cache_bytes=9999) as cached:
+        with pool_and_client(wide) as (_, pools), clpool.BlockingPool(wide, devices="numpy", cache_bytes=999) as cached:
             for pool in (*pools, cached):
                 pool.forward(np.ones(4))
             mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
             resource.setrlimit(resource.RLIMIT_AS, (mapped + (200 << 20), resource.RLIM_INFINITY))
             for pool in (*pools, cached):
-                error = pool.submit(np.ones((1 << 14, 4), np.uint8)).exception(120)  # 1 GiB of results
-                assert isinstance(error, clpool.RequestError) and "no memory" in str(error), repr(error)
+                try:
+                    sys.exit(repr(pool.forward(np.ones((1 << 14, 4), np.uint8))))  # 1 GiB of results
+                except clpool.RequestError as error:
+                    assert "no memory" in str(error)
                 assert (pool.forward(np.ones(4))["y"] == 4).all()
     """)
 
@@ -168,15 +169,14 @@ def test_a_default_socket_timeout_changes_nothing(host):
 
 def test_a_dead_server_sends_its_clients_no_sigpipe(host):
     host("""
-        import trustme
-        from clpool.transport import channel
+        import trio, trustme
+        from tests.serve.servers import ServerProcess
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         authority, tls = trustme.CA(), ssl.create_default_context()
         authority.configure_trust(tls)
         authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path("server.pem")
         listen = [f"--listen={address}" for address in ("unix:s", "tcp://127.0.0.1:0", "tls://127.0.0.1:0")]
         with ServerProcess("builtin:go3-1x4", "-d", "numpy", "--tls-certificate", "server.pem", *listen) as server:
-            import trio
             async def main():
                 async with contextlib.AsyncExitStack() as stack:
                     clients = [
@@ -201,6 +201,7 @@ def test_a_client_finds_its_server_again_after_a_change_of_directory(host, tmp_p
     (tmp_path / "net.onnx").write_bytes(scaler_file(2))
     host("""
         import pickle
+        from tests.serve.servers import ServerProcess
         with ServerProcess("net.onnx", "-d", "numpy", "--listen", "unix:s"), clpool.BlockingClient("unix:s") as client:
             os.mkdir("elsewhere"), os.chdir("elsewhere")
             assert client.statistics().connections == 2

@@ -118,7 +118,7 @@ def test_a_server_that_cannot_start_says_why_and_leaves_no_socket(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     assert "none.onnx: cannot read" in command.clpool("serve", "none.onnx", "--listen", "unix:s", status=1).stderr
     assert not Path("s").exists()
-    assert "cannot connect to unix:s" in command.clpool("stats", "unix:s", status=1).stderr
+    assert "cannot connect to unix:" in command.clpool("stats", "unix:s", status=1).stderr
 
 
 @pytest.fixture(scope="module")
