@@ -129,6 +129,15 @@ class ModelLoader:
 
     async def load(self, link: Link, model: Model, purpose: Purpose) -> None:
         """Whatever instance it replaces serves meanwhile."""
+        try:
+            await self._load(link, model, purpose)
+        except OSError as error:  # this process is short of files or memory, which is no fault of the kernels
+            self.loading = None
+            if purpose == "serve":
+                raise
+            self.refuse(model, purpose, DeviceError(f"device {self._info} cannot load {model.name!r}: {error}"))
+
+    async def _load(self, link: Link, model: Model, purpose: Purpose) -> None:
         settings = self._settings
         demoted = purpose != "retry" and self._owner.clock() < self._fp32_until(model)
         precision, max_batch, kernels = settings.precision, settings.max_batch, settings.kernels
@@ -150,7 +159,11 @@ class ModelLoader:
                 else:
                     self.refuse(model, purpose, (NetworkError if reply.bad_network else DeviceError)(reason))
                 return
-            slots = Slots(file.fileno(), model.network, reply.max_batch, self._device.depth)
+            try:
+                slots = Slots(file.fileno(), model.network, reply.max_batch, self._device.depth)
+            except OSError:
+                await link.ask(Unload(command.key), settings.start_timeout, "unloading a network")
+                raise
         self.loading = None
         self._health.loaded(load)
         self._report(model, reply.compromises)

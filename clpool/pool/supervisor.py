@@ -25,6 +25,7 @@ from clpool.pool.settings import Settings
 
 _EXIT_SECONDS = 2.0
 _POLL_SECONDS = 0.005
+_SHORTAGE_SECONDS = 2.0  # the longest wait after the host ran out of files or memory, which is no fault of the device
 _SELF_TEST_SHARE = 0.01  # of the time, at most, unless that would leave a doubt open for longer than this:
 _MAX_SELF_TEST_GAP = 10.0
 
@@ -63,7 +64,7 @@ class Supervisor(DeviceState):
         self._opener = opener
         self._child = child
         self._chores = trio.Event()
-        self._refuses_load = False
+        self._refuses_load = self._shortage = False
         self._doubted: dict[ModelInstance, trio.Event] = {}
         """Those due for a self-test, each with the event that is set after it."""
         self._next_self_test = -math.inf
@@ -86,8 +87,11 @@ class Supervisor(DeviceState):
     @trio.lowlevel.enable_ki_protection
     async def run(self) -> None:
         while True:
+            self._shortage = False
             self.last_fault = await self._use_a_process()
             delay, quarantined = self.health.restart_delay()
+            if self._shortage:
+                delay = min(delay, _SHORTAGE_SECONDS)
             if quarantined:
                 log().error("device_quarantined", device=str(self.info), reason=self.last_fault, seconds=delay)
             else:
@@ -107,6 +111,7 @@ class Supervisor(DeviceState):
         try:
             child = self._child = self._child or start_driver_process("clpool.device.process:main")
         except OSError as error:
+            self._shortage = True
             self.health.lost()
             return f"its process cannot be started: {error}"
         with contextlib.ExitStack() as afterwards:
@@ -116,6 +121,7 @@ class Supervisor(DeviceState):
                 try:
                     await self._serve(link)
                 except OSError as error:
+                    self._shortage = True
                     link.fail(f"the system refused it memory or files: {error}")
                 finally:
                     link.fail(None)

@@ -233,7 +233,7 @@ def test_short_of_descriptors_every_call_works_or_raises_an_error_and_nothing_is
                 assert_scaled(other.forward(numbered(1)), numbered(1))
 
         with pool_and_client(scaler()) as (server, (pool, client)):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (128, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
             opening = [
                 lambda: clpool.BlockingPool(scaler(), devices="numpy", max_failures=1).close(),
                 lambda: clpool.BlockingPool(scaler(), max_failures=1).close(),
@@ -247,9 +247,11 @@ def test_short_of_descriptors_every_call_works_or_raises_an_error_and_nothing_is
                             call()
                     for each in (pool, client):
                         assert_scaled(each.forward(numbered(1), timeout=60), numbered(1))
-            with only(0):
-                os.kill(pids(pool)[0], signal.SIGKILL)
-                future = pool.submit(numbered(2))
-                wait_until(lambda: pool.statistics().workers[0].state != "ready")
-            assert_scaled(future.result(60), numbered(2))
+            assert pool.statistics().workers[0].restarts == 0
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, 128))
+            os.kill(pids(pool)[0], signal.SIGKILL)
+            assert isinstance(pool.submit(numbered(2)).exception(60), clpool.DeviceError)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+            wait_until(lambda: pool.statistics().workers[0].state == "ready")
+            assert_scaled(pool.forward(numbered(2)), numbered(2))
     """)
