@@ -59,6 +59,7 @@ def think(stop: threading.Event) -> None:
 
 async def swap_and_busy_thread(network: clpool.Network, devices: str, seconds: float) -> dict[str, object]:
     async with clpool.open_pool(network, devices=devices) as pool:
+        await pool.wait_ready()
         async with loaded(pool, network, 4, 4 * ROWS) as load:
             alone = await load.rate(seconds)
             thread = threading.Thread(target=think, args=(stop := threading.Event(),))
@@ -85,7 +86,7 @@ async def swap_and_busy_thread(network: clpool.Network, devices: str, seconds: f
         "positions a second, 4 callers of 1,024": round(alone),
         "beside a busy thread": round(beside),
         "their ratio (target 0.8)": round(beside / alone, 3),
-        "swap under load, median s (target 1)": round(statistics.median(swaps), 3),
+        "swap under load, median s (target 0.3)": round(statistics.median(swaps), 3),
         "longest gap between results during a swap, ms": round(max(pauses) * 1e3),
     }
 
@@ -96,6 +97,8 @@ async def with_cpu(network: clpool.Network, devices: str, seconds: float) -> dic
         clpool.open_pool(network, devices=devices) as alone,
         clpool.open_pool(network, devices=[devices, "cpu"]) as both,
     ):
+        await alone.wait_ready()
+        await both.wait_ready()
         rates: dict[clpool.Pool, list[float]] = {alone: [], both: []}
         for pool in [alone, both] * 3:
             async with loaded(pool, network, 8, ROWS) as load:
@@ -117,7 +120,9 @@ if __name__ == "__main__":
     parser.add_argument("--small", default="builtin:go-6x96")
     parser.add_argument("--devices", default="gpu")
     parser.add_argument("--seconds", type=float, default=2, help="for each rate")
+    parser.add_argument("--no-cpu", action="store_true", help="leave out the CPU as a second device")
     arguments = parser.parse_args()
-    for measure, name in ((swap_and_busy_thread, arguments.network), (with_cpu, arguments.small)):
+    measures = [(swap_and_busy_thread, arguments.network), (with_cpu, arguments.small)]
+    for measure, name in measures[:1] if arguments.no_cpu else measures:
         report = trio.run(measure, clpool.load(name), arguments.devices, arguments.seconds)
         print(json.dumps(report, indent=2), flush=True)

@@ -1,11 +1,13 @@
-"""The time from process start to a network's first result with a warm cache, and the memory that the pool holds.
+"""The time from process start to a network's first result and to its full speed, and the memory that the pool holds.
 
-Each run is a new Python process. Memory is summed over it and its device processes once a full batch has run: as
-resident sizes, which count shared pages in each process, and as proportional sizes, which count them once. Linux only.
+Each run is a new Python process. The first has empty caches, clpool's and the driver's, and fills them for the rest.
+Memory is summed over the process and its device processes once a full batch has run: as resident sizes, which count
+shared pages in each process, and as proportional sizes, which count them once. Linux only.
 """
 
 import argparse
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -24,20 +26,26 @@ PROGRAM = """
 import sys, time
 import numpy as np, trio, clpool
 
-async def main(source, devices, folder):
+async def main(source, devices, folder, until):
     inputs = dict(np.load(f"{folder}/in.npz"))
     async with clpool.open_pool(clpool.load(source), devices=devices) as pool:
-        result = await pool.forward(inputs)
-        answered = time.monotonic()
-        np.savez(f"{folder}/out.npz", **result)
+        results = [await pool.forward(inputs)]
+        times = [time.monotonic()]
+        if until == "full speed":
+            if hasattr(pool, "wait_ready"):  # older versions open on their fastest kernels
+                await pool.wait_ready()
+            results.append(await pool.forward(inputs))
+            times.append(time.monotonic())
+        np.savez(f"{folder}/out.npz", **{name: np.concatenate([y[name] for y in results]) for name in results[0]})
         workers = pool.statistics().workers
         loaded = workers[0].networks["default"]
         await pool.forward({name: x.repeat(loaded.max_batch, 0) for name, x in inputs.items()})
-        print(answered, loaded.precision, *{worker.pid for worker in workers}, flush=True)
+        print(times[0], times[-1], loaded.precision, *{worker.pid for worker in workers}, flush=True)
         sys.stdin.read()
 
 trio.run(main, *sys.argv[1:])
 """
+CACHE_VARIABLES = ("CLPOOL_CACHE", "POCL_CACHE_DIR", "CUDA_CACHE_PATH", "XDG_CACHE_HOME")
 
 
 def megabytes(pids: list[int], field: str) -> float:
@@ -45,40 +53,52 @@ def megabytes(pids: list[int], field: str) -> float:
     return sum(map(int, re.findall(rf"^{field}: +(\d+) kB", rollups, re.MULTILINE))) * 1024 / 1e6
 
 
-def one_run(net: clpool.Network, args: argparse.Namespace) -> dict[str, float]:
+def one_run(net: clpool.Network, args: argparse.Namespace, environment: dict[str, str]) -> dict[str, float]:
     inputs = net.sample_inputs(1, seed=1)
     with tempfile.TemporaryDirectory() as folder:
         np.savez(Path(folder, "in.npz"), allow_pickle=False, **inputs)
-        command = [sys.executable, "-P", "-c", PROGRAM, args.network, args.devices, folder]
+        until = "first result" if args.first_only else "full speed"
+        command = [sys.executable, "-P", "-c", PROGRAM, args.network, args.devices, folder, until]
         started = time.monotonic()
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | environment
+        ) as process:
             assert process.stdout is not None
             if not (line := process.stdout.readline()):
                 sys.exit("the pool did not start")
-            answered, loaded_as, *workers = line.split()
+            first, last, loaded_as, *workers = line.split()
             precision = cast(Precision, loaded_as)
             pids = [process.pid, *map(int, workers)]
             memory = {"resident_mb": megabytes(pids, "Rss"), "proportional_mb": megabytes(pids, "Pss")}
         with np.load(Path(folder, "out.npz")) as outputs:
-            error, name = worst_error(dict(outputs), net.reference(inputs), precision)
+            expected = {name: y.repeat(len(outputs[name]), 0) for name, y in net.reference(inputs).items()}
+            error, name = worst_error(dict(outputs), expected, precision)
     if error > TOLERANCE[precision]:
         sys.exit(f"output {name!r} is {error:.2g} from the reference")
-    return {"seconds": float(answered) - started, **memory}
+    full_speed = {} if args.first_only else {"full_speed_seconds": float(last) - started}
+    return {"first_result_seconds": float(first) - started, **full_speed, **memory}
+
+
+def show(label: str, figures: dict[str, float]) -> None:
+    print(f"{label}:", json.dumps({key: round(value, 2) for key, value in figures.items()}), flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("network", help="a file or a built-in name")
     parser.add_argument("--devices", default="auto", help="such as pocl, intel or gpu")
-    parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--runs", type=int, default=5, help="how many runs with warm caches to take the median of")
+    parser.add_argument("--first-only", action="store_true", help="stop at the first result with empty caches")
+    parser.add_argument("--caches", help="an empty folder in which to leave the caches, in place of a temporary one")
+    parser.add_argument("--source", help="a folder with another version's clpool package, to time that version")
     args = parser.parse_args()
     net = clpool.load(args.network)
-    one_run(net, args)  # warms the cache
-    runs = [one_run(net, args) for _ in range(args.runs)]
-    medians = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
-    line = "first result after {seconds:.2f} s; {resident_mb:.0f} MB resident, {proportional_mb:.0f} MB proportional"
-    print(json.dumps({**medians, "runs": runs}, indent=2) if args.json else line.format_map(medians))
+    with tempfile.TemporaryDirectory() as temporary:
+        environment = {name: str(Path(args.caches or temporary, name)) for name in CACHE_VARIABLES}
+        environment |= {"PYTHONPATH": args.source} if args.source else {}
+        show("empty caches", one_run(net, args, environment))
+        if runs := [one_run(net, args, environment) for _ in range(0 if args.first_only else args.runs)]:
+            show("warm caches", {key: statistics.median(run[key] for run in runs) for key in runs[0]})
 
 
 if __name__ == "__main__":
