@@ -88,6 +88,7 @@ def load(
     async def measure(pool: Pool | Client, under: Callable[[Plan], Awaitable[Report]]) -> list[Report]:
         plan = _plan(pool, network, rows, reference, fields)
         await pool.forward(plan.requests[0], network=network, cache=False)  # a mistake shows now, and just once
+        await pool.wait_ready()
 
         async def one(plan: Plan) -> Report:
             step(f"{plan.rate:g} requests a second" if plan.rate else f"{plan.concurrency} in flight")

@@ -89,6 +89,7 @@ async def compare(path: Path, device: clpool.DeviceInfo, args: argparse.Namespac
     peers = {threads: open_peer(path, threads) for threads in {1, max(1, cores // 4), max(1, cores // 2), cores}}
     records = []
     async with clpool.open_pool(net, devices=device.index, kernels=args.kernels) as pool:
+        await pool.wait_ready()
         for rows in args.batch:
             work = Workload(net, rows, uint8=False)
             threads = max(peers, key=lambda count: peer_turn(peers[count], work, args.seconds)[0])

@@ -30,6 +30,7 @@ async def through_pool(net: clpool.Network, work: Workload, args: argparse.Names
     started = time.perf_counter()
     async with clpool.open_pool(net, devices=args.devices, kernels=args.kernels, precision=args.precision) as pool:
         opened = time.perf_counter() - started
+        await pool.wait_ready()
         worker = pool.statistics().workers[0]
         loaded = worker.networks["default"]
         precision = cast(Precision, loaded.precision)

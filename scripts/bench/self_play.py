@@ -128,6 +128,7 @@ def hand_batched(call: Call, args: argparse.Namespace) -> list[Meter]:
 def embedded(path: Path, args: argparse.Namespace) -> list[Meter]:
     async def run() -> Meter:
         async with clpool.open_pool(path, devices=args.device) as pool:
+            await pool.wait_ready()
             return await play(pool.forward, args.games, args.leaves, args, Meter(args.seconds))
 
     return [trio.run(run)]

@@ -26,6 +26,7 @@ TRIVIAL = "builtin:go3-0x2"
 async def by_turns(server: Served, plans: list[Plan], args: argparse.Namespace) -> list[list[tuple[Report, Report]]]:
     """For each plan and turn, the embedded pool's report and the server's."""
     async with clpool.open_pool(server.network, devices=args.device) as pool, clpool.connect(server.address) as client:
+        await pool.wait_ready()
         turns = [
             [(await load_pool(pool, plan), await load_pool(client, plan)) for _ in range(args.turns + 1)][1:]
             for plan in plans

@@ -30,6 +30,7 @@ async def run(args: argparse.Namespace) -> None:
     print(f"from_torch, with the module on {device}: {time.perf_counter() - started:.1f} s", flush=True)
     times, errors = [], []
     async with clpool.open_pool(net, devices=args.devices, max_batch=args.max_batch) as pool:
+        await pool.wait_ready()
         for _ in range(args.swaps):
             optimizer.zero_grad()
             policy, value = model.train()(boards)
