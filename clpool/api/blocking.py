@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, Self, Unpack
@@ -11,11 +12,11 @@ import trio
 from clpool.api.bridge import Bridge, Opening
 from clpool.api.evaluator import Evaluator
 from clpool.api.futures import CallbackThread, FutureCallback, ResultFuture
-from clpool.api.options import RequestOptions, bad_callback
+from clpool.api.options import RequestOptions, bad_callback, read_options
 from clpool.api.result import Result
 from clpool.api.sources import Source, Weights
 from clpool.api.statistics import Statistics
-from clpool.errors import PoolFull
+from clpool.errors import DeadlineExceeded, PoolFull
 from clpool.ipc import system
 from clpool.network.arrays import Inputs
 
@@ -94,7 +95,7 @@ class Blocking:
         """Blocks until the request is admitted. `callback(future)` runs at its end. The future can cancel it."""
         future, bridge = self._new_future(callback), self._threads.bridge
         if not self._callbacks_keep_up():
-            self._threads.callbacks.wait_for_room(self._callbacks_keep_up)
+            options["timeout"] = self._wait_for_callbacks(read_options(options)[1])
 
         async def submit(pool: Evaluator[Any]) -> None:
             ticket = await pool.submit(inputs, functools.partial(future.complete, callback), **options)
@@ -109,7 +110,7 @@ class Blocking:
         """As `submit`, but raises PoolFull where that would wait for room."""
         future, bridge = self._new_future(callback), self._threads.bridge
         if not self._callbacks_keep_up():
-            raise PoolFull(f"the results of {self._threads.callbacks.rows} positions wait for a slow callback")
+            raise PoolFull(f"the pool is {self._threads.callbacks.lag} positions ahead of a slow callback")
 
         def submit(pool: Evaluator[Any]) -> None:
             ticket = pool.submit_nowait(inputs, functools.partial(future.complete, callback), **options)
@@ -125,9 +126,16 @@ class Blocking:
         return ResultFuture(self._threads.callbacks)
 
     def _callbacks_keep_up(self) -> bool:
-        """Results may not pile up without bound behind a callback that blocks. That callback may always submit."""
+        """The pool may not run ahead of a blocked callback without bound. That callback may always submit."""
         callbacks = self._threads.callbacks
-        return callbacks.rows <= 2 * self.max_outstanding or callbacks.is_current
+        return callbacks.lag <= 2 * self.max_outstanding or callbacks.is_current
+
+    def _wait_for_callbacks(self, timeout: float | None) -> float | None:
+        """Returns what is left of the timeout."""
+        start = time.monotonic()
+        if not self._threads.callbacks.wait_for_room(self._callbacks_keep_up, timeout):
+            raise DeadlineExceeded(f"no room after {timeout:.3g} s: the pool is waiting for a slow callback")
+        return None if timeout is None else max(0.0, timeout - (time.monotonic() - start))
 
     def join(self) -> None:
         """Wait until every request has ended and every callback has run."""

@@ -21,12 +21,13 @@ class CallbackThread:
     """Callbacks run here one at a time. Futures are completed elsewhere, so a callback may wait for one."""
 
     def __init__(self) -> None:
-        self.rows = 0
-        """The positions whose results wait here for their callbacks."""
         self.pending: set[ResultFuture] = set()
         """The futures that are not done."""
         self._due: queue.SimpleQueue[tuple[FutureCallback, ResultFuture] | None] = queue.SimpleQueue()
         self._unfinished = 0
+        self._waiting_rows = 0  # of the results that wait here for their callbacks
+        self._overtaking_rows = 0  # of the futures without a callback that have ended during the present callback
+        self._stopped = False
         self._progress = threading.Condition()
         self._thread = threading.Thread(target=self._run, name="clpool-callbacks", daemon=True)
         self._thread.start()
@@ -36,15 +37,28 @@ class CallbackThread:
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
 
+    @property
+    def lag(self) -> int:
+        """How far the callbacks are behind the results, in positions."""
+        return self._waiting_rows + self._overtaking_rows
+
+    def overtake(self, rows: int) -> None:
+        """A future without a callback has ended."""
+        with self._progress:
+            if self._unfinished:
+                self._overtaking_rows += rows
+
     def add(self, callback: FutureCallback, future: "ResultFuture") -> None:
         with self._progress:
             self._unfinished += 1
-            self.rows += future.rows
+            self._waiting_rows += future.rows
         self._due.put((callback, future))
 
-    def wait_for_room(self, has_room: Callable[[], bool]) -> None:
+    def wait_for_room(self, has_room: Callable[[], bool], timeout: float | None) -> bool:
+        """False if the timeout passed first. The wait also ends when the pool closes."""
+        seconds = None if timeout is None else min(timeout, threading.TIMEOUT_MAX)
         with self._progress:
-            self._progress.wait_for(has_room)
+            return self._progress.wait_for(lambda: self._stopped or has_room(), seconds)
 
     def check_outside(self) -> None:
         if self.is_current:
@@ -61,6 +75,9 @@ class CallbackThread:
     def stop(self, _: object = None) -> None:
         """Those that are due still run."""
         self._due.put(None)
+        with self._progress:
+            self._stopped = True
+            self._progress.notify_all()
 
     def join(self) -> None:
         if not self.is_current:
@@ -80,7 +97,8 @@ class CallbackThread:
             log().exception("callback_failed", callback=repr(callback))
         with self._progress:
             self._unfinished -= 1
-            self.rows -= future.rows
+            self._waiting_rows -= future.rows
+            self._overtaking_rows = 0
             self._progress.notify_all()
 
 
@@ -91,11 +109,13 @@ class ResultFuture(Future[Result]):
         super().__init__()
         self.rows = 0
         self._callbacks = callbacks
+        self._has_callback = False
 
     def add_done_callback(self, fn: FutureCallback) -> None:
         if self.done():
             super().add_done_callback(fn)
         else:
+            self._has_callback = True
             super().add_done_callback(lambda _: self._callbacks.add(fn, self))
 
     def follow(self, cancel: Callable[[], object]) -> None:
@@ -116,6 +136,8 @@ class ResultFuture(Future[Result]):
                 self.set_result(result)
         if callback is not None:
             self._callbacks.add(callback, self)
+        elif not self._has_callback:
+            self._callbacks.overtake(self.rows)
 
     def _fail_in_fork(self) -> None:
         """Its lock may be held by a thread that the fork lacks, and its callbacks are the parent's to run."""

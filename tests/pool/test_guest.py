@@ -55,22 +55,39 @@ def test_a_callback_may_wait_for_a_future(open_blocking):
         assert_scaled(answer.result(60), numbered(2))
 
 
-def test_results_do_not_pile_up_behind_a_callback_that_blocks(open_blocking):
+@pytest.mark.parametrize("with_callbacks", [True, False])
+def test_the_pool_does_not_run_far_ahead_of_a_callback_that_blocks(open_blocking, with_callbacks):
     blocked, gate, called = threading.Event(), threading.Event(), []
     with open_blocking(scaler(), max_outstanding=8) as pool:
         try:
             pool.submit(numbered(0), lambda _: (blocked.set(), gate.wait()))
             blocked.wait()
-            futures = [pool.submit(numbered(0, 8), called.append) for _ in range(2)]
+            futures = [pool.submit(numbered(0, 8), called.append if with_callbacks else None) for _ in range(2)]
             assert not concurrent.futures.wait(futures, 60).not_done
             wait_until(lambda: not pool.can_issue())
             with pytest.raises(clpool.PoolFull, match="slow callback"):
                 pool.submit_nowait(numbered(0), called.append)
+            with pytest.raises(clpool.DeadlineExceeded, match="slow callback"):
+                pool.submit(numbered(0), called.append, timeout=0.01)
             assert_scaled(pool.forward(numbered(3)), numbered(3))
         finally:
             gate.set()
         pool.join()
-        assert (called, pool.can_issue()) == (futures, True)
+        assert (called, pool.can_issue()) == (futures if with_callbacks else [], True)
+
+
+def test_closing_ends_a_submit_that_waits_for_a_callback(open_blocking):
+    gate = threading.Event()
+    with concurrent.futures.ThreadPoolExecutor(2) as threads, open_blocking(scaler(), max_outstanding=8) as pool:
+        try:
+            for _ in range(3):
+                pool.submit(numbered(0, 8), lambda _: gate.wait()).result(60)
+            wait_until(lambda: not pool.can_issue())
+            waiting = threads.submit(pool.submit, numbered(0))
+            threads.submit(pool.close)
+            assert isinstance(waiting.exception(60), clpool.PoolClosed)
+        finally:
+            gate.set()
 
 
 BASE_EXCEPTIONS = [asyncio.CancelledError, SystemExit, GeneratorExit]
