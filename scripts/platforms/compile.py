@@ -37,7 +37,7 @@ class Gpu(NamedTuple):
 
 RADEON = DeviceCaps(is_cpu=False, compute_units=40, local_bytes=64 << 10, max_threads=256, vector_width=1)
 INTEL = replace(RADEON, compute_units=96, max_accumulators=INTEL_GPU_ACCUMULATORS)
-GEFORCE = replace(RADEON, local_bytes=98 << 10, max_threads=1024, mma=True)
+GEFORCE = replace(RADEON, local_bytes=98 << 10, max_threads=1024, mma=True, async_copy=True)
 GPUS = {
     "gfx803": Gpu("Radeon RX 580", compilers.amd, replace(RADEON, local_bytes=32 << 10)),
     "gfx906": Gpu("Radeon VII", compilers.amd, RADEON),
@@ -46,6 +46,7 @@ GPUS = {
     "skl": Gpu("Intel HD 530", compilers.intel, replace(INTEL, compute_units=24)),
     "tgllp": Gpu("Intel Iris Xe", compilers.intel, INTEL),
     "dg2": Gpu("Intel Arc A770", compilers.intel, replace(INTEL, compute_units=512)),
+    "sm_75": Gpu("GeForce RTX 20", compilers.nvidia, replace(GEFORCE, local_bytes=62 << 10, async_copy=False)),
     "sm_86": Gpu("GeForce RTX 30", compilers.nvidia, GEFORCE),
     "sm_89": Gpu("GeForce RTX 40", compilers.nvidia, GEFORCE),
     "sm_120": Gpu("GeForce RTX 50", compilers.nvidia, GEFORCE),

@@ -1,7 +1,9 @@
 """Compiles an OpenCL program for a GPU that need not be present, and reads off its registers and spills."""
 
+import functools
 import re
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,16 +64,28 @@ def intel(folder: Path, gpu: str) -> Usage:
 
 def nvidia(folder: Path, gpu: str) -> Usage:
     """LLVM stands in for the driver's front end, and NVIDIA's assembler checks each instruction against the GPU."""
-    front_end = "sm_90" if int(gpu.removeprefix("sm_")) > 90 else gpu  # PTX runs on later GPUs
-    target = [
-        "-target",
-        "nvptx64-nvidia-nvcl",
-        f"-march={front_end}",
+    source = (folder / "kernel.cl").read_text()
+    (folder / "kernel.ptx").write_text(ptx(source, "sm_75" if gpu == "sm_75" else "sm_80"))  # PTX runs on later GPUs
+    # Linking would enforce CUDA's 48 KB of static shared memory, which the OpenCL driver does not.
+    report = run("ptxas", "--verbose", "--compile-only", f"--gpu-name={gpu}", "kernel.ptx", folder=folder)
+    return Usage(number(r"Used (\d+) registers", report), number(r"(\d+) bytes stack frame", report))
+
+
+@functools.cache
+def ptx(source: str, architecture: str) -> str:
+    target = ["-target", "nvptx64-nvidia-nvcl", f"-march={architecture}"]
+    internal = [
         "-Xclang",
         "-target-feature",
         "-Xclang",
         "+ptx78",
+        "-Xclang",
+        "-mlink-builtin-bitcode",
+        "-Xclang",
+        LIBCLC,
     ]
-    run(*CLANG, *target, "-Xclang", "-mlink-builtin-bitcode", "-Xclang", LIBCLC, "kernel.cl", folder=folder)
-    report = run("ptxas", "--verbose", f"--gpu-name={gpu}", "kernel.s", folder=folder)
-    return Usage(number(r"Used (\d+) registers", report), number(r"(\d+) bytes stack frame", report))
+    with tempfile.TemporaryDirectory() as name:
+        (Path(name) / "kernel.cl").write_text(source)
+        # libclc's native_exp does not compile for NVIDIA.
+        run(*CLANG, *target, *internal, "-Dnative_exp=exp", "kernel.cl", folder=Path(name))
+        return (Path(name) / "kernel.s").read_text()
