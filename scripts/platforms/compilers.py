@@ -1,6 +1,7 @@
 """Compiles an OpenCL program for a GPU that need not be present, and reads off its registers and spills."""
 
 import functools
+import os
 import re
 import subprocess
 import tempfile
@@ -9,7 +10,6 @@ from typing import NamedTuple
 
 CLANG = ["clang-19", "-x", "cl", "-cl-std=CL1.2", "-pedantic-errors", "-O3", "-S"]
 ROCM_LIBRARIES = Path("/usr/lib/x86_64-linux-gnu/amdgcn/bitcode")
-LIBCLC = "/usr/lib/clc/nvptx64--nvidiacl.bc"
 
 
 class CompileError(Exception):
@@ -74,18 +74,10 @@ def nvidia(folder: Path, gpu: str) -> Usage:
 @functools.cache
 def ptx(source: str, architecture: str) -> str:
     target = ["-target", "nvptx64-nvidia-nvcl", f"-march={architecture}"]
-    internal = [
-        "-Xclang",
-        "-target-feature",
-        "-Xclang",
-        "+ptx78",
-        "-Xclang",
-        "-mlink-builtin-bitcode",
-        "-Xclang",
-        LIBCLC,
-    ]
+    internal = ["-target-feature", "+ptx78", "-mlink-builtin-bitcode", os.environ["LIBCLC"]]
+    target += [word for option in internal for word in ("-Xclang", option)]
     with tempfile.TemporaryDirectory() as name:
         (Path(name) / "kernel.cl").write_text(source)
         # libclc's native_exp does not compile for NVIDIA.
-        run(*CLANG, *target, *internal, "-Dnative_exp=exp", "kernel.cl", folder=Path(name))
+        run(*CLANG, *target, "-Dnative_exp=exp", "kernel.cl", folder=Path(name))
         return (Path(name) / "kernel.s").read_text()
