@@ -16,7 +16,7 @@ from clpool.network.reductions import Attention, MatMul, Reduce
 from clpool.network.windows import Conv
 
 _ROUNDING = frozenset({"floor", "ceil", "round", "sign", "fmod"})
-_BOUNDED = frozenset({"tanh", "sigmoid", "erf", "sin", "cos"})
+_BOUNDED = frozenset({"tanh", "sigmoid", "erf", "sin", "cos", "atan"})
 
 
 @dataclass(frozen=True)

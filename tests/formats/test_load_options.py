@@ -4,6 +4,8 @@ import gzip
 import io
 import json
 import logging
+import re
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -194,3 +196,10 @@ def test_server_takes_the_options_from_its_settings_and_its_command_line(tmp_pat
     with ServerProcess("--config", config, *arguments) as server, BlockingClient(server.address) as client:
         served = [{name: y.shape for name, y in net.outputs.items()} for net in client.networks.values()]
     assert served == [{"y": (2, 5, 7)}] * 3
+
+
+def test_the_manuals_example_prints_what_it_says(capsys):
+    manual = (Path(__file__).parents[2] / "docs" / "networks.md").read_text("utf-8")
+    (program,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    exec(program, {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"print.*# ([^:\n]*)", program)

@@ -59,8 +59,10 @@ def pointwise(s):
         for kind, operands in (("f", floats), ("i", whole), ("b", truths)):
             if kind in function.takes and name != "where":
                 operands = operands[: function.arity]
-                if name in ("sqrt", "log", "pow") or (name in ("div", "fmod") and kind == "i"):
+                if name in ("sqrt", "log", "log1p", "acosh", "pow") or (name in ("div", "fmod") and kind == "i"):
                     operands = [layers.add(layers.apply("abs", x), 1) for x in operands]
+                if name in ("asin", "acos", "atanh", "tan"):
+                    operands = [layers.mul(layers.apply("tanh", x), 0.9) for x in operands]
                 s[f"{name} of {kind}"] = layers.apply(name, *operands)
     s["where"] = layers.apply("where", truths[0], *floats)
     s["where of a comparison"] = layers.apply("where", layers.apply("less", *floats), floats[0], 2)

@@ -56,6 +56,9 @@ class Methods(nn.Module):
             board = board + 10
         return board
 
+    def running_maximum(self, board):
+        return board.cummax(1).values
+
     def two_shapes(self, board):
         return board if board.sum() > 0 else board[:, :1]
 
@@ -155,6 +158,7 @@ def test_the_module_and_the_process_are_left_as_they_were(capfd):
         (X, {"method": "two_shapes"}, "shapes of its results depend on a tensor's values at `return board if"),
         (X, {"method": "with_item"}, r"depend on a tensor's values at `return board if.*test_from_torch.py, line"),
         (X, {"method": "branching_before_an_assertion"}, "the other branch fails on the example"),
+        (X, {"method": "running_maximum"}, r"no ONNX form for aten.cummax.*test_from_torch.py.*return board.cummax"),
         (X, {"method": "in_numpy"}, "it uses NumPy's 'std'"),
         (X, {"method": "mixing"}, "mixes positions"),
         (X, {"method": "distribution"}, "is a Categorical, not a tensor"),

@@ -16,11 +16,11 @@ from tests.onnx_reader.models import Model, read
 def test_unsupported_operators_are_listed_together():
     m = Model()
     x = m.Det(m.Det(m.Relu(m.input(2, 2)), name="first"), name="second")
-    x = m.Relu(m.Atan(x, name="third"), name="fourth", domain="com.example")
+    x = m.Relu(m.Unique(x, name="third"), name="fourth", domain="com.example")
     with pytest.raises(NetworkError) as caught:
         m.read(x)
     assert str(caught.value).splitlines()[0] == (
-        "unsupported operators: Det (nodes 'first', 'second'); Atan (node 'third'); com.example.Relu (node 'fourth')"
+        "unsupported operators: Det (nodes 'first', 'second'); Unique (node 'third'); com.example.Relu (node 'fourth')"
     )
 
 

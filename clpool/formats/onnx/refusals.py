@@ -49,7 +49,8 @@ _MISUSED = {
     ),
 }
 _OTHERWISE = (
-    "Rewrite that part with the operators in docs/operators.md, or stop before it: outputs= may name any tensor."
+    "Rewrite that part with the operators in docs/operators.md."
+    " Or stop before it: in loading a file, outputs= may name any tensor."
 )
 
 

@@ -29,7 +29,19 @@ def explain(error: BaseException) -> str:
     place = f" at `{own[-1].line}` ({own[-1].filename}, line {own[-1].lineno})" if own else ""
     if "DataDependent" in type(error).__name__:
         return f"its control flow or shapes depend on a tensor's values{place}; use torch.where or masked_fill"
+    if type(error).__name__ == "DispatchError" and (node := _failed_node(error)) is not None:
+        origin = " ".join(node.meta.get("stack_trace", "").split())
+        return (
+            f"PyTorch's exporter has no ONNX form for {node.target}{origin and f' ({origin})'};"
+            " write that step with other operations, or do it in the caller"
+        )
     return f"PyTorch cannot export it{place}: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def _failed_node(error: BaseException) -> torch.fx.Node | None:
+    """The exporter's error names an operator, but only its frames hold the node, which has the user's line."""
+    values = (value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values())
+    return next((value for value in values if isinstance(value, torch.fx.Node)), None)
 
 
 def _users_frames(frames: traceback.StackSummary) -> list[traceback.FrameSummary]:

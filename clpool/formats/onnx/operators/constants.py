@@ -5,9 +5,21 @@ import math
 import numpy as np
 
 from clpool.errors import NetworkError
+from clpool.formats.onnx import compose
 from clpool.formats.onnx.node import Known, Node, Result, translates
 from clpool.formats.onnx.operators.shapes import expand
-from clpool.formats.onnx.values import BATCH_SIZES, MAX_COUNT, Batch, Empty, Extent, Value, from_sizes
+from clpool.formats.onnx.storage import graph_type
+from clpool.formats.onnx.values import (
+    BATCH_SIZES,
+    MAX_COUNT,
+    Batch,
+    Empty,
+    Extent,
+    Value,
+    counting,
+    from_sizes,
+    keep_apart,
+)
 from clpool.network.graph import FLOAT, INT64, constant
 
 
@@ -35,6 +47,17 @@ def filled(node: Node) -> Result:
     if Extent(0) in extents:
         return Empty(tuple(extents), fill.dtype)
     return expand(Value(constant(fill.tensor.value.reshape(()))), extents)
+
+
+@translates("EyeLike")
+def identity_matrix(node: Node) -> Result:
+    x = node.input(0)
+    if x.rank != 2:
+        raise NetworkError(f"its input must have two axes, not {x}")
+    keep_apart(x, 0, 1)
+    rows, columns = counting(x.shape[0], 1), counting(x.shape[1])
+    diagonal = compose.apply("equal", compose.apply("sub", columns, rows), node.attribute("k"))
+    return compose.cast(diagonal, graph_type(node.attribute("dtype")) if "dtype" in node.given else x.dtype)
 
 
 def _numbers(extents: list[Extent], *shape: int) -> Result:

@@ -20,6 +20,7 @@ from clpool.network.pointwise import Apply
 _SAME_NAME = (
     *("Abs", "Add", "And", "Ceil", "Cos", "Div", "Equal", "Erf", "Exp", "Floor", "Less", "Log", "Mish", "Neg"),
     *("Not", "Or", "Round", "Sigmoid", "Sign", "Sin", "Softplus", "Sqrt", "Sub", "Tanh", "Where", "Xor"),
+    *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Expm1", "Log1p", "Sinh", "Tan"),
 )
 _FUNCTIONS = {name: name.lower() for name in _SAME_NAME} | {"LessOrEqual": "less_equal"}
 _FUNCTIONS |= {"BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor"}
@@ -168,6 +169,12 @@ def _swish(x: Tensor, node: Node) -> Tensor:
     return layers.apply("silu", x) if alpha == 1 else layers.mul(x, layers.apply("sigmoid", layers.mul(x, alpha)))
 
 
+def _shrink(x: Tensor, node: Node) -> Tensor:
+    limit, bias = node.attribute("lambd"), node.attribute("bias")
+    moved = layers.apply("where", layers.apply("less", x, -limit), layers.add(x, bias), layers.sub(x, bias))
+    return layers.apply("where", layers.apply("less_equal", layers.apply("abs", x), limit), 0, moved)
+
+
 def _is_infinite(x: Tensor, node: Node) -> Tensor:
     sides = (("detect_negative", -math.inf), ("detect_positive", math.inf))
     found = [layers.apply("equal", x, infinity) for side, infinity in sides if node.attribute(side)]
@@ -185,6 +192,7 @@ _OF_FLOATS: dict[str, Callable[[Tensor, Node], Tensor]] = {
     "LeakyRelu": lambda x, node: layers.apply("prelu", x, node.attribute("alpha")),
     "Reciprocal": lambda x, _: layers.div(1, x),
     "Selu": _selu,
+    "Shrink": _shrink,
     "Softsign": lambda x, _: layers.div(x, layers.add(layers.apply("abs", x), 1)),
     "Swish": _swish,
     "ThresholdedRelu": lambda x, node: layers.apply("where", layers.apply("less", node.attribute("alpha"), x), x, 0),

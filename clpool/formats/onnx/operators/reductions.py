@@ -1,6 +1,7 @@
 """Reductions and softmax."""
 
 import math
+from typing import Literal
 
 import numpy as np
 
@@ -52,13 +53,17 @@ def global_pool(node: Node) -> Result:
     return compose.reduce("max" if node.type == "GlobalMaxPool" else "mean", x, range(2, x.rank))
 
 
+def _place_of(extreme: Literal["max", "min"], x: Value, axis: int, last: bool = False) -> Value:
+    hits = apply("equal", x, compose.reduce(extreme, x, [axis]))
+    candidates = apply("where", hits, counting(x.shape[axis], x.rank - axis - 1), 0 if last else x.shape[axis] - 1)
+    return compose.reduce("max" if last else "min", candidates, [axis])
+
+
 @translates("ArgMax", "ArgMin")
 def arg_extreme(node: Node) -> Result:
     x = node.input(0)
     axis, last = x.axis(node.attribute("axis")), node.attribute("select_last_index")
-    hits = apply("equal", x, compose.reduce("max" if node.type == "ArgMax" else "min", x, [axis]))
-    candidates = apply("where", hits, counting(x.shape[axis], x.rank - axis - 1), 0 if last else x.shape[axis] - 1)
-    y = compose.reduce("max" if last else "min", candidates, [axis])
+    y = _place_of("max" if node.type == "ArgMax" else "min", x, axis, last)
     return y if node.attribute("keepdims") else compose.squeeze(y, axis)
 
 
@@ -75,36 +80,43 @@ def top(node: Node) -> list[Result]:
     return [Value(take_along(x.tensor, Value(indices.tensor), axis), x.batch), indices]
 
 
-@translates("Softmax", "LogSoftmax")
+def _distribution(node: Node, x: Value, axis: int) -> Value:
+    if node.type != "Hardmax":
+        return compose.softmax(x, axis, node.type == "LogSoftmax")
+    return compose.cast(apply("equal", _place_of("max", x, axis), counting(x.shape[axis], x.rank - axis - 1)), FLOAT)
+
+
+@translates("Softmax", "LogSoftmax", "Hardmax")
 def softmax(node: Node) -> Result:
-    x, log = node.real(0), node.type == "LogSoftmax"
+    x = node.real(0)
     axis = x.axis(node.attribute("axis"))
     if node.opset >= 13:
-        return compose.softmax(x, axis, log)
+        return _distribution(node, x, axis)
     # Older opsets take all the axes from `axis` on as one.
     keep_apart(x, *range(axis, x.rank))
-    y = compose.softmax(compose.regroup(x, axis, x.rank, -1), axis, log)
+    y = _distribution(node, compose.regroup(x, axis, x.rank, -1), axis)
     return compose.regroup(y, axis, axis + 1, *x.shape[axis:])
 
 
-@translates("CumSum")
-def running_sum(node: Node) -> Result:
+@translates("CumSum", "CumProd")
+def running_total(node: Node) -> Result:
     x, axes = node.input(0), node.integers(1)
     if len(axes) != 1:
         raise NetworkError(f"it needs one axis, not {axes}")
     axis, reverse = x.axis(axes[0]), node.attribute("reverse")
     keep_apart(x, axis)
     extent = x.shape[axis]
+    combine, identity = ("add", 0) if node.type == "CumSum" else ("mul", 1)
 
     def shifted(y: Value, distance: int) -> Value:
-        zeros = Value(constant(np.zeros((), x.dtype)))
-        zeros = Value(compose.broadcast(zeros, (*x.shape[:axis], distance, *x.shape[axis + 1 :])).tensor, x.batch)
+        filler = Value(constant(np.full((), identity, x.dtype)))
+        filler = Value(compose.broadcast(filler, (*x.shape[:axis], distance, *x.shape[axis + 1 :])).tensor, x.batch)
         if distance == extent:
-            return zeros
+            return filler
         kept = compose.take(y, range(distance, extent) if reverse else range(extent - distance), axis)
-        return compose.concat([kept, zeros] if reverse else [zeros, kept], axis)
+        return compose.concat([kept, filler] if reverse else [filler, kept], axis)
 
     y = shifted(x, 1) if node.attribute("exclusive") else x
     for step in range(math.ceil(math.log2(extent))):
-        y = apply("add", y, shifted(y, 1 << step))
+        y = apply(combine, y, shifted(y, 1 << step))
     return y
