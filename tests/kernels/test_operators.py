@@ -2,9 +2,11 @@
 
 import linecache
 import os
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -39,6 +41,17 @@ def test_the_cases_cover_every_operator():
     covered = {type(tensor.op) for fill in SHEETS for tensor in sheet(fill).network()._graph.tensors}
     assert {op for op in Operator.__subclasses__() if op.__module__.startswith("clpool.network")} == set(NAMES)
     assert set(NAMES) <= covered
+
+
+def test_the_manuals_new_operator_runs_on_a_device():
+    root = Path(__file__).parents[2]
+    manual = (root / "docs" / "adding-an-operator.md").read_text("utf-8")
+    translator, program = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    assert translator in (root / "clpool/formats/onnx/operators/norms.py").read_text("utf-8")
+    exec(program, defined := {})
+    s = Sheet()
+    s["difference"] = defined["Difference"](1)(s.input(4, 5, 6))
+    check(s, Target("pocl"), "fp32")
 
 
 @pytest.mark.parametrize(("target", "precision"), WAYS, ids=str)
