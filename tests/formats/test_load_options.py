@@ -50,6 +50,13 @@ def test_open_file_stays_open_and_leads_to_its_external_data(tmp_path):
         load(text)
 
 
+def test_missing_external_data_is_not_blamed_on_an_operator(tmp_path):
+    onnx.save(dense(), tmp_path / "net.onnx", save_as_external_data=True, location="net.data", size_threshold=0)
+    (tmp_path / "net.data").unlink()
+    with pytest.raises(NetworkError, match=r"'net\.data' is missing; it belongs beside the model$"):
+        load(tmp_path / "net.onnx")
+
+
 @pytest.mark.parametrize("blobs", ["blobs", "elsewhere/blobs"])
 def test_external_data_in_a_download_cache(tmp_path, blobs):
     """Each file of a snapshot is a link to a blob that is named by its hash."""

@@ -17,7 +17,6 @@ from clpool.formats.onnx.ordering import count_nodes, needed_nodes
 from clpool.formats.onnx.refusals import STANDARD_DOMAINS, Refusal, Refused, label
 from clpool.formats.onnx.storage import Storage
 from clpool.formats.onnx.values import BATCH_SIZES, MAX_WORK, BatchOfOneOnly, NoElements, Value, from_sizes, work
-from clpool.formats.weights import within
 from clpool.network.graph import FLOAT, constant, evaluate, static_value
 
 OLDEST_OPSET = 7
@@ -101,8 +100,11 @@ class Walk:
         if holder is None:
             raise NetworkError(f"tensor {name!r} is no input, initializer or result of a node")
         if isinstance(found := holder[name], TensorProto):
-            with within(f"weight {name!r}"):
-                holder[name] = found = self._storage.read(found, str(name))
+            try:
+                found = self._storage.read(found, str(name))
+            except NetworkError as error:  # the fault is the file's, so advice on rewriting the node would mislead
+                found = Refusal(reason=": ".join([*scope.places, f"weight {name!r}", str(error)]))
+            holder[name] = found
         return found
 
     def _translate(self, proto: NodeProto, scope: _Scope) -> Sequence[Known | Refusal]:
