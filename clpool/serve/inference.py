@@ -1,5 +1,6 @@
 """The bodies of the Open Inference Protocol, version 2, with its binary tensor extension. No I/O."""
 
+import codecs
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
@@ -107,7 +108,8 @@ def decode_request(body: bytearray, json_size: int, outputs: Mapping[str, Tensor
         raise RequestError(f"Inference-Header-Content-Length is {json_size}, but the body has {len(body)} bytes")
     if body.count(b"{", 0, json_size) > _MAX_OBJECTS:
         raise RequestError(f"the request is past the limit of {_MAX_OBJECTS:,} JSON objects")
-    request = calls.decode(memoryview(body)[:json_size], _Request, "the request")
+    start = len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0  # a file that was saved on Windows
+    request = calls.decode(memoryview(body)[start:json_size], _Request, "the request")
     inputs, at = {}, json_size
     for tensor in request.inputs:
         size = tensor.parameters.binary_data_size

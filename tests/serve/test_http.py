@@ -100,6 +100,7 @@ def test_errors_and_timeouts_reach_tritonclient(server, client):
     ("body", "headers", "status", "message"),
     [
         (request(data=[[1, 2, 3, 4]]), {}, 200, "[2.0, 4.0, 6.0, 8.0]"),
+        (json.dumps(request()).encode("utf-8-sig"), {}, 200, "[2.0, 4.0, 6.0, 8.0]"),
         (request(data=[1, 2, 3]), {}, 400, "expected 4 elements"),
         (request(data=[1, [2], 3, 4]), {}, 400, "input 'x'"),
         (request(data=list("abcd")), {}, 400, "float, integer or bool"),
