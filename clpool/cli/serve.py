@@ -17,21 +17,30 @@ class LogFormat(enum.StrEnum):
 
 def serve(
     networks: Annotated[
-        list[str] | None, typer.Argument(metavar="[NAME=]NET...", help="Network files or built-in names.")
+        list[str] | None,
+        typer.Argument(metavar="[NAME=]NET...", help="The networks to serve, as files or built-in names."),
     ] = None,
     listen: Annotated[
         list[str] | None,
-        typer.Option(metavar="ADDRESS", help="unix:PATH, tcp://HOST:PORT or tls://HOST:PORT. May be repeated."),
+        typer.Option(
+            metavar="ADDRESS", help="Listen on unix:PATH, tcp://HOST:PORT or tls://HOST:PORT. May be repeated."
+        ),
     ] = None,
     http: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Also serve the Open Inference Protocol and /metrics.")
     ] = None,
     token_file: options.TokenFile = None,
-    tls_certificate: Annotated[str | None, typer.Option(metavar="FILE", help="In PEM, for tls:// and HTTPS.")] = None,
-    tls_key: Annotated[str | None, typer.Option(metavar="FILE", help="If it is not with the certificate.")] = None,
+    tls_certificate: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The server's certificate in PEM, for tls:// and HTTPS.")
+    ] = None,
+    tls_key: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The private key, if it is not in the certificate's file.")
+    ] = None,
     allow_swap: Annotated[bool | None, typer.Option(help="Let clients swap, add and remove networks.")] = None,
     watch: Annotated[bool | None, typer.Option(help="Swap in a network when its file is replaced.")] = None,
-    log_format: Annotated[LogFormat | None, typer.Option(help="Of the log, on standard error.")] = None,
+    log_format: Annotated[
+        LogFormat | None, typer.Option(help="The format of the log, which goes to standard error.")
+    ] = None,
     board: options.Board = None,
     outputs: options.Outputs = None,
     shapes: options.Shapes = None,
@@ -41,7 +50,7 @@ def serve(
     max_batch: options.MaxBatch = None,
     config: options.Config = None,
 ) -> None:
-    """Own the devices, and share their batches with any number of clients."""
+    """Serve networks to any number of clients, and batch their requests together."""
     loading = options.load_arguments(board, outputs, shapes)
     for name, value in loading.items():
         if value is not None and not networks:

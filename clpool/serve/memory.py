@@ -50,7 +50,7 @@ class Reservation:
     def grow(self, size: int) -> None:
         memory = self._memory
         if self._size + size > SMALL_BYTES and memory.held - self._size > memory.limit:
-            raise PoolFull(f"the server holds its most bytes for clients, {memory.limit:,}; try again")
+            raise PoolFull(f"the server's memory for requests is full (max_held_bytes={memory.limit}); try again")
         memory.held += size
         self._size += size
 

@@ -118,8 +118,8 @@ def name_networks(
             file = argument
             name = DEFAULT_NAME if len(arguments) == 1 else Path(file.removeprefix(PREFIX)).name.split(".")[0]
         if not NAME.fullmatch(name):
-            raise RequestError(f"{name!r} will not do as a network's name; give it another, as in NAME={file}")
+            raise RequestError(f"{name!r} is not a valid network name; give the network another, as in NAME={file}")
         if name in networks:
-            raise RequestError(f"two networks are called {name!r}; name them apart, as in NAME={file}")
+            raise RequestError(f"two networks are called {name!r}; give them different names, as in NAME={file}")
         networks[name] = NetworkFile(file, board, outputs, shapes)
     return networks

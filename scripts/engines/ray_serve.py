@@ -1,4 +1,4 @@
-"""A Ray Serve deployment round a pool: `serve deploy ray_serve.yaml`. It needs the `ray` extra.
+"""A Ray Serve deployment of a pool: `serve deploy ray_serve.yaml`. It needs the `ray` extra, and `cpu` for a CPU.
 
 Ray places the replicas, routes to them and replaces them. It also hands its `user_config` to each one, now or when it
 starts, so changing the weights there is a swap on the whole cluster.

@@ -10,7 +10,8 @@ applications:
         user_config:
           weights: builtin:chess-6x64  # or a file that every node can read
         num_replicas: 2
-        # One replica for each node, on its CPU. For one for each GPU, drop the next line and set num_gpus to 1.
+        # Each node runs one replica on its CPU, which needs an OpenCL runtime such as clpool's `cpu` extra.
+        # For one replica on each GPU, remove the next line and set num_gpus to 1.
         max_replicas_per_node: 1
         ray_actor_options: {num_cpus: 1, num_gpus: 0}
         max_ongoing_requests: 256  # Ray's default, 5, leaves the pool little to batch

@@ -5,6 +5,7 @@ import pytest
 
 import clpool
 from clpool.pool.settings import Options, Settings, read_settings
+from clpool.serve.settings import ServerSettings
 
 
 def test_arguments_override_the_file_which_overrides_the_defaults(tmp_path):
@@ -21,7 +22,9 @@ def test_arguments_override_the_file_which_overrides_the_defaults(tmp_path):
 def test_every_setting_is_an_argument_and_is_documented():
     assert set(Options.__annotations__) == {"config", *Settings.__struct_fields__}
     page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
-    assert [name for name in Settings.__struct_fields__ if f"`{name}`" not in page] == []
+    assert [
+        name for name in Settings.__struct_fields__ + ServerSettings.__struct_fields__ if f"`{name}`" not in page
+    ] == []
 
 
 @pytest.mark.parametrize(
