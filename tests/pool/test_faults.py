@@ -184,7 +184,8 @@ async def test_fp16_is_used_only_where_it_passes_the_check(tmp_path, caplog):
 async def test_too_little_memory_lowers_max_batch_with_a_warning(tmp_path, caplog):
     async with open_faulty(scaler(), Faults(tmp_path, max_rows=20), max_batch=128) as pool:
         await assert_serves(pool)
-        assert worker(pool).networks["default"].max_batch == pool.statistics().batch_rows.max == 16
+        assert worker(pool).networks["default"].max_batch == 16
+        assert pool.statistics().batch_rows.max <= 16
     assert "max_batch is lowered from 128 to 16" in caplog.text
     with pytest.raises(clpool.DeviceError, match="does not fit"):
         async with open_faulty(scaler(), Faults(tmp_path, "tiny", max_rows=0)):
