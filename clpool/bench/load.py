@@ -180,7 +180,12 @@ class _Run:
 
 
 async def load_pool(pool: Pool | Client, plan: Plan) -> Report:
-    return summarize(plan, [await _Run([pool], plan).run()])
+    return await load_pools([pool], plan)
+
+
+async def load_pools(pools: Sequence[Pool | Client], plan: Plan) -> Report:
+    """The plan's callers, or its requests, are dealt out among them."""
+    return summarize(plan, [await _Run(pools, plan).run()])
 
 
 @dataclass(frozen=True)
@@ -194,8 +199,8 @@ class Clients:
 
     async def load(self, plan: Plan) -> Report:
         if self.processes == 1:
-            async with self._connected() as pools:
-                return summarize(plan, [await _Run(pools, plan).run()])
+            async with self.connected() as pools:
+                return await load_pools(pools, plan)
         count = self.processes if plan.rate else min(self.processes, plan.concurrency)
         with contextlib.ExitStack() as stack:
             children = [stack.enter_context(Child(f"{__name__}:_generate")) for _ in range(count)]
@@ -210,7 +215,7 @@ class Clients:
             return summarize(plan, await _hear(children, plan.seconds + _PATIENCE_SECONDS))
 
     @contextlib.asynccontextmanager
-    async def _connected(self) -> AsyncIterator[list[Client]]:
+    async def connected(self) -> AsyncIterator[list[Client]]:
         """Each is held by a task of its own: a thousand nested blocks would pass Python's limit on recursion."""
         allow_files(self.connections)
         finished, pools = trio.Event(), list[Client]()
@@ -248,7 +253,7 @@ def _generate(channel: Channel) -> None:
     clients, plan = channel.receive()
 
     async def main() -> None:
-        async with clients._connected() as pools:
+        async with clients.connected() as pools:
             channel.send("connected")
             await trio.sleep(max(0, channel.receive() - time.monotonic()))
             channel.send(await _Run(pools, plan).run())

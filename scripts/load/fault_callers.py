@@ -6,7 +6,7 @@ import http.client
 import json
 import random
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 import trio
 
 import clpool
+from clpool.bench.load import Clients
 from clpool.network.accuracy import TOLERANCE
 
 BOARDS = 512
@@ -23,7 +24,7 @@ CLIENTS = 3
 """The first lives in the script's own process. The others are killed and stopped."""
 PROBLEMS = ("lost", "repeated", "misdelivered", "wrong", "stale", "failed", "over max_outstanding")
 
-_ROWS = (1, 1, 1, 7, 32, 64, 300)
+_ROWS = (1, 1, 1, 7, 32, 64, 300, 1500)  # the last two are more than a batch, and more than the pool admits
 _LIMIT = 5 * TOLERANCE["fp16"]  # for as little as one position; the weights of another version are out by about 1
 
 Inputs = dict[str, np.ndarray]
@@ -110,20 +111,20 @@ def _post(connection: http.client.HTTPConnection, inputs: Inputs) -> clpool.Resu
 
 
 @contextlib.asynccontextmanager
-async def reach(address: str | int) -> AsyncIterator[Any]:
-    """A server, at an address of the wire protocol or at a loopback port for HTTP."""
+async def reach(address: str | int, connections: int = 1) -> AsyncIterator[Sequence[Any]]:
+    """Connections to a server, at an address of the wire protocol or at a loopback port for HTTP."""
     if isinstance(address, int):
-        yield HttpPool(address)
+        yield [HttpPool(address)]
     else:
-        async with clpool.connect(address) as client:
-            yield client
+        async with Clients(address, connections=connections).connected() as clients:
+            yield clients
 
 
 class Callers:
     """Version v of the network has the weights of `network(v % WEIGHT_SETS)`."""
 
-    def __init__(self, pool: Any, counts: Counts, client: int, seed: int) -> None:
-        self._pool, self._counts, self._client = pool, counts, client
+    def __init__(self, pools: Sequence[Any], counts: Counts, client: int, seed: int) -> None:
+        self._pools, self._counts, self._client = pools, counts, client
         self._count = functools.partial(counts.add, client)
         self._random = random.Random(seed)
         self._issued = 0
@@ -132,10 +133,11 @@ class Callers:
 
     async def run(self, tasks: int) -> None:
         async with trio.open_nursery() as nursery:
-            for _ in range(tasks):
-                nursery.start_soon(self._call_until_finished)
-        if not isinstance(self._pool, HttpPool):
-            await self._pool.join()
+            for task in range(max(tasks, len(self._pools))):
+                nursery.start_soon(self._call_until_finished, self._pools[task % len(self._pools)])
+        for pool in self._pools:
+            if not isinstance(pool, HttpPool):
+                await pool.join()
         self._count("lost", len(self._unended))
 
     def cancel(self) -> bool:
@@ -144,16 +146,16 @@ class Callers:
             waiting.cancel()
         return bool(self._cancellable)
 
-    async def _call_until_finished(self) -> None:
+    async def _call_until_finished(self, pool: Any) -> None:
         counts = self._counts
         while not counts.finished[0]:
             if trickle := counts.total("answered") >= counts.allowance[0]:
-                await trio.sleep(0.2)
+                await trio.sleep(max(0.2, self._random.random() * len(self._pools) / 100))
             numbers = self._take_numbers(1 if trickle else self._random.choice(_ROWS))
             inputs, oldest = {"board": boards()[numbers % BOARDS], "number": numbers[:, None]}, counts.version[0]
-            by_ticket = not isinstance(self._pool, HttpPool) and self._random.random() < 0.5
+            by_ticket = not isinstance(pool, HttpPool) and self._random.random() < 0.5
             try:
-                result = await (self._submit if by_ticket else self._forward)(inputs)
+                result = await (self._submit if by_ticket else self._forward)(pool, inputs)
             except clpool.Error as failure:
                 self._fail(failure)
                 continue
@@ -166,20 +168,20 @@ class Callers:
         self._issued += rows
         return np.arange(self._issued - rows, self._issued, dtype=np.int32) * CLIENTS + self._client
 
-    async def _forward(self, inputs: Inputs) -> clpool.Result | None:
+    async def _forward(self, pool: Any, inputs: Inputs) -> clpool.Result | None:
         self._cancellable.add(scope := trio.CancelScope())
         try:
             with scope:
-                return await self._pool.forward(inputs)
+                return await pool.forward(inputs)
             return None
         finally:
             self._cancellable.remove(scope)
 
-    async def _submit(self, inputs: Inputs) -> clpool.Result | None:
+    async def _submit(self, pool: Any, inputs: Inputs) -> clpool.Result | None:
         self._unended.add(first := int(inputs["number"][0, 0]))
-        ticket = await self._pool.submit(inputs, functools.partial(self._ended, first))
+        ticket = await pool.submit(inputs, functools.partial(self._ended, first))
         inputs["board"][...] = 0
-        self._count("over max_outstanding", self._pool.outstanding > self._pool.max_outstanding)
+        self._count("over max_outstanding", pool.outstanding > pool.max_outstanding)
         self._cancellable.add(ticket)
         try:
             return await ticket.result()
@@ -200,7 +202,7 @@ class Callers:
         inputs = {"board": boards()[numbers % BOARDS].astype(np.float32), "number": numbers[:, None]}
         inputs["board"][::2] = np.where(inputs["board"][::2], value, 0)
         try:
-            result = await self._pool.forward(inputs)
+            result = await self._random.choice(self._pools).forward(inputs)
         except clpool.Error as failure:
             if np.isfinite(value) or not isinstance(failure, clpool.RequestError):
                 self._fail(failure)
@@ -225,7 +227,7 @@ def run_client(address: str | int, counts: Counts, client: int, seed: int) -> No
     """The whole life of a client process."""
 
     async def main() -> None:
-        async with reach(address) as pool:
-            await Callers(pool, counts, client, seed).run(tasks=4)
+        async with reach(address) as pools:
+            await Callers(pools, counts, client, seed).run(tasks=4)
 
     trio.run(main)

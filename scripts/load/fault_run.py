@@ -36,7 +36,7 @@ TRANSPORTS = ("process", "socket", "shared", "http")
 DEVICE_FAULTS = ("kill device", "pause device", "stop device")
 OTHER_FAULTS = ("cancel", "kill client", "extreme values", "stop client", "swap")
 EXTREMES = (1e6, np.inf, 1e30, np.nan)
-SETTINGS = {"precision": "fp16", "max_outstanding": 512, "batch_timeout": 2.0}
+SETTINGS = {"precision": "fp16", "max_batch": 256, "max_outstanding": 1024, "batch_timeout": 2.0}
 ALLOWED_GROWTH = 16 << 20
 KILLED, STOPPED = 1, 2
 """The clients."""
@@ -107,6 +107,8 @@ class Saboteur:
                 await self._inject(kind, workers)
                 self.faults[kind] += 1
                 await until(lambda: counts.total("answered") >= self.faults.total() * step)
+                if number % 25 == 24:
+                    print(f"{number + 1} of {faults} faults, {counts.total('answered'):,} positions", file=sys.stderr)
             counts.finished[0] = True
             for process in self._clients.values():
                 await until(lambda process=process: process.exitcode is not None)
@@ -175,8 +177,10 @@ async def run(transport: str, arguments: argparse.Namespace) -> dict[str, Any]:
     counts, started, parts = Counts(), time.monotonic(), len(arguments.transport)
     async with open_target(transport, arguments.device) as target, contextlib.AsyncExitStack() as stack:
         counts.version[0] = target.pool.statistics().versions["default"]
-        pool = target.pool if target.address is None else await stack.enter_async_context(reach(target.address))
-        callers = Callers(pool, counts, 0, arguments.seed)
+        pools = [target.pool]
+        if target.address is not None:
+            pools = await stack.enter_async_context(reach(target.address, arguments.connections))
+        callers = Callers(pools, counts, 0, arguments.seed)
         saboteur = Saboteur(target, counts, callers, arguments.seed)
         with trio.move_on_after(arguments.seconds) as scope:
             async with trio.open_nursery() as nursery:
@@ -196,6 +200,7 @@ async def run(transport: str, arguments: argparse.Namespace) -> dict[str, Any]:
         problems["memory grew"] = int((quarters[3] - quarters[1] > ALLOWED_GROWTH).any())
     return {
         "transport": transport,
+        "connections": len(pools),
         "positions answered": counts.total("answered"),
         "faults": saboteur.faults,
         "requests cancelled": counts.total("cancelled"),
@@ -215,6 +220,7 @@ def main() -> int:
     parser.add_argument("--positions", type=int, default=10**7, help="at least so many, over all the transports")
     parser.add_argument("--faults", type=int, default=1000, help="likewise")
     parser.add_argument("--seconds", type=float, default=3600, help="give up on a transport after this long")
+    parser.add_argument("--connections", type=int, default=1, help="of the script's own callers, except over HTTP")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--short", action="store_true", help="20,000 positions and 12 faults for each transport")
     arguments = parser.parse_args()
@@ -224,7 +230,7 @@ def main() -> int:
         parser.error("expected 1 fault or more, no more faults than positions, and at most 100,000,000 positions")
     os.environ["POCL_DEVICES"] = "pthread pthread"
     logging.getLogger("clpool").setLevel(logging.ERROR)
-    processes.set_forkserver_preload(["clpool.client.client", "clpool.network.builder", "http.client", "__main__"])
+    processes.set_forkserver_preload(["clpool.bench.load", "clpool.network.builder", "http.client", "__main__"])
     failed = False
     for transport in arguments.transport:
         report = trio.run(run, transport, arguments)

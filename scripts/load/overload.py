@@ -13,6 +13,7 @@ async def main() -> dict[str, bool]:
     arguments.add_argument("--factor", type=float, default=10, help="times the peak rate")
     arguments.add_argument("--rows", type=int, default=32, help="positions in a request")
     arguments.add_argument("--timeout", type=float, help="each request's; without one, a full window refuses requests")
+    arguments.add_argument("--connections", type=int, default=4)
     args = arguments.parse_args()
     memory: list[float] = []
 
@@ -22,8 +23,8 @@ async def main() -> dict[str, bool]:
             memory.append(server.megabytes())
 
     with Served(args.network, args.device, args.transport) as server:
-        clients = Clients(server.address, connections=4)
-        plan = server.plan(args.rows, seconds=args.seconds / 10, concurrency=32)
+        clients = Clients(server.address, connections=args.connections)
+        plan = server.plan(args.rows, seconds=args.seconds / 10, concurrency=max(32, args.connections))
         describe("peak", peak := await clients.load(plan))
         rate = args.factor * peak.requests_per_second
         async with trio.open_nursery() as nursery:
@@ -33,10 +34,11 @@ async def main() -> dict[str, bool]:
             )
             nursery.cancel_scope.cancel()
         describe(f"{rate:,.0f} requests/s", flood)
+        bounded = server.memory_check()
     early, late = max(memory[:20]), max(memory[20:])
     useful = flood.requests_per_second / peak.requests_per_second
     accounted = flood.answered + flood.refused + flood.expired == round(rate * args.seconds)
-    return {
+    return bounded | {
         f"memory is flat: at most {early:.0f} MB in the first half, and {late:.0f} MB after": late <= 1.1 * early,
         f"the useful rate is at least 90% of the peak: {useful:.0%}": useful >= 0.9,
         "every request was answered rightly, refused or timed out": accounted,

@@ -5,12 +5,13 @@ import signal
 import trio
 from served import Served, all_answered, conclude, describe, parser
 
-from clpool.bench.load import Clients
+from clpool.bench.load import Clients, load_pools
 
 
 async def main() -> dict[str, bool]:
     arguments = parser(__doc__, seconds=20)
     arguments.add_argument("--restarts", type=int, default=4)
+    arguments.add_argument("--connections", type=int, default=8)
     args = arguments.parse_args()
     statuses: list[int] = []
     restarted = 0.0
@@ -25,13 +26,15 @@ async def main() -> dict[str, bool]:
         restarted = trio.current_time()
 
     with Served(args.network, args.device, args.transport) as server:
-        plan = server.plan(8, seconds=args.seconds, concurrency=32)
-        async with trio.open_nursery() as nursery:
+        plan = server.plan(8, seconds=args.seconds, concurrency=max(32, args.connections))
+        clients = Clients(server.address, connections=args.connections)
+        async with clients.connected() as pools, trio.open_nursery() as nursery:
             nursery.start_soon(restart)
-            report = await Clients(server.address, connections=8).load(plan)
+            report = await load_pools(pools, plan)
             ended = trio.current_time()
+        bounded = server.memory_check()
     describe(f"through {args.restarts} restarts, the longest wait {report.max or 0:.1f} s", report)
-    return {
+    return bounded | {
         "the load outlasted the restarts": restarted < ended,
         "every request was answered rightly": all_answered(report),
         "the server exited with 0 after each SIGTERM": not any(statuses[::2]),

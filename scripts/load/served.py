@@ -48,6 +48,7 @@ class Served:
                 with clpool.BlockingClient(self.address) as client:
                     client.wait_ready()
                     self.precision = cast(Precision, client.statistics().workers[0].networks["default"].precision)
+                    self._idle = self.megabytes()
                     return
             except clpool.PoolClosed:
                 time.sleep(0.05)
@@ -66,10 +67,16 @@ class Served:
         """Every answer to it is checked."""
         return checked_plan(self.network, rows, self.precision, **fields)
 
-    def megabytes(self) -> float:
-        """What the server's own process holds now. Linux only."""
-        (kilobytes,) = re.findall(r"VmRSS:\s+(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())
+    def megabytes(self, peak: bool = False) -> float:
+        """What the server's own process holds now, or the most that it has held. Linux only."""
+        field = "VmHWM" if peak else "VmRSS"
+        (kilobytes,) = re.findall(rf"{field}:\s+(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())
         return int(kilobytes) * 1024 / 1e6
+
+    def memory_check(self) -> dict[str, bool]:
+        """It is bounded by the defaults of max_held_bytes and max_shared_bytes."""
+        peak, bound = self.megabytes(peak=True), self._idle + 2 * 2**30 / 1e6
+        return {f"memory stayed within the server's limits: {peak:.0f} MB, from {self._idle:.0f} MB idle": peak < bound}
 
 
 def describe(label: str, report: Report) -> None:
