@@ -11,9 +11,11 @@
 #define INLINE static inline __attribute__((always_inline))
 // A loop over this work-group's share of `count` items for each position.
 #define FOR_OWN_SHARE(i, count) for (int i = group * THREADS + THREAD; i < rows * (count); i += groups * THREADS)
-// Only a persistent kernel gives these a meaning.
+// Only a persistent kernel gives these a meaning. A body that says when to await its inputs also says when to draw.
 #define ENTER_FUNCTION
 #define AWAIT_INPUTS
+#define DRAW_NEXT_TASK
+#define LEAVE_FUNCTION
 
 #if THREADS == 1
 #define THREAD 0

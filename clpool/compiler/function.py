@@ -54,9 +54,9 @@ class LaunchContext:
 
 @cache
 def kernel_text(name: str) -> str:
-    """A file from kernels/, less its comment lines."""
+    """A file from kernels/, with what it includes, and less its comment lines."""
     text = files("clpool.kernels").joinpath(name).read_text(encoding="utf-8")
-    return re.sub(r"(?m)^\s*//.*\n", "", text)
+    return re.sub(r'#include "(.+)"\n', lambda found: kernel_text(found[1]), re.sub(r"(?m)^\s*//.*\n", "", text))
 
 
 @dataclass(eq=False)
@@ -136,15 +136,27 @@ class DeviceFunction:
         self._hook("PRELOAD", ["target"], ["p", "g", "m", "j"], emitter.lines)
         self.define(PRELOADS=count)
 
-    def keep_constants(self, at: str, room: int) -> None:
-        """Have EPILOGUE read its small constants from scratch, and define KEEP_CONSTANTS, which copies them there."""
-        copies, used = [], 0
-        for buffer in dict.fromkeys(load.args[0] for load in loads(*(store.value for store in self.op.stores))):
-            if buffer.role == "constant" and used + (size := round_up(buffer.bytes, 32)) <= room:
-                copies.append(f"KEEP({at} + {used}, {self.parameter(buffer).name}, {size})")
-                kept = f"(({pointer_type(buffer, 'local', False)})(scratch + {at} + {used}))"
-                self._kept[buffer], used = Pointer(kept, "local"), used + size
+    def keep_constants(self, at: str, room: int, columns: int | None = None) -> int:
+        """Have readers and EPILOGUE find small constants in scratch, and define KEEP_CONSTANTS, which copies them.
+
+        Of a constant with an element for each column, only `columns` are kept, from the template's `first_column`.
+        Returns the bytes that are used.
+        """
+        op, copies, used = self.op, [], 0
+        found = list(loads(*(store.value for store in op.stores), *(op.anchor.values if op.anchor else ())))
+        for buffer in dict.fromkeys(load.args[0] for load in found if load.args[0].role == "constant"):
+            by_column = all(load.args[1] == variable("n", op.n) for load in found if load.args[0] is buffer)
+            count = columns if columns and by_column and columns < buffer.size else buffer.size
+            if used + (size := round_up(count * buffer.dtype.itemsize, 32)) > room:
+                continue
+            first, length = "0", str(size)
+            if count < buffer.size:
+                first, length = "first_column", f"min({size}u, {buffer.bytes} - first_column * {buffer.dtype.itemsize})"
+            copies.append(f"KEEP({at} + {used}, {self.parameter(buffer).name} + {first}, {length})")
+            kept = f"(({pointer_type(buffer, 'local', False)})(scratch + {at} + {used}) - (int){first})"
+            self._kept[buffer], used = Pointer(kept, "local"), used + size
         self.define(KEEP_CONSTANTS=" ".join(copies))
+        return used
 
     def text(self, name: str) -> str:
         parameters = []
@@ -155,9 +167,12 @@ class DeviceFunction:
         parameters += ["local char *scratch", "const int rows", "const int group", "const int groups"]
         lines = [f"#define {macro} {value}" for macro, value in self._macros.items()]
         lines += [f"#define PERSISTENT {self.context.persistent:d}", f"#define MULTILAYER {self.context.multilayer:d}"]
+        if self.context.persistent:
+            work = {"TASK_UNITS": self.work.units, "TASK_SIZE": self.work.per_group, "TASK_TIMES": self.work.times}
+            lines += [f"#define {macro} {value}" for macro, value in work.items()]
         body = kernel_text(self.template)
-        start = "ENTER_FUNCTION;" if "AWAIT_INPUTS" in body else "ENTER_FUNCTION; AWAIT_INPUTS;"
-        lines += [f"INLINE void {name}({', '.join(parameters)}) {{", start, body, *self._tail, "}"]
+        start = "ENTER_FUNCTION;" if "AWAIT_INPUTS" in body else "ENTER_FUNCTION; AWAIT_INPUTS; DRAW_NEXT_TASK;"
+        lines += [f"INLINE void {name}({', '.join(parameters)}) {{", start, body, *self._tail, "LEAVE_FUNCTION;", "}"]
         text = "\n".join(lines)
         return text + "".join(f"\n#undef {macro}" for macro in dict.fromkeys(re.findall(r"#define (\w+)", text)))
 

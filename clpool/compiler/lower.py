@@ -26,6 +26,7 @@ from clpool.compiler.ops import (
     round_up,
 )
 from clpool.compiler.passes import simplify
+from clpool.compiler.projections import join_projections
 from clpool.compiler.symbols import Index, literal, unflatten, variable
 from clpool.compiler.targets.base import Target
 from clpool.network import layers
@@ -49,6 +50,7 @@ def lower(graph: Graph, target: Target, scale: float = 1) -> Lowered:
     """Activations in fp16 are stored divided by `scale`."""
     graph = simplify(graph)
     graph = expand(expose_overflow(graph) if target.real == HALF else graph, target.has_kernel)
+    graph, joined = join_projections(graph) if target.joins_projections() else (graph, set())
     fuser = Fuser(target.real, target.skew_up_to, analyse(graph), scale)
     inputs = [_plain("input", x) for x in graph.inputs.values()]
     outputs = [_plain("output", x) for x in graph.outputs.values()]
@@ -82,7 +84,7 @@ def lower(graph: Graph, target: Target, scale: float = 1) -> Lowered:
                 costly = isinstance(tensor.op, Apply | Cast) or (
                     isinstance(tensor.op, Slice) and not tensor.inputs[0].op
                 )
-                if (costly and uses[tensor] > 1) or depths[tensor] >= _MAX_DEPTH:
+                if (costly and uses[tensor] > 1) or tensor in joined or depths[tensor] >= _MAX_DEPTH:
                     store(tensor)
     for x, placement in zip(graph.outputs.values(), outputs, strict=True):
         fuser.materialise(x, placement)
@@ -158,27 +160,27 @@ def _convolution(fuser: Fuser, target: Target, tensor: Tensor, op: Conv) -> None
     anchor = replace(anchor, exact=tensor in fuser.numerics.exact, sensitive=tensor in fuser.numerics.sensitive)
     fused = FusedOp(label, rows, columns, anchor, groups, op.flops(tensor))
     if target.splits_winograd(fused):
-        fused = _winograd(fuser, fused, depth, geometry, right)
+        fused = _winograd(fuser, fused, depth, geometry, right, target.winograd_side(geometry.places))
     fuser.add_anchor(fused, tensor, at, fuser.temporary(tensor, 0, padded=True))
 
 
-def _winograd(fuser: Fuser, fused: FusedOp, depth: int, geometry: Geometry, weights: Array) -> FusedOp:
-    """Add the input transform and the 36 products, and return the output transform."""
-    patches = winograd.patches(geometry.places)
+def _winograd(fuser: Fuser, fused: FusedOp, depth: int, geometry: Geometry, weights: Array, side: int) -> FusedOp:
+    """Add the input transform and the products, and return the output transform."""
+    patches, count = winograd.patches(geometry.places, side), (side + 2) ** 2
 
     def transformed(extent: int) -> Buffer:
-        return Buffer("temporary", FLOAT, 36 * patches, extent, round_up(extent, 4))
+        return Buffer("temporary", FLOAT, count * patches, extent, round_up(extent, 4))
 
     source, target = transformed(depth), transformed(fused.n)
-    element = winograd.patch_element(geometry, variable("n", depth))
-    fuser.add(FusedOp("winograd in", patches, depth, WinogradInput(geometry.places, element, source)))
-    row = variable("g", 36) * patches + variable("m", patches)
+    element = winograd.patch_element(geometry, variable("n", depth), side)
+    fuser.add(FusedOp("winograd in", patches, depth, WinogradInput(geometry.places, side, element, source)))
+    row = variable("g", count) * patches + variable("m", patches)
     left = source.load(row * source.pitch + variable("k", depth))
-    anchor = Gemm(1, depth, left, winograd.transform_weights(weights)[:, None], wide=True)
-    products = FusedOp(f"winograd {depth}>{fused.n}", patches, fused.n, anchor, 36, fused.flops)
+    anchor = Gemm(1, depth, left, winograd.transform_weights(weights, side)[:, None], wide=True)
+    products = FusedOp(f"winograd {depth}>{fused.n}", patches, fused.n, anchor, count, fused.flops)
     fuser.add_store(products, target, row * target.pitch + variable("n", fused.n))
-    row = variable("e", 36) * patches + variable("patch", patches)
-    back = WinogradOutput(geometry.places, target.load(row * target.pitch + variable("n", fused.n)))
+    row = variable("e", count) * patches + variable("patch", patches)
+    back = WinogradOutput(geometry.places, side, target.load(row * target.pitch + variable("n", fused.n)))
     return replace(fused, label="winograd out", anchor=back, flops=0, stores=[])
 
 

@@ -133,9 +133,10 @@ class Gemm:
 
 @dataclass(frozen=True)
 class WinogradInput:
-    """Transforms the 6x6 patches of `element`(y, x, n) into `target`, as (36, patches) rows. It has no stores."""
+    """Transforms the patches of `element`(y, x, n) into `target`, as (products, patches) rows. It has no stores."""
 
     shape: Pair
+    side: int
     element: Node
     target: Buffer
 
@@ -149,6 +150,7 @@ class WinogradOutput:
     """RESULT is transformed back from `element`(e, patch, n)."""
 
     shape: Pair
+    side: int
     element: Node
 
     @property

@@ -12,6 +12,7 @@ from clpool.compiler.schedule import Kernel
 from clpool.compiler.targets.base import Target
 
 _MAX_BASES = 16
+_READ_AHEAD = 33  # words that a persistent kernel reads past a record
 _FEW_LINES = 256  # of weights: an op with no more, such as a norm, is passed over when the next op's are prefetched
 
 
@@ -127,7 +128,7 @@ def _table(kernel: Kernel, numbers: Sequence[int], constants: Constants) -> list
                 )
         records.append(", ".join(map(str, [len(words) + 1, *words])) + ",")
     sizes = f"#define OPS {len(functions)}\n#define BATCH {round_up(kernel.context.batch, 32)}"
-    return [sizes, "constant uint ops[] = {", *records, "};"]
+    return [sizes, "constant uint ops[] = {", *records, "0, " * _READ_AHEAD + "};"]
 
 
 def _weight_lines(function: DeviceFunction, constants: Constants) -> tuple[int, int]:

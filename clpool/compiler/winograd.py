@@ -1,6 +1,7 @@
 """The host's part of Winograd's F(4x4, 3x3), which gets a 4x4 patch from 36 products where the direct way needs 144.
 
 It interpolates at 0, 1, -1, 2, -2 and infinity; kernels/winograd.cl holds the matching data transforms.
+With a `side` of 5 it is F(5x5, 3x3), which adds the point 1/2 and suits boards of 9, 15 and 19 better.
 """
 
 import numpy as np
@@ -10,11 +11,16 @@ from clpool.compiler.symbols import Index, Node, clamp, literal, variable, withi
 from clpool.network.graph import FLOAT, Array
 from clpool.network.windows import Pair
 
-_POINTS = (0, 1, -1, 2, -2)
+_POINTS = (0, 1, -1, 2, -2, 0.5)
 
 
-def patches(places: Pair) -> int:
-    return ceil_div(places[0], 4) * ceil_div(places[1], 4)
+def patches(places: Pair, side: int = 4) -> int:
+    return ceil_div(places[0], side) * ceil_div(places[1], side)
+
+
+def products(places: Pair, side: int = 4) -> int:
+    """For one pair of channels on the whole board."""
+    return (side + 2) ** 2 * patches(places, side)
 
 
 def saving(op: FusedOp) -> float:
@@ -24,25 +30,27 @@ def saving(op: FusedOp) -> float:
     window = geometry.window
     if (window.size, window.stride, window.dilation) != ((3, 3), (1, 1), (1, 1)):
         return 0
-    return 9 * op.m / (36 * patches(geometry.places))
+    return 9 * op.m / products(geometry.places)
 
 
-def patch_element(geometry: Geometry, channel: Index) -> Node:
+def patch_element(geometry: Geometry, channel: Index, side: int = 4) -> Node:
     """The source's element at the variables `y` and `x`, which count from the first patch's corner."""
     (height, width), window, zero = geometry.shape, geometry.window, literal(0, FLOAT)
-    row = variable("y", round_up(geometry.places[0], 4) + 2) - window.before[0]
-    column = variable("x", round_up(geometry.places[1], 4) + 2) - window.before[1]
+    row = variable("y", round_up(geometry.places[0], side) + 2) - window.before[0]
+    column = variable("x", round_up(geometry.places[1], side) + 2) - window.before[1]
     address = (clamp(row, height) * width + clamp(column, width)) * geometry.pitch + channel + geometry.offset
     return within(row, height, within(column, width, geometry.source.load(address), zero), zero)
 
 
-def patch_counts(places: Pair) -> dict[str, int]:
+def patch_counts(places: Pair, side: int = 4) -> dict[str, int]:
     """What the kernels need to know of the result's shape."""
-    return {"HEIGHT": places[0], "WIDTH": places[1], "ACROSS": ceil_div(places[1], 4), "PATCHES": patches(places)}
+    height, width = places
+    return {"HEIGHT": height, "WIDTH": width, "ACROSS": ceil_div(width, side), "PATCHES": patches(places, side)}
 
 
-def transform_weights(weights: Array) -> Array:
-    """(1, 9, depth, columns) to (36, depth, columns)."""
-    rows = [[p**power / np.prod([p - q for q in _POINTS if q != p]) for power in range(3)] for p in _POINTS]
-    line = np.array([*rows, [0, 0, 1]])
-    return np.asarray(np.kron(line, line).astype(FLOAT) @ weights.reshape(9, -1)).reshape(36, *weights.shape[2:])
+def transform_weights(weights: Array, side: int = 4) -> Array:
+    """(1, 9, depth, columns) to (products of a patch, depth, columns)."""
+    points = _POINTS[: side + 1]
+    rows = [[p**power / np.prod([p - q for q in points if q != p]) for power in range(3)] for p in points]
+    line = np.array([*rows[:5], [0, 0, 1], *rows[5:]])
+    return np.asarray(np.kron(line, line).astype(FLOAT) @ weights.reshape(9, -1)).reshape(-1, *weights.shape[2:])

@@ -17,10 +17,13 @@ typedef uint4 halves8;
 #undef STORE_HALF
 #undef EXP
 #undef QUOTIENT
+#undef OP_MISH
 #define LOAD_HALF(n, space, at) widen##n(*(space const halves##n *)(at))
 #define STORE_HALF(n, space, at, value) *(space halves##n *)(at) = checked##n(value)
 #define EXP(T, x) exp2_##T((x) * M_LOG2E_F)
 #define QUOTIENT(T, x, y) ((x) * recip_##T(y))
+// tanh(softplus(x)) is 1 - 2 / (e^2x + 2 e^x + 2). The subtraction loses less than storing a half does.
+#define OP_MISH(T, x) (x * (1.0f - 2.0f * recip_##T(EXP(T, x) * (EXP(T, x) + 2.0f) + 2.0f)))
 
 // Starts copying constants to scratch, where an epilogue reads them.
 #define KEEP(at, from, bytes)                                       \
@@ -54,6 +57,7 @@ INLINE void init_mbarriers(const uint first, const uint count, const uint arriva
     uint4 ahead[LANE_ROWS][WARP_N / 32][PRELOADS + 1];                                               \
     UNROLL for (int r = 0; r < AHEAD; r++) PRELOAD_ROW(r)
 #define FINISH_EPILOGUE(RESULT)                                                                      \
+    DRAW_NEXT_TASK;                                                                                  \
     UNROLL for (int r = 0; r < LANE_ROWS; r++) {                                                     \
         const uint own_row = ROW_AT(r);                                                              \
         if (IS_ROW(r) && own_row < rows * ROWS) UNROLL for (int n = 0; n < WARP_N / 32; n++) {       \

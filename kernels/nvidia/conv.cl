@@ -11,11 +11,11 @@
 //
 // Weights come through a pipeline of STAGES stages, a step of STEP_K x STEP_TAPS slices in each. The source has
 // SOURCE_STAGES of its own, each of which serves the TAP_PARTS steps that cover all taps.
-// The one barrier of a step comes after its first products were issued, so the tensor cores have work while the
+// The one barrier of a step comes while products are under way, so the tensor cores have work while the
 // warps meet. With wgmma, BURST strips are multiplied while the next BURST are loaded, and weights come by bulk copy.
 // Before the pipeline, at HEADER_AT, is a HEADER: the zeros, the mbarriers, and the epilogue's small constants.
 // In a MULTILAYER kernel, a layer starts the copies for the NEXT one, which is then PREFETCHED, before its epilogue.
-#define TAPS (SIZE_Y * SIZE_X)
+#include "nvidia/window.cl"
 #define TILE_M (WARPS_M * M_TILES * 16)
 #define TILE_N (THREADS / 32 / WARPS_M * WARP_N)
 #define N_TILES CEIL(COLUMNS, TILE_N)
@@ -27,10 +27,6 @@
 #define STAGE_BYTES (SLICES * 32 * TILE_N)
 #define SOURCE_AT(step) \
     (pipeline + (STAGES < STEPS ? STAGES : STEPS) * STAGE_BYTES + (step) / TAP_PARTS % SOURCE_STAGES * SOURCE_BYTES)
-#define TAP_ROWS(tap) ((tap) / SIZE_X * DILATION_Y * WIDTH + (tap) % SIZE_X * DILATION_X)
-#define TOP(row) ((int)((row) % ROWS / ACROSS) * STRIDE_Y - BEFORE_Y)
-#define SIDE(row) ((int)((row) % ROWS % ACROSS) * STRIDE_X - BEFORE_X)
-#define CORNER(row) (((int)((row) / ROWS) * HEIGHT + TOP(row)) * WIDTH + SIDE(row))
 
 #if RESIDENT
 #define FETCH_SOURCE(step) {}
@@ -119,11 +115,7 @@ if (thread < 8) ((local uint4 *)(scratch + HEADER_AT))[thread] = 0;
 uint corner[M_TILES], on_map[M_TILES];
 UNROLL for (int m = 0; m < M_TILES; m++) {
     const uint row = min(first_row + (m * WARPS_M + warp) * 16 + lane % 16, (uint)rows * ROWS - 1);
-    uint line = 0;
-    UNROLL for (int x = 0; x < SIZE_X; x++) line |= (uint)((uint)(SIDE(row) + x * DILATION_X) < WIDTH) << x;
-    on_map[m] = 0;
-    UNROLL for (int y = 0; y < SIZE_Y; y++)
-        on_map[m] |= (uint)(TOP(row) + y * DILATION_Y) < HEIGHT ? line << y * SIZE_X : 0;
+    FIND_TAPS(on_map[m], row)
     corner[m] = (CORNER(row) - origin) * ROW_BYTES + lane / 16 * 16;
 }
 #if PERSISTENT
@@ -143,6 +135,8 @@ barrier(CLK_LOCAL_MEM_FENCE);
 uint stage = 0, phase = 0, source, taps[M_TILES];
 #if WGMMA
 uint4 left[BURST];
+#define STAGGER 0
+const bool late = from_first_lane(thread / 128 % 2);
 FIND_SOURCE(0u)
 LOAD_BURST(0)
 ROLLED for (uint step = 0; step < STEPS; step++) {
@@ -153,7 +147,7 @@ ROLLED for (uint step = 0; step < STEPS; step++) {
         UNROLL for (int i = 0; i < BURST; i++)
             WGMMA_ADD(sums[(first + i) % M_TILES], left[i], WEIGHTS_AT(weights + SLICE_AT((first + i) / M_TILES), RUN * 16));
         WGMMA_COMMIT;
-        if (first == 0) MEET_AND_REFILL
+        if (STAGGER ? (first == 0 && !late) || (first == SLICES * M_TILES / BURST / 2 * BURST && late) : first == 0) MEET_AND_REFILL
         if (first + BURST < SLICES * M_TILES) {
             WGMMA_AWAIT_PREVIOUS;
             LOAD_BURST(first + BURST)
@@ -161,32 +155,41 @@ ROLLED for (uint step = 0; step < STEPS; step++) {
     }
     // With a product still reading registers at the loop's end, ptxas would make every one of them wait.
     FIND_SOURCE(min(step + 1, STEPS - 1u))
-    if (LOAD_EARLY && STEPS > 1) {
+    if (STEPS > 1) {
         WGMMA_AWAIT_PREVIOUS;
         LOAD_BURST(0)
     }
     UNROLL for (int m = 0; m < M_TILES; m++) WGMMA_AWAIT(sums[m]);
-    if (!LOAD_EARLY && STEPS > 1) LOAD_BURST(0)
     if (++stage == STAGES) stage = 0, phase ^= 1;
 }
 #else
+// Operands are loaded into registers one slice ahead.
+#define LOAD_OPERANDS(slice) {                                                                               \
+    UNROLL for (int m = 0; m < M_TILES; m++) next_left[m] = LOAD_STRIP(slice, m);                            \
+    UNROLL for (int n = 0; n < WARP_N / 16; n++)                                                             \
+        next_right[n] = load_matrices(own_weights + stage * STAGE_BYTES + (SLICE_AT(slice) + n * RUN * 32) * 16); \
+}
+const uint own_weights = pipeline + side * WARP_N * RUN * 32 + (lane / 16 * RUN * 16 + lane % 16) * 16;
+uint4 next_left[M_TILES], next_right[WARP_N / 16];
+FIND_SOURCE(0u)
+if (LOAD_EARLY) LOAD_OPERANDS(0)
 ROLLED for (uint step = 0; step < STEPS; step++) {
-    const uint weights = pipeline + stage * STAGE_BYTES + side * WARP_N * RUN * 32;
-    FIND_SOURCE(step)
     UNROLL for (int slice = 0; slice < SLICES; slice++) {
-        uint4 left[M_TILES];
-        UNROLL for (int m = 0; m < M_TILES; m++) left[m] = LOAD_STRIP(slice, m);
-        UNROLL for (int n = 0; n < WARP_N; n += 16) {
-            const uint piece = SLICE_AT(slice) + (n / 8 + lane / 16) * RUN * 16 + lane % 16;
-            const uint4 right = load_matrices(weights + piece * 16);
-            UNROLL for (int m = 0; m < M_TILES; m++) {
-                mma(sums[m] + n / 2, left[m], right.lo);
-                mma(sums[m] + n / 2 + 4, left[m], right.hi);
-            }
+        uint4 left[M_TILES], right[WARP_N / 16];
+        if (!LOAD_EARLY) LOAD_OPERANDS(slice)
+        UNROLL for (int m = 0; m < M_TILES; m++) left[m] = next_left[m];
+        UNROLL for (int n = 0; n < WARP_N / 16; n++) right[n] = next_right[n];
+        if (slice == SLICES - 1) {
+            MEET_AND_REFILL
+            if (++stage == STAGES) stage = 0;
+            FIND_SOURCE(min(step + 1, STEPS - 1u))
         }
-        if (slice == 0) MEET_AND_REFILL
+        if (LOAD_EARLY && (slice + 1 < SLICES || step + 1 < STEPS)) LOAD_OPERANDS((slice + 1) % SLICES)
+        UNROLL for (int n = 0; n < WARP_N / 16; n++) UNROLL for (int m = 0; m < M_TILES; m++) {
+            mma(sums[m] + n * 8, left[m], right[n].lo);
+            mma(sums[m] + n * 8 + 4, left[m], right[n].hi);
+        }
     }
-    if (++stage == STAGES) stage = 0;
 }
 #endif
 #if MULTILAYER

@@ -59,7 +59,7 @@ float sums[M_TILES][WARP_N / 2];
 UNROLL for (int m = 0; m < M_TILES; m++) UNROLL for (int i = 0; i < WARP_N / 2; i++) sums[m][i] = zero_now();
 uint stage = fresh(0), phase = 0;
 AWAIT_COPIES(STAGES - 1);
-MAIN_LOOP for (uint step = 0; step < STEPS; step++) {
+ROLLED for (uint step = 0; step < STEPS; step++) {
     FENCE_ASYNC;
     barrier(CLK_LOCAL_MEM_FENCE);
     await_phase(full + stage * 8, phase);

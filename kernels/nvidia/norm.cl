@@ -1,7 +1,7 @@
 // Layer norm, or RMS norm without CENTER, of rows of CHUNKS x 8 VALUEs. Each row is read once, and kept in registers.
 //
 // PARTS work-items share a row, and take PASSES rows at a time, so that many loads are under way. Their sums meet
-// through shuffles and, where a row has several warps, in scratch.
+// through shuffles and, where a row has several warps, in scratch. A task fetches its constants before it waits.
 #define SLOTS (THREADS / PARTS)
 #define OWN CEIL(CHUNKS, PARTS)
 #define ROW_AT(pass) (first + (pass) * SLOTS + slot)
@@ -27,6 +27,14 @@
 }
 
 const uint thread = THREAD, part = thread % PARTS, slot = thread / PARTS, count = rows * ROWS;
+#if PERSISTENT
+KEEP_CONSTANTS
+COMMIT_COPIES;
+AWAIT_INPUTS;
+DRAW_NEXT_TASK;
+AWAIT_COPIES(0);
+barrier(CLK_LOCAL_MEM_FENCE);
+#endif
 ROLLED for (uint first = group * PASSES * SLOTS; first < count; first += groups * PASSES * SLOTS) {
     float8 x[PASSES][OWN];
     float mean[PASSES], variance[PASSES];

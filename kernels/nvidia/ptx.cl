@@ -157,6 +157,14 @@ INLINE uint load_acquire(global const uint *at) {
     return value;
 }
 
+// Adds 1 where `wanted`, and returns the old value. Nothing waits for that until it is used.
+INLINE uint increment_if(const bool wanted, global uint *at) {
+    uint old = 0;
+    __asm__ volatile("{.reg .pred p; setp.ne.u32 p,%2,0; @p atom.relaxed.gpu.global.inc.u32 %0,[%1],0xFFFFFFFF;}"
+                     : "+r"(old) : "l"(at), "r"((uint)wanted) : "memory");
+    return old;
+}
+
 INLINE void add_release(global uint *at, const uint value) {
     __asm__ volatile("red.release.gpu.global.add.u32 [%0],%1;" :: "l"(at), "r"(value) : "memory");
 }

@@ -13,6 +13,7 @@ from clpool.compiler.ops import Buffer, FusedOp, Gemm, Reduction, ceil_div, roun
 from clpool.compiler.plan import DeviceCaps, Work
 from clpool.compiler.symbols import literal, loads
 from clpool.network.graph import BOOL, FLOAT, Array, DType, Tensor
+from clpool.network.windows import Pair
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,16 @@ class Target(ABC):
         """Whether an attention or a normalisation runs as one op, and need not be spelled out."""
         return False
 
-    def splits_winograd(self, op: FusedOp) -> bool:
-        """Whether a convolution should become three steps: a transform, 36 products, and a transform back."""
+    def joins_projections(self) -> bool:
         return False
+
+    def splits_winograd(self, op: FusedOp) -> bool:
+        """Whether a convolution should become three steps: a transform, products, and a transform back."""
+        return False
+
+    def winograd_side(self, places: Pair) -> int:
+        """The side of the patches that those work on."""
+        return 4
 
     def overwritable(self, op: FusedOp) -> Buffer | None:
         """A buffer that the step, in a chain, has finished reading before it stores anything."""

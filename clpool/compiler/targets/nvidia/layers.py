@@ -9,7 +9,8 @@ from clpool.compiler.function import DeviceFunction, DoesNotFit, LaunchContext
 from clpool.compiler.ops import HALF, Buffer, FusedOp, Gemm, Geometry, ceil_div, round_up
 from clpool.compiler.plan import DeviceCaps, Work
 from clpool.compiler.targets.base import packed, pad_to, tuning_key
-from clpool.compiler.targets.nvidia import costs, tiles, winograd
+from clpool.compiler.targets.nvidia import costs, split_k, tiles, winograd
+from clpool.compiler.targets.nvidia.split_k import SplitTile
 from clpool.compiler.targets.nvidia.tiles import HEADER, Layer, Pipeline, Tile
 from clpool.compiler.targets.nvidia.winograd import WinogradTile
 from clpool.network.graph import Array
@@ -27,7 +28,7 @@ class Limits(NamedTuple):
 
 class Candidate(NamedTuple):
     cycles: float
-    tile: Tile | WinogradTile
+    tile: Tile | WinogradTile | SplitTile
     occupancy: int
     scratch: int
 
@@ -41,13 +42,15 @@ def candidates(layer: Layer, batch: int, caps: DeviceCaps, limits: Limits, allow
     found, rows, persistent = [], layer.m * batch, limits.threads is not None
     for occupancy in [limits.occupancy] if persistent else (1, 2):
         room = limits.scratch if persistent else limits.scratch // occupancy
-        tasks: list[tuple[Tile | WinogradTile, costs.Task, int]] = []
+        tasks: list[tuple[Tile | WinogradTile | SplitTile, costs.Task, int]] = []
         for tile in tiles.fitting_tiles(caps, limits.threads, occupancy):
             if tile.n < 2 * round_up(layer.n, 32) and (options := tiles.pipelines(layer, tile, room, caps.wgmma)):
                 count = ceil_div(rows, tile.m) * ceil_div(layer.n, tile.n)
                 tasks.append((tile, tiles.task(layer, tile, options[0], rows, caps), count))
-        if allow_winograd and caps.wgmma:
-            for way in winograd.fitting_tiles(layer, room, limits.threads, occupancy):
+        for split in split_k.fitting_tiles(layer, batch, caps.compute_units, room, limits.threads, occupancy):
+            tasks.append((split, split.task(layer, rows, caps), split.work(layer).groups(batch)))
+        if allow_winograd:
+            for way in winograd.fitting_tiles(layer, room, limits.threads, occupancy, caps.wgmma):
                 tasks.append((way, way.task(layer, caps), way.work(layer).groups(batch)))
         for shape, task, count in tasks:
             together = limits.together if persistent else occupancy
@@ -58,7 +61,9 @@ def candidates(layer: Layer, batch: int, caps: DeviceCaps, limits: Limits, allow
 
 def spread_layer(op: FusedOp, layer: Layer, way: Candidate, context: LaunchContext, caps: DeviceCaps) -> DeviceFunction:
     if isinstance(way.tile, WinogradTile):
-        function = _winograd(op, layer, way.tile, context, way.occupancy)
+        function = _winograd(op, layer, way.tile, context, caps, way.occupancy)
+    elif isinstance(way.tile, SplitTile):
+        function = _split(op, layer, way.tile, context)
     else:
         function = _direct(op, layer, way.tile, context, caps, way.occupancy, way.scratch)
     function.occupancy = way.occupancy
@@ -115,7 +120,7 @@ def _direct(
     work = Work(op.m, tile.m, ceil_div(op.n, tile.n))
     template = "nvidia/gemm.cl" if as_matrix else "nvidia/conv.cl"
     function = DeviceFunction(op, context, template, tile.threads, work, pipeline.bytes)
-    preloads = _begin(function, "HEADER_AT + 256", HEADER - 256)
+    preloads = _begin(function, "HEADER_AT + 256", HEADER - 256, tile.n)
     # Two bursts of strips share with the preloads whatever registers the sums and addresses leave.
     spare, row_registers = tiles.spare_registers(tile, occupancy), preloads * tile.warp_n // 8
     lane_rows = 2 * tile.m_tiles
@@ -136,14 +141,14 @@ def _direct(
     if as_matrix:
         function.scratch += tiles.SWIZZLE_ALIGNMENT
         weights = _weights(op, layer, 4, 4 * tiles.matrix_blocks(layer))
-        function.define(WEIGHTS=function.pointer(weights).name, BLOCKS=pipeline.k_tiles // 4, MAIN_LOOP="ROLLED")
+        function.define(WEIGHTS=function.pointer(weights).name, BLOCKS=pipeline.k_tiles // 4)
     else:
-        _define_window(function, layer, tile, pipeline, spare + (0 if context.threads else 20))
-        function.define(WGMMA=caps.wgmma)
+        _define_pipeline(function, layer, tile, pipeline, spare + (0 if context.threads else 20))
+        function.define(WGMMA=caps.wgmma, LOAD_EARLY=spare >= 8 * tile.m_tiles + tile.warp_n // 2)
     return function
 
 
-def _define_window(function: DeviceFunction, layer: Layer, tile: Tile, pipeline: Pipeline, spare: int) -> None:
+def _define_pipeline(function: DeviceFunction, layer: Layer, tile: Tile, pipeline: Pipeline, spare: int) -> None:
     window, strips = layer.window, pipeline.k_tiles * pipeline.taps * tile.m_tiles
     run = pipeline.taps if window.taps > 1 else pipeline.k_tiles
     function.define(
@@ -151,50 +156,75 @@ def _define_window(function: DeviceFunction, layer: Layer, tile: Tile, pipeline:
         RUN=run,
         RESIDENT=layer.resident,
         SPAN=tiles.span(layer.shape, window, tile.m),
-        HEIGHT=layer.shape[0],
-        WIDTH=layer.shape[1],
-        ACROSS=window.places(*layer.shape)[1],
         STEP_K=pipeline.k_tiles,
         STEP_TAPS=pipeline.taps,
         SOURCE_STAGES=pipeline.source_stages,
         SOURCE_BYTES=pipeline.source_bytes,
         BURST=max(n for n in range(1, 7) if strips % n == 0 and (n == 1 or 8 * n <= spare)),
-        LOAD_EARLY=True,
         PREFETCHED=False,
     )
+    _define_window(function, layer)
+
+
+def _define_window(function: DeviceFunction, layer: Layer) -> None:
+    window = layer.window
+    function.define(HEIGHT=layer.shape[0], WIDTH=layer.shape[1], ACROSS=window.places(*layer.shape)[1])
     for name in ("size", "stride", "dilation", "before"):
         function.define(**dict(zip((f"{name.upper()}_Y", f"{name.upper()}_X"), getattr(window, name), strict=True)))
 
 
-def _winograd(op: FusedOp, layer: Layer, tile: WinogradTile, context: LaunchContext, occupancy: int) -> DeviceFunction:
+def _split(op: FusedOp, layer: Layer, tile: SplitTile, context: LaunchContext) -> DeviceFunction:
+    function = DeviceFunction(op, context, "nvidia/split_k.cl", tile.threads, tile.work(layer), tile.scratch)
+    _begin(function, "0", HEADER, tile.n)
+    _define_window(function, layer)
+    # These are the packings that larger batches use, so the weights are held once.
+    run, k_tiles = (4, 4 * tiles.matrix_blocks(layer)) if layer.window.taps == 1 else (layer.window.taps, None)
+    function.define(
+        WEIGHTS=function.pointer(_weights(op, layer, run, k_tiles)).name,
+        RUN=run,
+        K_TILES=layer.k_tiles,
+        COLUMNS=round_up(op.n, 32),
+        M_TILES=tile.m_tiles,
+        TILE_N=tile.n,
+        OWN=tile.held,
+        ROUNDS=tile.rounds,
+        HEADER=HEADER,
+    )
+    return function
+
+
+def _winograd(
+    op: FusedOp, layer: Layer, tile: WinogradTile, context: LaunchContext, caps: DeviceCaps, occupancy: int
+) -> DeviceFunction:
     assert isinstance(op.anchor, Gemm)
-    work = tile.work(layer)
-    function = DeviceFunction(op, context, "nvidia/winograd.cl", tile.threads, work, tile.scratch(layer))
+    work, template = tile.work(layer), "nvidia/winograd.cl" if caps.wgmma else "nvidia/winograd_mma.cl"
+    function = DeviceFunction(op, context, template, tile.threads, work, tile.scratch(layer))
     function.saving = 3 * op.m / (4 * work.units)
-    preloads = _begin(function, str(winograd.CONSTANTS_AT), winograd.HEADER - winograd.CONSTANTS_AT)
-    spare = tiles.registers(tile.threads, occupancy) - tile.n - 32
+    preloads = _begin(function, str(winograd.CONSTANTS_AT), winograd.HEADER - winograd.CONSTANTS_AT, tile.n)
+    spare = tiles.registers(tile.threads, occupancy) - tile.n * tile.m_tiles - 32
     function.define(
         WEIGHTS=function.pointer(winograd.transformed_weights(op.anchor, layer, tile.n)).name,
         K_TILES=layer.k_tiles,
         HEIGHT=layer.shape[0],
         WIDTH=layer.shape[1],
         LINES=tile.lines(layer),
+        M_TILES=tile.m_tiles,
         TILE_N=tile.n,
         N_TILES=work.times,
         PART_K=tile.k_tiles,
         STAGES=tile.stages,
-        AHEAD=max(1, min(4, spare // max(1, preloads * tile.n // 8))),
+        AHEAD=max(1, min(4 * tile.m_tiles, spare // max(1, preloads * tile.n // 8))),
         ZEROS=winograd.ZEROS,
         HEADER=winograd.HEADER,
-        **wgmma_macros(tile.n),
+        **(wgmma_macros(tile.n) if caps.wgmma else {}),
     )
     return function
 
 
-def _begin(function: DeviceFunction, constants_at: str, room: int) -> int:
+def _begin(function: DeviceFunction, constants_at: str, room: int, columns: int) -> int:
     """Define the source and the epilogue. Returns how many vectors the epilogue preloads for each that it stores."""
     geometry = _geometry(function.op)
-    function.keep_constants(constants_at, room)
+    function.keep_constants(constants_at, room, columns)
     function.define(SOURCE=f"({function.pointer(geometry.source).name} + {geometry.offset})", PITCH=geometry.pitch)
     function.epilogue(8, geometry.source.scale, preload="widen8")
     return function.number("PRELOADS")

@@ -21,6 +21,7 @@ _RESIDENT_COLUMNS = 128  # wider layers gain more from sharing weights among man
 _RESIDENT_ROWS = 384
 _ACTIVATION_INSTRUCTIONS = {"mish": 10, "silu": 5, "sigmoid": 5, "gelu_tanh": 9, "gelu": 30, "tanh": 16, "elu": 5}
 _MOST_CANDIDATES = 8
+_JOIN = True
 _TASK_BYTES = 128  # of local memory, where a persistent kernel keeps its task
 _PERSISTENT_SHAPES = (128, 2, 1), (128, 2, 2), (256, 2, 1), (256, 2, 2), (256, 1, 1), (384, 1, 1)
 """Threads; work-groups that a multiprocessor has room for; and those that one batch puts there."""
@@ -39,7 +40,10 @@ class Nvidia(Portable):
         self._layers: dict[FusedOp, Layer | None] = {}
 
     def batch_limits(self, ops: Sequence[FusedOp], max_batch: int) -> list[int]:
-        return [limit for limit in (2, 8, 16, 32, 64, 128) if limit < max_batch] + [max_batch]
+        return [limit for limit in (1, 4, 8, 16, 32, 64, 128) if limit < max_batch] + [max_batch]
+
+    def joins_projections(self) -> bool:
+        return _JOIN
 
     def splits_winograd(self, op: FusedOp) -> bool:
         return False
@@ -93,9 +97,8 @@ class Nvidia(Portable):
         assert isinstance(op.anchor, Gemm)
         found = layers.candidates(layer, batch, self.caps, limits, not op.anchor.exact)
         if self.quick:  # accumulators are unrolled, so few of them make a short program
-            return [way._replace(occupancy=1) for way in found if isinstance(way.tile, Tile) and way.tile.sums <= 32][
-                :1
-            ]
+            small = [way for way in found if isinstance(way.tile, Tile) and way.tile.sums <= 32]
+            return [way._replace(occupancy=1) for way in small[:1]]
         return found
 
     def _persistent_strategies(self) -> Iterator[LaunchStrategy]:

@@ -11,7 +11,7 @@ from clpool.compiler.targets.nvidia import costs
 from clpool.network.graph import Array
 from clpool.network.windows import Pair, Window
 
-HEADER = 2304
+HEADER = 3328
 """Bytes of scratch before the pipeline: 128 of zeros, 128 of mbarriers, and room for small constants."""
 SWIZZLE_ALIGNMENT = 1024
 _REGISTERS = 65536  # in a multiprocessor

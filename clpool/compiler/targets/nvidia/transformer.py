@@ -79,6 +79,9 @@ def row_norm(op: FusedOp, anchor: RowNorm, context: LaunchContext, caps: DeviceC
     passes = max(1, min(vectors // ceil_div(chunks, parts), ceil_div(rows, units * threads // parts)))
     work = Work(op.m, passes * threads // parts)
     function = DeviceFunction(op, context, "nvidia/norm.cl", threads, work, 8 * passes * threads // 32)
+    if context.persistent:
+        function.scratch = round_up(function.scratch, 32)
+        function.scratch += function.keep_constants(str(function.scratch), context.scratch - function.scratch)
     function.reader("VALUE", anchor.value, "m", ("n", op.n), 8)
     function.epilogue(8)
     function.define(PARTS=parts, PASSES=passes, CENTER=anchor.center, EPSILON=f"{anchor.epsilon:.9e}f")

@@ -14,24 +14,27 @@ from clpool.network.graph import Array
 
 ZEROS = 640
 CONSTANTS_AT = ZEROS + 128  # after the mbarriers
-HEADER = CONSTANTS_AT + 2048
+HEADER = CONSTANTS_AT + 2304
 
-_SHAPES = (384, 128), (384, 96), (256, 192), (256, 160), (256, 128), (256, 96), (256, 64), (128, 128), (128, 64)
+_WGMMA_SHAPES = (384, 128), (384, 96), (256, 192), (256, 160), (256, 128), (256, 96), (256, 64), (128, 128), (128, 64)
 """Threads and columns."""
+_MMA_SHAPES = [(threads, *shape) for threads in (256, 128) for shape in ((64, 2), (96, 1), (64, 1), (128, 1), (32, 2))]
+"""Threads, columns, and strips to a warp."""
 _MOST_ROUNDS = 32
 
 
 class WinogradTile(NamedTuple):
-    """A work-group takes a pair of results for each two threads, by so many columns."""
+    """Each warp takes `m_tiles` strips of 16 pairs of results, by `n` columns."""
 
     threads: int
     n: int
     k_tiles: int
     stages: int
+    m_tiles: int = 1
 
     @property
     def pairs(self) -> int:
-        return self.threads // 2
+        return self.threads // 2 * self.m_tiles
 
     def lines(self, layer: Layer) -> int:
         """The most lines of the board that a tile reads."""
@@ -51,17 +54,19 @@ class WinogradTile(NamedTuple):
         slices = 12 * layer.k_tiles
         fetched = 32 * (slices * self.n + 2 * layer.k_tiles * self.lines(layer) * layer.shape[1])
         # Each product loads one and a half strips of the source, on average.
-        local = fetched + 32 * slices * self.pairs * (self.n / 64 + 1.5)
+        local = fetched + 32 * slices * self.pairs * (self.n / (64 if caps.wgmma else 16 * self.m_tiles) + 1.5)
         products = 32 * slices * self.pairs * self.n / caps.tensor_rate
         loop = max(products, local / costs.LOCAL_BYTES, fetched / costs.L2_BYTES)
         stalls = 2 * layer.k_tiles / self.k_tiles * 200 + loop * 0.3 * 128 / self.threads
         return costs.Task(loop, stalls, 2 * self.pairs * self.n * (layer.instructions + 2) / costs.LANES)
 
     def __str__(self) -> str:
-        return f"{self.pairs} pairs by {self.n}, {16 * self.k_tiles} channels, {self.stages} stages"
+        return f"{self.pairs} pairs by {self.n}, {16 * self.k_tiles} channels, {self.stages} stages" + f", {self.threads} threads" * (self.m_tiles > 1)
 
 
-def fitting_tiles(layer: Layer, room: int, only_threads: int | None = None, occupancy: int = 1) -> list[WinogradTile]:
+def fitting_tiles(
+    layer: Layer, room: int, only_threads: int | None = None, occupancy: int = 1, wgmma: bool = True
+) -> list[WinogradTile]:
     """For each shape of tile, the longest parts and then the longest pipeline that fit."""
     window = layer.window
     plain = (window.size, window.stride, window.dilation, window.before) == ((3, 3), (1, 1), (1, 1), (1, 1))
@@ -69,13 +74,16 @@ def fitting_tiles(layer: Layer, room: int, only_threads: int | None = None, occu
         return []
 
     def fits(way: WinogradTile) -> bool:
+        needed = way.n + 40 if wgmma else way.n * way.m_tiles + way.n // 2 + 12 * way.m_tiles + 40
+        if only_threads not in (None, way.threads) or needed > registers(way.threads, occupancy):
+            return False
         lines_in_round = way.threads // (layer.shape[1] * 2 * way.k_tiles)
         return way.lines(layer) <= _MOST_ROUNDS * lines_in_round and way.scratch(layer) <= room
 
+    if not wgmma:
+        return list(filter(fits, (WinogradTile(threads, n, 1, 2, m_tiles) for threads, n, m_tiles in _MMA_SHAPES)))
     found = []
-    for threads, columns in _SHAPES:
-        if only_threads not in (None, threads) or columns + 40 > registers(threads, occupancy):
-            continue
+    for threads, columns in _WGMMA_SHAPES:
         ways = (
             WinogradTile(threads, columns, deep, stages)
             for deep in (4, 3, 2)

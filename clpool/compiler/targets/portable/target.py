@@ -11,6 +11,7 @@ from clpool.compiler.plan import DeviceCaps, Work
 from clpool.compiler.symbols import Node, flatten, variable
 from clpool.compiler.targets.base import LaunchStrategy, Target, packed, pad_to, shares_right, tuning_key
 from clpool.network.graph import FLOAT, DType
+from clpool.network.windows import Pair
 
 
 class Tile(NamedTuple):
@@ -32,11 +33,20 @@ class Tile(NamedTuple):
         return "{}x{}x{} by {}x{}".format(*self)
 
 
+_MOST_CANDIDATES = 6
+_DOUBLE = True
 _TILES = [
     Tile(64, 128, 16, 8, 8),
     Tile(128, 64, 16, 8, 8),
     Tile(64, 128, 8, 8, 8),
     Tile(128, 128, 8, 8, 8),
+    Tile(128, 128, 16, 8, 8),
+    Tile(128, 128, 8, 8, 16),
+    Tile(128, 128, 16, 8, 16),
+    Tile(128, 128, 8, 16, 8),
+    Tile(64, 128, 8, 8, 16),
+    Tile(64, 256, 8, 8, 16),
+    Tile(128, 256, 8, 8, 16),
     Tile(64, 96, 16, 4, 12),
     Tile(64, 64, 16, 8, 4),
     Tile(64, 64, 16, 4, 4),
@@ -76,6 +86,11 @@ class Portable(Target):
             not self.quick and isinstance(op.anchor, Gemm) and winograd.saving(op) > 2 and min(op.anchor.k, op.n) >= 96
         )
 
+    def winograd_side(self, places: Pair) -> int:
+        """Larger patches need more registers, and lose a little of fp32's precision, which fp16 does not have."""
+        sides = (4,) if self.real == FLOAT or self.caps.max_accumulators < 64 else (4, 5)
+        return min(sides, key=lambda side: winograd.products(places, side))
+
     def heavy_function(self, op: FusedOp, context: LaunchContext) -> DeviceFunction:
         if isinstance(op.anchor, Gemm):
             return self._gemm(op, op.anchor, context)
@@ -104,13 +119,15 @@ class Portable(Target):
             raise DoesNotFit
         if self.quick:  # a work-item's accumulators are unrolled, so few of them make a short program
             fitting = [tile for tile in fitting if tile.own_rows * tile.own_columns == 16] or fitting
-        tile = context.choose(tuning_key(op), sorted(fitting, key=cost)[:6])
-        function = DeviceFunction(op, context, "portable/gemm.cl", tile.threads, work(tile), tile.scratch)
+        tile = context.choose(tuning_key(op), sorted(fitting, key=cost)[:_MOST_CANDIDATES])
+        stages = 2 if 2 * tile.scratch <= context.scratch and _DOUBLE else 1
+        function = DeviceFunction(op, context, "portable/gemm.cl", tile.threads, work(tile), stages * tile.scratch)
         function.saving = op.flops / (2 * op.groups * op.m * op.n * anchor.taps * anchor.k)
         function.reader("LEFT", anchor.left, "gmt", ("k", anchor.k), 4)
         function.reader("RIGHT", self._right(op, anchor), "gtd", ("n", op.n), 4)
         function.epilogue(4)
         function.define(
+            STAGES=stages,
             STRIDE=work(tile).units,
             TAPS=anchor.taps,
             DEPTH=anchor.k,
@@ -134,10 +151,11 @@ class Portable(Target):
         threads, chunks = min(128, self.threads), ceil_div(op.n, 2)
         inward = isinstance(anchor, WinogradInput)
         template = "portable/winograd_in.cl" if inward else "portable/winograd_out.cl"
-        work = Work(winograd.patches(anchor.shape) * chunks, threads)
+        work = Work(winograd.patches(anchor.shape, anchor.side) * chunks, threads)
         function = DeviceFunction(op, context, template, threads, work, headers=("winograd.cl",))
         function.reader("ELEMENT", anchor.element, "yx" if inward else ["e", "patch"], ("n", op.n), 2)
-        function.define(**winograd.patch_counts(anchor.shape))
+        transform = ("WINOGRAD_FORWARD" if inward else "WINOGRAD_BACK") + ("_5" if anchor.side == 5 else "")
+        function.define(SIDE=anchor.side, TRANSFORM=transform, **winograd.patch_counts(anchor.shape, anchor.side))
         if isinstance(anchor, WinogradInput):
             function.define(CHUNKS=chunks, TARGET=function.pointer(anchor.target).name, PITCH=anchor.target.pitch)
         else:
