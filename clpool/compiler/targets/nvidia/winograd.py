@@ -61,7 +61,8 @@ class WinogradTile(NamedTuple):
         return costs.Task(loop, stalls, 2 * self.pairs * self.n * (layer.instructions + 2) / costs.LANES)
 
     def __str__(self) -> str:
-        return f"{self.pairs} pairs by {self.n}, {16 * self.k_tiles} channels, {self.stages} stages" + f", {self.threads} threads" * (self.m_tiles > 1)
+        name = f"{self.pairs} pairs by {self.n}, {16 * self.k_tiles} channels, {self.stages} stages"
+        return f"{name}, {self.threads} threads" if self.m_tiles > 1 else name
 
 
 def fitting_tiles(
