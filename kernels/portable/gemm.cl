@@ -3,7 +3,7 @@
 // The rows of all positions form one tall matrix, STRIDE rows to a position. A work-group computes a tile of
 // TILE_ROWS x TILE_COLUMNS, passing TILE_DEPTH of both operands through local memory at a time while the next
 // part is on its way to registers. A work-item owns OWN_ROWS x OWN_COLUMNS sums, in 4x4 blocks spread over the
-// tile so that neighbours read neighbouring local addresses. With two STAGES of local memory, a step has one barrier.
+// tile so that neighbours read neighbouring local addresses.
 #define DOWN (TILE_ROWS / OWN_ROWS)
 #define ACROSS (TILE_COLUMNS / OWN_COLUMNS)
 #define LEFT_PITCH (TILE_ROWS + 4)
@@ -32,6 +32,8 @@
     }                                                                                                    \
 }
 
+local float *const left = (local float *)scratch;                        // [TILE_DEPTH][LEFT_PITCH]
+local float4 *const right = (local float4 *)(left + TILE_DEPTH * LEFT_PITCH);  // [TILE_DEPTH][TILE_COLUMNS / 4]
 // Work-items go two down and then across, so that neighbours share an address in both operands.
 #define PAIRED (DOWN % 2 == 0)
 const uint down = PAIRED ? (uint)THREAD / (2 * ACROSS) * 2 + (uint)THREAD % 2 : (uint)THREAD / ACROSS;
@@ -44,9 +46,6 @@ float4 next_left[CEIL(LEFT_VECTORS, THREADS)], next_right[CEIL(RIGHT_VECTORS, TH
 UNROLL for (int r = 0; r < OWN_ROWS; r++) UNROLL for (int c = 0; c < OWN_COLUMNS / 4; c++) sums[r][c] = 0.0f;
 FETCH(0)
 ROLLED for (int step = 0; step < TAPS * SLABS; step++) {
-    // [TILE_DEPTH][LEFT_PITCH], then [TILE_DEPTH][TILE_COLUMNS / 4]
-    local float *const left = (local float *)scratch + (uint)step % STAGES * TILE_DEPTH * (LEFT_PITCH + TILE_COLUMNS);
-    local float4 *const right = (local float4 *)(left + TILE_DEPTH * LEFT_PITCH);
     UNROLL for (int u = 0; u < CEIL(LEFT_VECTORS, THREADS); u++) {
         const uint i = u * THREADS + THREAD;
         local float *const at = left + i % (TILE_DEPTH / 4) * 4 * LEFT_PITCH + i / (TILE_DEPTH / 4);
@@ -75,9 +74,7 @@ ROLLED for (int step = 0; step < TAPS * SLABS; step++) {
             }
         }
     }
-#if STAGES == 1
     barrier(CLK_LOCAL_MEM_FENCE);
-#endif
 }
 UNROLL for (int r = 0; r < OWN_ROWS; r++) {
     const uint row = first_row + r / 4 * 4 * DOWN + down * 4 + r % 4;

@@ -1,4 +1,4 @@
-"""Draws what `gpu.py --json` measured: python scripts/bench/chart.py RESULTS.json docs/performance.png"""
+"""Prints the results of `versus_torch.py --json` as a Markdown table, and draws their ratios."""
 
 import argparse
 import json
@@ -12,19 +12,24 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("picture", type=Path)
     args = parser.parse_args()
-    records = [record for record in json.loads(args.results.read_text()) if "ratio" in record]
-    names = [Path(record["network"]).name.removeprefix("builtin:").split(".")[0] for record in records]
-    figure = Figure(figsize=(8, 1.2 + 0.55 * len(records)), layout="constrained")
-    axes = figure.subplots()
-    for shift, field, label in ((-0.2, "rate", "sustained"), (0.2, "latency", "one position")):
-        ratios = [record["ratio"][field] for record in records]
-        axes.bar_label(axes.barh([i + shift for i in range(len(records))], ratios, 0.38, label=label), fmt=" %.2f")
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(records)), names)
-    axes.invert_yaxis()
-    axes.margins(x=0.12)
-    axes.set_xlabel(f"speed relative to PyTorch with cuDNN, on an {records[0]['clpool']['device']}")
-    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    cells = {(record["network"], record["load"]): record for record in json.loads(args.results.read_text())}
+    networks, loads = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
+
+    print(f"| Network | {' | '.join(loads)} |\n|---|{'--:|' * len(loads)}")
+    for network in networks:
+        row = [cells[network, load] for load in loads]
+        texts = [f"{float(format(cell['clpool'], '.3g')):,.0f} ({cell['ratio']:.2f})" for cell in row]
+        print(f"| {network} | {' | '.join(texts)} |")
+
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    axes, width = figure.subplots(), 0.8 / len(loads)
+    for number, load in enumerate(loads):
+        places = [i - 0.4 + (number + 0.5) * width for i in range(len(networks))]
+        axes.bar(places, [cells[network, load]["ratio"] for network in networks], 0.9 * width, label=load)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set_xticks(range(len(networks)), networks, rotation=20, ha="right")
+    axes.set_ylabel("speed relative to PyTorch")
+    figure.legend(title="requests in flight x positions", loc="outside upper right", ncols=len(loads), frameon=False)
     figure.savefig(args.picture, dpi=90)
 
 

@@ -1,6 +1,5 @@
 """What the benchmarks share: random positions with their right answers, and timing loops round a pool."""
 
-import statistics
 import time
 from collections.abc import Awaitable, Callable, Mapping
 
@@ -23,16 +22,10 @@ class Workload:
         self.rows = rows
         self.batch = {name: narrowed(x) if uint8 else x for name, x in net.sample_inputs(rows).items()}
         self.checked = np.unique(np.linspace(0, rows - 1, 4 if net._graph.flops > 2e9 else 16).astype(int))
-        self.singles = [{name: x[row : row + 1] for name, x in self.batch.items()} for row in self.checked]
         self._expected = net.reference({name: x[self.checked] for name, x in self.batch.items()})
 
     def batch_error(self, outputs: Arrays, precision: Precision) -> float:
         return worst_error({name: y[self.checked] for name, y in outputs.items()}, self._expected, precision)[0]
-
-    def singles_error(self, outputs: list[Arrays], precision: Precision) -> float:
-        """`outputs` answers `singles`, one for one."""
-        joined = {name: np.concatenate([each[name] for each in outputs]) for name in self._expected}
-        return worst_error(joined, self._expected, precision)[0]
 
 
 async def sustained(forward: Forward, work: Workload, callers: int, seconds: float) -> tuple[float, list[Arrays]]:
@@ -54,17 +47,3 @@ async def sustained(forward: Forward, work: Workload, callers: int, seconds: flo
         for _ in range(callers):
             nursery.start_soon(call, started + seconds)
     return answered / (time.perf_counter() - started), last
-
-
-async def latency(forward: Forward, work: Workload, seconds: float) -> tuple[float, list[Arrays]]:
-    """The median seconds for one position with nothing else in flight, and the answers to `work.singles`."""
-    times: list[float] = []
-    until = time.perf_counter() + seconds
-    while True:
-        results = []
-        for single in work.singles:
-            started = time.perf_counter()
-            results.append(await forward(single))
-            times.append(time.perf_counter() - started)
-        if time.perf_counter() > until:
-            return statistics.median(times), results

@@ -25,7 +25,7 @@ def saving(limit, wgmma):
 
 
 def test_pairs_are_for_large_batches_on_hopper():
-    assert saving(256, True) == pytest.approx(1.5 * 19 / 20)
+    assert 1.35 < saving(256, True) <= 1.5 * 19 / 20  # a launch may hold other layers too
     assert saving(1, True) == saving(256, False) == 1
 
 

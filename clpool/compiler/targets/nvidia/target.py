@@ -21,7 +21,6 @@ _RESIDENT_COLUMNS = 128  # wider layers gain more from sharing weights among man
 _RESIDENT_ROWS = 384
 _ACTIVATION_INSTRUCTIONS = {"mish": 10, "silu": 5, "sigmoid": 5, "gelu_tanh": 9, "gelu": 30, "tanh": 16, "elu": 5}
 _MOST_CANDIDATES = 8
-_JOIN = True
 _TASK_BYTES = 128  # of local memory, where a persistent kernel keeps its task
 _PERSISTENT_SHAPES = (128, 2, 1), (128, 2, 2), (256, 2, 1), (256, 2, 2), (256, 1, 1), (384, 1, 1)
 """Threads; work-groups that a multiprocessor has room for; and those that one batch puts there."""
@@ -43,7 +42,7 @@ class Nvidia(Portable):
         return [limit for limit in (1, 4, 8, 16, 32, 64, 128) if limit < max_batch] + [max_batch]
 
     def joins_projections(self) -> bool:
-        return _JOIN
+        return True
 
     def splits_winograd(self, op: FusedOp) -> bool:
         return False

@@ -34,19 +34,11 @@ class Tile(NamedTuple):
 
 
 _MOST_CANDIDATES = 6
-_DOUBLE = True
 _TILES = [
     Tile(64, 128, 16, 8, 8),
     Tile(128, 64, 16, 8, 8),
     Tile(64, 128, 8, 8, 8),
     Tile(128, 128, 8, 8, 8),
-    Tile(128, 128, 16, 8, 8),
-    Tile(128, 128, 8, 8, 16),
-    Tile(128, 128, 16, 8, 16),
-    Tile(128, 128, 8, 16, 8),
-    Tile(64, 128, 8, 8, 16),
-    Tile(64, 256, 8, 8, 16),
-    Tile(128, 256, 8, 8, 16),
     Tile(64, 96, 16, 4, 12),
     Tile(64, 64, 16, 8, 4),
     Tile(64, 64, 16, 4, 4),
@@ -120,14 +112,12 @@ class Portable(Target):
         if self.quick:  # a work-item's accumulators are unrolled, so few of them make a short program
             fitting = [tile for tile in fitting if tile.own_rows * tile.own_columns == 16] or fitting
         tile = context.choose(tuning_key(op), sorted(fitting, key=cost)[:_MOST_CANDIDATES])
-        stages = 2 if 2 * tile.scratch <= context.scratch and _DOUBLE else 1
-        function = DeviceFunction(op, context, "portable/gemm.cl", tile.threads, work(tile), stages * tile.scratch)
+        function = DeviceFunction(op, context, "portable/gemm.cl", tile.threads, work(tile), tile.scratch)
         function.saving = op.flops / (2 * op.groups * op.m * op.n * anchor.taps * anchor.k)
         function.reader("LEFT", anchor.left, "gmt", ("k", anchor.k), 4)
         function.reader("RIGHT", self._right(op, anchor), "gtd", ("n", op.n), 4)
         function.epilogue(4)
         function.define(
-            STAGES=stages,
             STRIDE=work(tile).units,
             TAPS=anchor.taps,
             DEPTH=anchor.k,
