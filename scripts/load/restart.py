@@ -7,6 +7,9 @@ from served import Served, all_answered, conclude, describe, parser
 
 from clpool.bench.load import Clients, load_pools
 
+PATIENCE = 300.0
+"""Seconds that the clients wait for the server. On a busy machine a restart can outlast the default."""
+
 
 async def main() -> dict[str, bool]:
     arguments = parser(__doc__, seconds=20)
@@ -27,7 +30,7 @@ async def main() -> dict[str, bool]:
 
     with Served(args.network, args.device, args.transport) as server:
         plan = server.plan(8, seconds=args.seconds, concurrency=max(32, args.connections))
-        clients = Clients(server.address, connections=args.connections)
+        clients = Clients(server.address, {"reconnect": PATIENCE}, connections=args.connections)
         async with clients.connected() as pools, trio.open_nursery() as nursery:
             nursery.start_soon(restart)
             report = await load_pools(pools, plan)
