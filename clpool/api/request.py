@@ -69,6 +69,8 @@ class Request(Generic[M]):
     owns_data = False
     leaving = False
     """The call is about to return, and `data` is still the caller's memory."""
+    borrows = False
+    """Its `on_end` copies the result at once, so that may be a view of a device's output slot."""
     results: Result | None = None
     """The outputs so far."""
     finish: Callable[[Result], Result] | None = None

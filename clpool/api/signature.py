@@ -10,7 +10,7 @@ from clpool.network.arrays import TRAVEL_TYPES, Inputs, check_inputs, has_nan
 from clpool.network.graph import BOOL, FLOAT, Array, DType, TensorSpec
 
 _MAX_REMEMBERED = 4096
-_UINT8 = TRAVEL_TYPES.index(np.dtype(np.uint8))
+UINT8 = TRAVEL_TYPES.index(np.dtype(np.uint8))
 
 
 class Form(NamedTuple):
@@ -74,7 +74,7 @@ class Signature:
     def check_bytes(self, data: Sequence[memoryview], header: bytes) -> None:
         """For inputs that came over the wire, and so have the right sizes and types."""
         for index, spec in enumerate(self._specs):
-            if spec.dtype == FLOAT and header[index] != _UINT8 and has_nan(self._view(index, data[index], header)):
+            if spec.dtype == FLOAT and header[index] != UINT8 and has_nan(self._view(index, data[index], header)):
                 check_inputs(self._inputs, dict(zip(self._inputs, self.arrays(data, header), strict=True)))
 
     def wanted(self, outputs: str | Iterable[str]) -> bytes:

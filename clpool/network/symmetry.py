@@ -16,6 +16,8 @@ from clpool.network.graph import Array, Shape, TensorSpec
 
 Tensors = Iterable[str] | Mapping[str, ArrayLike | None]
 
+_SMALL_POSITION = 512  # elements. Up to this, an index for each one costs less than a call for each position
+
 
 @dataclass(frozen=True, eq=False)
 class Symmetries:
@@ -101,10 +103,10 @@ def _checked(name: str, shape: Shape, table: Array, count: int) -> Array:
 def permute(array: Array, table: Array, choices: Array) -> Array:
     """A new array, with each position permuted by the row of `table` that `choices` has for it."""
     flat = array.reshape(len(array), -1, table.shape[1])
-    if len(array) == 1:
-        return np.reshape(flat.take(table[choices[0]], axis=2), array.shape)
+    if len(array) > 1 and flat[0].size <= _SMALL_POSITION:
+        starts = np.arange(0, flat.size, table.shape[1]).reshape(len(flat), -1, 1)
+        return np.reshape(flat.take(starts + table[choices, None]), array.shape)
     result = np.empty(flat.shape, flat.dtype)
-    for choice in np.unique(choices):
-        rows = choices == choice
-        result[rows] = flat[rows].take(table[choice], axis=2)
+    for source, target, choice in zip(flat, result, choices.tolist(), strict=True):
+        source.take(table[choice], axis=1, out=target, mode="clip")  # the default mode would copy `out`
     return result.reshape(array.shape)

@@ -142,7 +142,7 @@ class Cache:
             data = as_bytes(x.take(list(rows.values()), axis=0) for x in model.arrays(data, sender.header))
         request = Request(model, data, len(rows), sender.row_bytes, False, sender.header, sender.arrived)
         request.priority, request.flow, request.callers = sender.priority, sender.flow, min(sender.callers, len(rows))
-        request.owns_data, request.counted = True, False
+        request.owns_data, request.counted, request.borrows = True, False, sender.borrows
         fetch = _Fetch(request, dict(zip(rows, range(len(rows)), strict=True)), sender)
         request.on_end = functools.partial(self._returned, fetch)
         self._dispatcher.track(request)

@@ -92,7 +92,7 @@ class HostCosts:
 
 
 THREADS = HostCosts(request=30e-6, remote=True)
-CONNECTIONS = HostCosts(request=5e-6, remote=True)
+CONNECTIONS = HostCosts(batch=100e-6, request=4e-6, remote=True)
 
 
 class Share(NamedTuple):
@@ -143,7 +143,8 @@ def _batch_size(costs: Costs, rows: int, requests: float, row_bytes: float, host
 
     def round_trip(batches: int) -> float:
         each = costs.seconds(rows / batches)
-        alone = each + max(serving / batches, think) + host.batch + host.wake_up
+        queueing = (batches - 1) * host.batch / 2 if host.remote else 0  # for the host, behind the other batches
+        alone = each + max(serving / batches, think) + host.batch + host.wake_up + queueing
         return max(batches * each, serving + batches * host.batch, alone)
 
     if rows >= 2 * costs.max_batch:

@@ -26,6 +26,8 @@ from clpool.pool.supervisor import Supervisor
 
 _TIMER_SECONDS = 1e-3  # trio's timers are no finer than this, so the end of a hold is polled for
 _NAP_SECONDS = 1e-4
+_SLOW_YIELD_SECONDS = 1e-3  # another program has had a whole time slice, so the machine has no core to spare
+_CROWDED_SECONDS = 0.1
 
 
 class Dispatcher(Lifecycle[Model]):
@@ -42,13 +44,14 @@ class Dispatcher(Lifecycle[Model]):
         self.lone: Supervisor | None = None
         """The device with the latest batch, if that held the only request in the pool."""
         self.spins = bool(settings.spin)
-        """Whether to keep the core while a batch is held. Otherwise it naps, which also lets go of the GIL."""
+        """Whether to poll for callers and devices that are about to be heard from. A nap lets go of the GIL."""
         self.answered_at = -math.inf
         """When a batch last answered a position at its first attempt."""
         self.clear_cache: Callable[[], object] = tuple
         self._retries = Retries(self, nursery)
         self._alarm = Alarm()
-        self._wanted = self._answered = False
+        self._wanted = self._answered = self._delivering = False
+        self._poll_until = self._crowded_until = -math.inf
         nursery.start_soon(self._run)
 
     def track(self, request: Request[Model]) -> None:
@@ -105,10 +108,12 @@ class Dispatcher(Lifecycle[Model]):
         while True:
             if self._wanted:
                 await trio.lowlevel.checkpoint()
-            elif self.scheduler.held_until == math.inf:
-                await self._alarm.wait()
-            else:
+            elif self.scheduler.held_until < math.inf:
                 await self._hold(self.scheduler.held_until - self.clock())
+            elif self._crowded_until < self.clock() < self._poll_until:
+                await self._hold(0)
+            else:
+                await self._alarm.wait()
             if self._answered:
                 # The callers just answered run in this same round of the loop, and some of them after this task.
                 await trio.lowlevel.checkpoint()
@@ -120,14 +125,18 @@ class Dispatcher(Lifecycle[Model]):
             with trio.move_on_after(seconds - _TIMER_SECONDS):
                 await self._alarm.wait()
             return
-        if self.spins:
+        if self.spins and (now := self.clock()) > self._crowded_until:
             system.yield_core()
+            if self.clock() - now > _SLOW_YIELD_SECONDS:  # a thread that sleeps gets its core back sooner
+                self._crowded_until = self.clock() + _CROWDED_SECONDS
         else:
             time.sleep(_NAP_SECONDS)
         await trio.lowlevel.checkpoint()
 
     def _pump(self, more_coming: bool) -> None:
         admission = self.admission
+        if self._delivering:
+            return
         while admission.shed:
             self.end(admission.shed.pop(), DeadlineExceeded("the server is too busy to answer in the time left"))
         now = self.clock()
@@ -139,9 +148,16 @@ class Dispatcher(Lifecycle[Model]):
             lone = batch.rows == admission.rows and batch.queue.callers == len(batch.chunks) == 1
             self.lone = device if lone else None
             spin = device.spin if lone and batch.expected < device.spin else 0
+            if self._polls_for(device, batch.rows):
+                spin = device.spin
+                self._poll_until = now + spin if batch.expected < spin else now
             started = time.perf_counter()
             device.link.send(batch, device.instances[cast(Model, batch.queue)], spin, now)
             self.history.host_seconds += time.perf_counter() - started
+
+    def _polls_for(self, device: Supervisor, rows: int) -> bool:
+        """When all of a server's callers wait for one batch, every wake-up on its way is time that the device idles."""
+        return rows == self.admission.rows and self.scheduler.host.remote and self.spins and device.spin > 0
 
     def poll_lone(self) -> None:
         """Poll for the answer to the only request in the pool, if it should come sooner than a sleep would end."""
@@ -154,6 +170,9 @@ class Dispatcher(Lifecycle[Model]):
     def on_batch_done(self, device: Supervisor, sent: InFlightBatch, seconds: float, finite: bool) -> None:
         now = self.clock()
         self.scheduler.finish(sent.batch, seconds, now)
+        if self._polls_for(device, sent.batch.rows):
+            self._poll_until = now + device.spin
+            self.wake()
         if sent.batch is not self._retries.batch:
             self._hand_out(sent, seconds, finite, now)
         else:
@@ -176,7 +195,7 @@ class Dispatcher(Lifecycle[Model]):
                 self.scheduler.requeue(chunk)
             chunks = []
         else:
-            instance.scatter(output_slot, batch.chunks)
+            instance.scatter(output_slot, batch.chunks, lend=finite)
             if not finite:
                 suspect = instance.suspect_rows(input_slot, output_slot, batch)
                 for chunk in suspect:
@@ -186,8 +205,12 @@ class Dispatcher(Lifecycle[Model]):
             chunks = self._set_aside(instance, chunks, suspect, now)
         elif chunks:  # one request stands for the batch, as this is the hot path
             self._count(model, chunks[history.batches % len(chunks)].request.flow, len(chunks), 0, now)
-        if answered := self.answer(model, chunks, now):
-            self.answered_at = now
+        self._delivering = True  # results may still lie in the slot, so no batch may start
+        try:
+            if answered := self.answer(model, chunks, now):
+                self.answered_at = now
+        finally:
+            self._delivering = False
         history.host_seconds += time.perf_counter() - started
         if batch.chunks:
             history.add_batch(now, batch, answered, sent_at - batch.chunks[0].request.arrived, seconds)

@@ -108,20 +108,23 @@ class ModelInstance:
             at += chunk.rows
         return bytes(codes + [max(column) for column in columns[len(inputs) :]])
 
-    def scatter(self, slot: int, chunks: Sequence[Chunk]) -> None:
+    def scatter(self, slot: int, chunks: Sequence[Chunk], lend: bool = False) -> None:
         """Copy a batch out of an output slot, into the `results` of its requests.
 
-        Where there is no memory for a request's, they are None afterwards.
+        Where there is no memory for a request's, they are None afterwards. With `lend`, a request that `borrows` gets
+        views of the slot, and must be answered before the next batch starts.
         """
         version, ndarray = self.model.version, np.ndarray
         header, rows, single, at = b"", 0, False, 0
         outputs: list[_Output] = []
+        large = LENDING_BYTES / max(1, self.model.result_bytes)
         for chunk in chunks:
             request = chunk.request
             try:
+                borrows = lend and request.borrows
                 if request.ended:
                     pass
-                elif chunk.rows != request.rows or chunk.rows * self.model.result_bytes >= LENDING_BYTES:
+                elif chunk.rows != request.rows or (chunk.rows >= large and not borrows):
                     self._scatter_large(slot, at, chunk)
                 else:
                     if request.header != header or request.rows != rows or request.single != single:
@@ -130,7 +133,8 @@ class ModelInstance:
                     request.results = results = Result()
                     results.version = version
                     for name, shape, dtype, source, size, _ in outputs:
-                        results[name] = ndarray(shape, dtype, bytearray(source[at * size : (at + rows) * size]))
+                        data = source[at * size : (at + rows) * size]
+                        results[name] = ndarray(shape, dtype, data if borrows else bytearray(data))
             except MemoryError:
                 request.results = None
             at += chunk.rows

@@ -15,7 +15,7 @@ from clpool.errors import Error, PoolClosed, PoolFull, RequestError
 from clpool.pool.model import Model
 from clpool.protocol import calls, frames, infer, transfer
 from clpool.protocol.frames import Kind, ProtocolError
-from clpool.protocol.infer import Buffer, Head
+from clpool.protocol.infer import Head
 from clpool.serve.intake import Intake
 from clpool.serve.memory import SMALL_BYTES
 from clpool.serve.service import Service
@@ -203,16 +203,11 @@ class Connection(Intake):
             try:
                 if kind == Kind.INFER:
                     view = memoryview(payload)
-                    self.add(number, self.decode(view), view)
+                    self.add([number], self.decode(view), [view])
                 else:
                     self._call(number, payload)
             except Exception as error:
                 self.send_error(number, self.service.as_error(error))
-
-    def gather(self, payloads: list[Buffer], offset: int, size: int) -> memoryview:
-        if len(payloads) == 1:
-            return memoryview(payloads[0])[offset : offset + size]
-        return super().gather(payloads, offset, size)
 
     def send_results(self, tags: Sequence[int | None], head: Head, version: int, outputs: list[memoryview]) -> None:
         sized = [(output, size) for output, (_, size) in zip(outputs, head.outputs, strict=True)]

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from clpool.api.alarm import Alarm
 from clpool.api.request import Flow, Request
 from clpool.api.result import Result, cancellation
-from clpool.api.signature import as_bytes
+from clpool.api.signature import UINT8, as_bytes
 from clpool.errors import DeviceError, Error, RequestError
+from clpool.network.graph import FLOAT
 from clpool.pool.model import Model
 from clpool.protocol import calls, frames, infer
 from clpool.protocol.infer import Buffer, Head
@@ -33,6 +34,8 @@ class Decoded(NamedTuple):
     head: Head
     options: dict[str, Any]
     mergeable: bool
+    inspected: bool
+    """Whether the server looks at the inputs' values, to check, transform or hash them."""
     cost: int
     """The bytes that the server holds for such a request."""
 
@@ -51,6 +54,9 @@ class _Group:
 class Intake(abc.ABC):
     """A transport gives each request a tag, by which it gets exactly one answer."""
 
+    client_can_write = False
+    """Whether a payload may change at any time. If so, nothing is decided from its bytes until they are copied."""
+
     def __init__(self, service: Service, flow: Flow) -> None:
         self.service = service
         self.flow = flow
@@ -60,7 +66,7 @@ class Intake(abc.ABC):
         self.progress = Alarm()
         """Rung when that has fallen."""
         self._decoded: dict[bytes, Decoded] = {}
-        self._last: Decoded | None = None
+        self.last: Decoded | None = None
         self._arrivals: dict[bytes, tuple[Decoded, list[int], list[Buffer]]] = {}
 
     @abc.abstractmethod
@@ -72,13 +78,13 @@ class Intake(abc.ABC):
 
     def decode(self, payload: Buffer) -> Decoded:
         """Raises RequestError for a payload that is wrong in anything but its values."""
-        decoded = self._last
+        decoded = self.last
         if decoded is None or payload[: len(decoded.key)] != decoded.key:
             key = infer.copy_head(payload, self.service.layouts)
             if (decoded := self._decoded.get(key)) is None:
                 decoded = self._decode_anew(key)
             if len(key) <= _MAX_REMEMBERED_BYTES:
-                self._last = self._decoded[key] = decoded
+                self.last = self._decoded[key] = decoded
         if len(payload) != decoded.head.size:
             infer.check_size(decoded.head, len(payload))
         return decoded
@@ -98,17 +104,21 @@ class Intake(abc.ABC):
         mergeable = options.keys() <= {"symmetry"} and not isinstance(options.get("symmetry"), list)
         if head.parameters.flags & infer.NO_CACHE:
             options["cache"] = False
-        return Decoded(key, head, options, mergeable and head.rows > 0, cost)
+        types = zip(head.layout.inputs.values(), head.header, strict=False)
+        floats = any(spec.dtype == FLOAT and code != UINT8 for spec, code in types)
+        cached = self.service.caches and options.get("cache", True)
+        return Decoded(key, head, options, mergeable and head.rows > 0, floats or cached or "symmetry" in options, cost)
 
-    def add(self, tag: int, decoded: Decoded, payload: Buffer) -> None:
-        """It starts at the next `flush`, which must come before any other call, and before this task sleeps."""
+    def add(self, tags: list[int], decoded: Decoded, payloads: list[Buffer]) -> None:
+        """They start at the next `flush`, which must come before any other call, and before this task sleeps."""
         if (arrival := self._arrivals.get(decoded.key)) is None:
-            arrival = self._arrivals[decoded.key] = decoded, [], []
-        arrival[1].append(tag)
-        arrival[2].append(payload)
-        self.unanswered[tag] = None
-        self.held += decoded.cost
-        self.service.memory.held += decoded.cost
+            self._arrivals[decoded.key] = decoded, tags, payloads
+        else:
+            arrival[1].extend(tags)
+            arrival[2].extend(payloads)
+        self.unanswered.update(dict.fromkeys(tags))
+        self.held += decoded.cost * len(tags)
+        self.service.memory.held += decoded.cost * len(tags)
 
     def flush(self) -> None:
         if not self._arrivals:
@@ -130,7 +140,7 @@ class Intake(abc.ABC):
                 end = first + (max(1, int(room) // head.rows) if decoded.mergeable else 1)
                 members = payloads[first:end]
                 try:
-                    data = [self.gather(members, offset, size) for offset, size in head.inputs]
+                    data = self.gather(members, decoded)
                 except MemoryError as error:
                     self._release(decoded, len(members))
                     self._fail(tags[first:end], self.service.as_error(error))
@@ -138,9 +148,15 @@ class Intake(abc.ABC):
                     self._start(_Group(decoded, model, list(tags[first:end]), data, now))
                 first = end
 
-    def gather(self, payloads: list[Buffer], offset: int, size: int) -> memoryview:
-        """One input of some payloads, end to end, in memory that only the server can write."""
-        return memoryview(b"".join([payload[offset : offset + size] for payload in payloads]))
+    def gather(self, payloads: list[Buffer], decoded: Decoded) -> list[memoryview]:
+        """Each input of some payloads, end to end."""
+        if len(payloads) == 1 and not (self.client_can_write and decoded.inspected):
+            payload = memoryview(payloads[0])
+            return [payload[offset : offset + size] for offset, size in decoded.head.inputs]
+        return [
+            memoryview(b"".join([payload[offset : offset + size] for payload in payloads]))
+            for offset, size in decoded.head.inputs
+        ]
 
     def _start(self, group: _Group) -> None:
         head, model, count = group.decoded.head, group.model, len(group.tags)
@@ -149,7 +165,7 @@ class Intake(abc.ABC):
         request.flow, request.callers, request.priority = self.flow, count, head.parameters.priority
         if head.parameters.timeout:
             request.deadline = group.arrived + head.parameters.timeout
-        request.on_end = functools.partial(self._ended, group)
+        request.on_end, request.borrows = functools.partial(self._ended, group), True
         group.request = request
         self.unanswered.update(dict.fromkeys(group.tags, group))  # type: ignore[arg-type]
         model.users += 1  # its members may have to run again
@@ -158,43 +174,53 @@ class Intake(abc.ABC):
                 model.check_bytes(group.data, head.header)
             self.service.start(request, group.decoded.options)
         except Exception as error:
-            self._finish(group, self.service.as_error(error))
+            self._finish_failed(group, self.service.as_error(error))
 
     def _ended(self, group: _Group, request: Request[Model]) -> None:
         outcome = request.take_outcome()
+        if isinstance(outcome, Result):
+            self._succeed(group, outcome)
+            return
         if self._may_be_one_members_fault(group, outcome) and request.counted:
             self.service.dispatcher.history.failed -= request.callers
-        self._finish(group, outcome)
+        self._finish_failed(group, outcome)
 
-    def _may_be_one_members_fault(self, group: _Group, outcome: Result | Error) -> bool:
-        return len(group.tags) > 1 and isinstance(outcome, RequestError | DeviceError) and any(map(_lives, group.tags))
+    def _may_be_one_members_fault(self, group: _Group, error: Error) -> bool:
+        return len(group.tags) > 1 and isinstance(error, RequestError | DeviceError) and any(map(_lives, group.tags))
 
-    def _finish(self, group: _Group, outcome: Result | Error) -> None:
-        service, decoded, tags = self.service, group.decoded, group.tags
-        group.request = None
-        if self._may_be_one_members_fault(group, outcome):
-            self._release(decoded, tags.count(None))
-            for place, tag in enumerate(tags):
-                if tag is not None:
-                    spans = zip(group.data, decoded.head.inputs, strict=True)
-                    data = [memoryview(bytes(data[place * size : (place + 1) * size])) for data, (_, size) in spans]
-                    self._start(_Group(decoded, group.model, [tag], data, group.arrived))
-        else:
+    def _succeed(self, group: _Group, result: Result) -> None:
+        living = [tag for tag in group.tags if tag is not None]
+        for tag in living:
+            del self.unanswered[tag]
+        try:
+            self.send_results(group.tags, group.decoded.head, result.version, as_bytes(result.values()))
+        except MemoryError as error:  # this runs in the dispatcher, which all clients need
+            for tag in living:
+                self.send_error(tag, self.service.as_error(error))
+        self._close_group(group, len(living), result)
+
+    def _finish_failed(self, group: _Group, error: Error) -> None:
+        decoded, tags = group.decoded, group.tags
+        if not self._may_be_one_members_fault(group, error):
             living = [tag for tag in tags if tag is not None]
-            self._release(decoded, len(tags))
-            if service.observe is not None and living:
-                seconds = service.dispatcher.clock() - group.arrived
-                service.observe(group.model.name, len(living), len(living) * decoded.head.rows, seconds, outcome)
-            if isinstance(outcome, Result):
-                for tag in living:
-                    del self.unanswered[tag]
-                try:
-                    self.send_results(tags, decoded.head, outcome.version, as_bytes(outcome.values()))
-                except MemoryError as error:  # this runs in the dispatcher, which all clients need
-                    for tag in living:
-                        self.send_error(tag, service.as_error(error))
-            else:
-                self._fail(living, outcome)
+            self._fail(living, error)
+            self._close_group(group, len(living), error)
+            return
+        group.request = None
+        self._release(decoded, tags.count(None))
+        for place, tag in enumerate(tags):
+            if tag is not None:
+                spans = zip(group.data, decoded.head.inputs, strict=True)
+                data = [memoryview(bytes(data[place * size : (place + 1) * size])) for data, (_, size) in spans]
+                self._start(_Group(decoded, group.model, [tag], data, group.arrived))
+        self.service.dispatcher.release(group.model)
+
+    def _close_group(self, group: _Group, answered: int, outcome: Result | Error) -> None:
+        service, group.request = self.service, None
+        self._release(group.decoded, len(group.tags))
+        if service.observe is not None and answered:
+            seconds = service.dispatcher.clock() - group.arrived
+            service.observe(group.model.name, answered, answered * group.decoded.head.rows, seconds, outcome)
         service.dispatcher.release(group.model)
 
     def _release(self, decoded: Decoded, requests: int) -> None:

@@ -58,6 +58,7 @@ class Service:
         self.connections = 0
         self.drain_notice: Error | None = None
         """What new requests get, once the server is shutting down."""
+        self.caches = core.cache is not None
         self._core = core
         self._waiting: set[trio.CancelScope] = set()
         self._layouts: dict[Model, Layout] = {}

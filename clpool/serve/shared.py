@@ -1,7 +1,7 @@
 """The server's side of the shared-memory transport.
 
 Each client has a segment of its own, and a doorbell: a socket for notices. The client can write to the segment at any
-time, so the server copies a request out before it looks at it, and reads back nothing that it wrote.
+time, so the server copies out whatever it looks at, and reads back nothing that it wrote.
 """
 
 import contextlib
@@ -12,12 +12,14 @@ import socket
 import struct
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import trio
 
 from clpool.api.alarm import Alarm
 from clpool.api.request import Flow
 from clpool.errors import Error, PoolClosed, PoolFull, RequestError
 from clpool.ipc import segments, system
+from clpool.network.graph import Array
 from clpool.protocol import doorbell, frames, infer
 from clpool.protocol.doorbell import ALIGNMENT, ANSWER, ERROR_BYTES, REQUEST
 from clpool.protocol.frames import HEADER, ProtocolError
@@ -29,6 +31,7 @@ from clpool.serve.service import Service
 
 _SLACK_BYTES = 1 << 20  # beyond the window, for heads and padding
 _NOTICES_A_TURN = 1024  # before the other clients have theirs
+_ARRAY_REPLIES = 8  # from so many on, NumPy writes them faster than a loop
 _MAX_UNSENT_BYTES = 1 << 18
 _SEND_BUFFER_BYTES = 1 << 20  # Linux charges a few hundred bytes for each write, however small
 
@@ -94,6 +97,8 @@ class SharedMemory:
 class Segment(Intake):
     """A request's tag is its offset. It lasts until its doorbell is closed, and shares its connection's flow."""
 
+    client_can_write = True
+
     def __init__(self, owner: SharedMemory, flow: Flow, memory: mmap.mmap, bell: socket.socket) -> None:
         super().__init__(owner.service, flow)
         self.closed = False
@@ -128,11 +133,14 @@ class Segment(Intake):
         try:
             if not received:
                 raise EOFError
-            for offset, size in REQUEST.iter_unpack(notices[:whole]):
-                if size:
-                    self._take(offset, size)
-                else:
-                    self.cancel(offset)
+            words = memoryview(notices)[:whole].cast("I")
+            offsets, sizes = words[::2].tolist(), words[1::2].tolist()
+            if not self._take_usual(offsets, sizes):
+                for offset, size in zip(offsets, sizes, strict=True):
+                    if size:
+                        self._take(offset, size)
+                    else:
+                        self.cancel(offset)
             self.flush()
             if len(self._unsent) > _MAX_UNSENT_BYTES:
                 raise ProtocolError("the client does not read its doorbell")
@@ -145,6 +153,30 @@ class Segment(Intake):
             self.service.log.exception("connection_failed")
             self.close()
         return len(received) == _NOTICES_A_TURN * REQUEST.size
+
+    def _take_usual(self, offsets: list[int], sizes: list[int]) -> bool:
+        """Take all these requests at once, if they are like the last one and `_take` would accept each."""
+        decoded, service, count = self.last, self.service, len(offsets)
+        if decoded is None or not count or service.drain_notice is not None:
+            return False
+        size, cost, memory = decoded.head.size, count * decoded.cost, self._memory
+        reply = doorbell.reply_offset(0, size)
+        replies = {offset: offset + reply for offset in offsets if not offset % ALIGNMENT}
+        if not (
+            sizes.count(size) == len(replies) == count
+            and self._replies.keys().isdisjoint(replies)
+            and max(offsets) + reply + max(ERROR_BYTES, HEADER.size + decoded.head.result_size) <= self._reach
+            and self.held + cost <= len(memory)
+            and len(self.unanswered) + count <= service.limits.max_rows
+            and service.memory.held + cost <= service.memory.limit
+        ):
+            return False
+        head_size = len(decoded.key)
+        if b"".join([memory[offset : offset + head_size] for offset in offsets]) != decoded.key * count:
+            return False
+        self._replies.update(replies)
+        self.add(offsets, decoded, [memory[offset : offset + size] for offset in offsets])
+        return True
 
     def _take(self, offset: int, size: int) -> None:
         reply = offset + size + -size % ALIGNMENT
@@ -174,7 +206,7 @@ class Segment(Intake):
             del self._replies[offset]
             self._ring(ANSWER.pack(offset | doorbell.DECLINED))
         else:
-            self.add(offset, decoded, payload)
+            self.add([offset], decoded, [payload])
 
     def _extend(self, end: int) -> bool:
         """Any page that the server touches is memory that it holds for this client."""
@@ -186,14 +218,27 @@ class Segment(Intake):
 
     def send_results(self, tags: Sequence[int | None], head: Head, version: int, outputs: list[memoryview]) -> None:
         memory, start = self._memory, infer.result_start(0, head, version)
-        living = [(place, self._replies.pop(tag)) for place, tag in enumerate(tags) if tag is not None]
-        for _, reply in living:
-            memory[reply : reply + len(start)] = start
-        for (offset, size), output in zip(head.outputs, outputs, strict=True):
-            offset += HEADER.size
-            for place, reply in living:
-                memory[reply + offset : reply + offset + size] = output[place * size : (place + 1) * size]
-        self._ring(struct.pack(f"<{len(living)}I", *[tag for tag in tags if tag is not None]))
+        if len(tags) >= _ARRAY_REPLIES and None not in tags:
+            places = np.array(list(map(self._replies.pop, tags))) // ALIGNMENT  # type: ignore[arg-type]
+            self._fields(0, len(start))[places] = np.void(start)
+            for (offset, size), output in zip(head.outputs, outputs, strict=True):
+                if size:
+                    self._fields(HEADER.size + offset, size)[places] = np.frombuffer(output, f"V{size}")
+        else:
+            for place, tag in enumerate(tags):
+                if tag is not None:
+                    reply = self._replies.pop(tag)
+                    memory[reply : reply + len(start)] = start
+                    for (offset, size), output in zip(head.outputs, outputs, strict=True):
+                        offset += reply + HEADER.size
+                        memory[offset : offset + size] = output[place * size : (place + 1) * size]
+            tags = [tag for tag in tags if tag is not None]
+        self._ring(struct.pack(f"<{len(tags)}I", *tags))
+
+    def _fields(self, offset: int, size: int) -> Array:
+        """An item for each aligned place in the segment: the `size` bytes that lie `offset` beyond it."""
+        count = (len(self._memory) - offset - size) // ALIGNMENT + 1
+        return np.ndarray(count, f"V{size}", self._memory, offset, (ALIGNMENT,))
 
     def send_error(self, tag: int, error: Error) -> None:
         frame, reply = frames.encode_error(0, error, doorbell.ERROR_CHARACTERS), self._replies.pop(tag)

@@ -25,6 +25,7 @@ import clpool
 
 NETWORKS = ["builtin:chess-6x64", "builtin:chess-20x256", "builtin:go-20x256"]
 PROCESSES = 12
+TASKS = [(1, 1), (1024, 1), (3, 256)]
 POSITIONS = 8  # as in threads.c
 WARM_UP_SECONDS = 0.2
 TOLERANCE = 0.02
@@ -115,16 +116,17 @@ def measure(
     """For each kind of caller: its name, its rate, and the ready-batched rate."""
     batched: dict[int, float] = {}
 
-    async def under_trio() -> float:
+    async def under_trio() -> list[float]:
         async with clpool.open_pool(net) as pool:
             await pool.wait_ready()
             for rows in (1, PROCESSES, 64, 256, 768, 1024):
                 brief = load._replace(seconds=load.seconds / 3)
                 splits = [count for count in (1, 2, 3, 4) if count <= rows]
                 batched[rows] = max([await tasks(pool, brief.of(rows // count), count) for count in splits])
-            return await tasks(pool, load.of(1), 1024)
+            return [await tasks(pool, load.of(rows), count) for count, rows in TASKS]
 
-    yield "1,024 trio tasks x 1", trio.run(under_trio), batched[1024]
+    for (count, rows), rate in zip(TASKS, trio.run(under_trio), strict=True):
+        yield f"{count} trio tasks x {rows}", rate, batched[count * rows]
     with clpool.BlockingPool(net) as pool:
         pool.wait_ready()
         for count, rows in ((1, 1), (64, 1), (3, 256)):

@@ -81,7 +81,7 @@ def threads(tmp_path_factory):
 def test_threads_share_a_client(threads, options, transport):
     with ServerThread(scaler(), **options) as server:
         said = subprocess.check_output([threads, server.address], text=True, timeout=200)
-        wait_until(lambda: server.call(lambda: server.server.service.held) == 0)
+        wait_until(lambda: server.call(lambda: server.server.service.memory.held) == 0)
     assert said == f"{transport}\n"
 
 
