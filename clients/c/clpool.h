@@ -39,6 +39,7 @@
 #endif
 #ifdef __linux__
 #include <poll.h>
+#include <semaphore.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #endif
@@ -290,12 +291,6 @@ typedef int clpool_socket_;
 
 typedef pthread_mutex_t clpool_mutex_;
 
-typedef struct {
-    pthread_mutex_t mutex;
-    pthread_cond_t condition;
-    int set;
-} clpool_event_;
-
 static inline void clpool_mutex_init_(clpool_mutex_ *mutex) { pthread_mutex_init(mutex, NULL); }
 static inline void clpool_mutex_free_(clpool_mutex_ *mutex) { pthread_mutex_destroy(mutex); }
 static inline void clpool_unlock_(clpool_mutex_ *mutex) { pthread_mutex_unlock(mutex); }
@@ -306,6 +301,26 @@ static inline void clpool_lock_(clpool_mutex_ *mutex) {
         if (!pthread_mutex_trylock(mutex)) return;
     pthread_mutex_lock(mutex);
 }
+
+#ifdef __linux__ /* a semaphore wakes its thread in one system call, but macOS has none without a name */
+
+typedef sem_t clpool_event_;
+
+static inline void clpool_event_init_(clpool_event_ *event) { sem_init(event, 0, 0); }
+static inline void clpool_event_free_(clpool_event_ *event) { sem_destroy(event); }
+static inline void clpool_event_set_(clpool_event_ *event) { sem_post(event); }
+
+static inline void clpool_event_wait_(clpool_event_ *event) {
+    while (sem_wait(event)) continue; /* a signal interrupted it */
+}
+
+#else
+
+typedef struct {
+    pthread_mutex_t mutex;
+    pthread_cond_t condition;
+    int set;
+} clpool_event_;
 
 static inline void clpool_event_init_(clpool_event_ *event) {
     pthread_mutex_init(&event->mutex, NULL);
@@ -330,6 +345,8 @@ static inline void clpool_event_wait_(clpool_event_ *event) {
     event->set = 0;
     pthread_mutex_unlock(&event->mutex);
 }
+
+#endif
 
 static inline uintptr_t clpool_thread_id_(void) { return (uintptr_t)pthread_self(); }
 
@@ -597,13 +614,13 @@ static inline int clpool_decode_result_(clpool_reply *reply, const clpool_buffer
 
 /* ---- Channels: threads that share a socket, with no thread of the library's own. ----
  *
- * This is the leader/followers pattern. One waiting thread, the leader, reads for all, and the others sleep. Every
- * thread that wakes helps to wake the rest of its batch, so that hundreds are running again within microseconds.
+ * This is the leader/followers pattern. One waiting thread, the leader, reads for all, and the others sleep. The
+ * threads of a batch wake each other along a tree, since waking hundreds from one thread would take milliseconds.
  *
  * One lock guards a session and its channels. The functions here are called with it held, and release it for I/O.
  */
 
-enum { CLPOOL_BUCKETS_ = 251, CLPOOL_SIZE_CLASSES_ = 33, CLPOOL_DECLINED_ = 1 };
+enum { CLPOOL_BUCKETS_ = 251, CLPOOL_SIZE_CLASSES_ = 33, CLPOOL_DECLINED_ = 1, CLPOOL_FAN_OUT_ = 3 };
 
 /* A request, from when it is sent until its reply is taken. */
 typedef struct clpool_call_ {
@@ -623,6 +640,7 @@ typedef struct clpool_thread_ {
     uintptr_t id;
     struct clpool_thread_ *next_in_bucket, *next_receiver;
     struct clpool_thread_ *next, *previous; /* in a channel's `followers` or `waking` */
+    struct clpool_thread_ *children[CLPOOL_FAN_OUT_]; /* those that it wakes when it is woken, or NULL */
     int following;
     int cancel_state;
     clpool_event_ woken;
@@ -696,13 +714,27 @@ static inline void clpool_mark_runnable_(clpool_channel_ *channel, clpool_thread
     clpool_enqueue_(&channel->waking, thread);
 }
 
-static inline void clpool_wake_(clpool_channel_ *channel) {
-    for (clpool_thread_ *thread; (thread = channel->waking.first);) {
-        clpool_dequeue_(&channel->waking, thread);
-        clpool_unlock_(channel->lock);
-        clpool_event_set_(&thread->woken);
-        clpool_lock_(channel->lock);
+/* This needs no lock: nobody else touches a thread's `children` until it follows again. */
+static inline void clpool_wake_children_(clpool_thread_ *thread) {
+    for (int i = 0; i < CLPOOL_FAN_OUT_ && thread->children[i]; i++) {
+        clpool_event_set_(&thread->children[i]->woken);
+        thread->children[i] = NULL;
     }
+}
+
+static inline void clpool_wake_(clpool_channel_ *channel) {
+    clpool_thread_ root, *parent = &root;
+    int count = 0;
+    if (!(root.next = channel->waking.first)) return;
+    memset(root.children, 0, sizeof root.children);
+    for (clpool_thread_ *thread = root.next; thread; thread = thread->next) {
+        parent->children[count++ % CLPOOL_FAN_OUT_] = thread;
+        if (count % CLPOOL_FAN_OUT_ == 0) parent = parent->next;
+    }
+    channel->waking.first = channel->waking.last = NULL;
+    clpool_unlock_(channel->lock);
+    clpool_wake_children_(&root);
+    clpool_lock_(channel->lock);
 }
 
 static inline void clpool_end_(clpool_channel_ *channel, const char *what, const char *why) {
@@ -777,6 +809,7 @@ static inline int clpool_wait_(clpool_channel_ *channel, clpool_session_ *sessio
             clpool_enqueue_(&channel->followers, thread);
             clpool_unlock_(channel->lock);
             clpool_event_wait_(&thread->woken);
+            clpool_wake_children_(thread);
             clpool_lock_(channel->lock);
         }
     }

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from clpool.errors import RequestError
-from clpool.network.arrays import TRAVEL_TYPES, Inputs, check_inputs, has_nan
+from clpool.network.arrays import WIRE_DTYPES, Inputs, check_inputs, has_nan
 from clpool.network.graph import BOOL, FLOAT, Array, DType, TensorSpec
 
 _MAX_REMEMBERED = 4096
-UINT8 = TRAVEL_TYPES.index(np.dtype(np.uint8))
+UINT8 = WIRE_DTYPES.index(np.dtype(np.uint8))
 
 
 class Form(NamedTuple):
@@ -63,7 +63,7 @@ class Signature:
 
         arrays, rows, single = check_inputs(self._inputs, inputs)
         pairs = zip(arrays, self._specs, strict=True)
-        codes = bytes(TRAVEL_TYPES.index(array.dtype) if spec.dtype == FLOAT else 0 for array, spec in pairs)
+        codes = bytes(WIRE_DTYPES.index(array.dtype) if spec.dtype == FLOAT else 0 for array, spec in pairs)
         data = as_bytes(arrays)
         row_bytes = self.result_bytes + sum(map(len, data)) // (rows or 1)
         form = Form(rows, row_bytes, single, codes + self.all_outputs, any(x.dtype.kind == "f" for x in arrays))
@@ -91,7 +91,7 @@ class Signature:
 
     def _view(self, index: int, data: memoryview, header: bytes) -> Array:
         spec = self._specs[index]
-        dtype: DType = TRAVEL_TYPES[header[index]] if spec.dtype == FLOAT else spec.dtype
+        dtype: DType = WIRE_DTYPES[header[index]] if spec.dtype == FLOAT else spec.dtype
         return np.frombuffer(data, dtype).reshape(-1, *spec.shape)
 
 

@@ -1,7 +1,7 @@
 """The shared memory through which one network's batches reach one device. Both processes lay it out alike.
 
 An input slot holds a header and room for `max_batch` positions of each input. The header has a byte for each input,
-its place in TRAVEL_TYPES (0 for one that is not a float), then a byte for each output, 1 if it is wanted.
+its place in WIRE_DTYPES (0 for one that is not a float), then a byte for each output, 1 if it is wanted.
 Output slots are whole pages and outnumber input slots, so that some can be lent to callers as their results.
 """
 
@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from clpool.ipc import system
-from clpool.network.arrays import TRAVEL_TYPES
+from clpool.network.arrays import WIRE_DTYPES
 from clpool.network.graph import FLOAT, Array, DType, TensorSpec
 from clpool.network.network import Network
 
@@ -68,4 +68,4 @@ class Slots:
 
 
 def _travel_types(spec: TensorSpec) -> tuple[DType, ...]:
-    return TRAVEL_TYPES if spec.dtype == FLOAT else (spec.dtype,)
+    return WIRE_DTYPES if spec.dtype == FLOAT else (spec.dtype,)

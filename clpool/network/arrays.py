@@ -11,7 +11,7 @@ from clpool.network.graph import BOOL, FLOAT, Array, DType, TensorSpec
 
 Inputs = ArrayLike | Mapping[str, ArrayLike]
 
-TRAVEL_TYPES: tuple[DType, ...] = (FLOAT, np.dtype(np.float16), np.dtype(np.uint8))
+WIRE_DTYPES: tuple[DType, ...] = (FLOAT, np.dtype(np.float16), np.dtype(np.uint8))
 """What a float input may be sent to a device as, to be widened there. Bool goes as uint8."""
 
 
@@ -40,7 +40,7 @@ def has_nan(array: Array) -> bool:
         return False
     if array.dtype == FLOAT and array.flags.c_contiguous:
         return math.isnan(np.vdot(array, array))  # squares are never negative, so infinities cannot cancel
-    if array.dtype == TRAVEL_TYPES[1]:
+    if array.dtype == WIRE_DTYPES[1]:
         return bool((array.view(np.uint16) & 0x7FFF).max(initial=0) > 0x7C00)  # NumPy tests halves one at a time
     return bool(np.isnan(array).any())
 
@@ -51,7 +51,7 @@ def all_finite(array: Array) -> bool:
         return True
     if array.dtype == FLOAT and array.flags.c_contiguous and math.isfinite(np.vdot(array, array)):
         return True  # a sum of squares can overflow, but never hides a NaN or an infinity
-    if array.dtype == TRAVEL_TYPES[1]:
+    if array.dtype == WIRE_DTYPES[1]:
         return bool((array.view(np.uint16) & 0x7FFF).max(initial=0) < 0x7C00)  # NumPy tests halves one at a time
     return bool(np.isfinite(array).all())
 
@@ -76,7 +76,7 @@ def _check_array(name: str, spec: TensorSpec, given: ArrayLike) -> Array:
         return _as_whole_numbers(name, spec.dtype, array)
     if array.dtype == BOOL:
         return array.view(np.uint8)
-    if array.dtype not in TRAVEL_TYPES:
+    if array.dtype not in WIRE_DTYPES:
         try:
             with np.errstate(over="raise"):
                 array = array.astype(FLOAT)

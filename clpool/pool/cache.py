@@ -16,13 +16,14 @@ import numpy as np
 from clpool.api.options import Key, bad_keys
 from clpool.api.request import Request
 from clpool.api.result import Result, cancellation, out_of_memory
-from clpool.api.signature import as_bytes
+from clpool.api.signature import UINT8, as_bytes
 from clpool.api.statistics import CacheStatistics
 from clpool.pool.dispatcher import Dispatcher
 from clpool.pool.model import Model
 from clpool.pool.symmetry import SymmetryTransform
 
 _ENTRY_BYTES = 320  # what Python spends on an entry, beyond its results and the position's name
+_PACKED_BYTES = 4096  # from this size on, packing a position into bits saves more hashing than it costs
 _MAX_WAITERS = 1024  # waiters take no room in the pool, so their number needs a bound of its own
 
 _Key = tuple[int, bytes, Hashable, int | None]
@@ -46,6 +47,8 @@ def position_keys(
     serial, rows, header = request.model.serial, request.rows, request.header
     if own is None:
         first, *others = (_rows_of(data, rows) for data in request.data)
+        if header[0] == UINT8 and len(first[0]) >= _PACKED_BYTES:
+            first = _pack_binary_rows(request.data[0], first)
         digests = list(map(hashlib.sha256, first))
         for parts in others:
             for digest, part in zip(digests, parts, strict=True):
@@ -218,6 +221,13 @@ def _size(key: _Key, entry: bytes) -> int:
 def _rows_of(data: memoryview, rows: int) -> list[memoryview]:
     size = len(data) // rows
     return [data[row * size : (row + 1) * size] for row in range(rows)]
+
+
+def _pack_binary_rows(data: memoryview, rows: list[memoryview]) -> list[memoryview]:
+    """Rows of zeros and ones become bits. They are then shorter than the others, so the two kinds cannot collide."""
+    planes = np.frombuffer(data, np.uint8).reshape(len(rows), -1)
+    packed = _rows_of(np.packbits(planes, axis=1).data.cast("B"), len(rows))
+    return [bits if most <= 1 else row for row, bits, most in zip(rows, packed, planes.max(1).tolist(), strict=True)]
 
 
 def _split(result: Result, rows: int) -> list[bytes]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clpool.api.result import Result
-from clpool.network.arrays import TRAVEL_TYPES
+from clpool.network.arrays import WIRE_DTYPES
 from clpool.network.graph import FLOAT
 from clpool.protocol.frames import HEADER, Kind, Layout, ProtocolError
 
@@ -59,7 +59,7 @@ def make_head(layout: Layout, rows: int, header: bytes, parameters: Parameters) 
     encoded += _PADDING[len(encoded) % 8]
     input_sizes = []
     for (name, spec), code in zip(layout.inputs.items(), header, strict=False):
-        types = TRAVEL_TYPES if spec.dtype == FLOAT else (spec.dtype,)
+        types = WIRE_DTYPES if spec.dtype == FLOAT else (spec.dtype,)
         if code >= len(types):
             raise ProtocolError(f"input {name!r}: expected a type code below {len(types)}, got {code}")
         input_sizes.append(rows * spec.size * types[code].itemsize)

@@ -10,7 +10,7 @@
 #include "clpool.h"
 
 enum { POSITIONS = 8 };
-static const double WARM_UP_SECONDS = 0.3, TOLERANCE = 0.02;
+static const double WARM_UP_SECONDS = 0.2, TOLERANCE = 0.02;
 
 static clpool_client client;
 static const char *options;

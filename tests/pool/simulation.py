@@ -5,6 +5,7 @@ import itertools
 import math
 import random
 from typing import NamedTuple
+from unittest import mock
 
 from clpool.api.request import Request
 from clpool.pool.batches import DeviceState, ModelQueue
@@ -138,15 +139,14 @@ def simulate_threads(device, callers, think=0.0, host=CONNECTIONS):
     return (answered - first[1]) / (now - first[0])
 
 
-def best_threads_rate(device, callers, think=0.0, host=CONNECTIONS):
-    """Of the best split into even groups that go round in step."""
+def best_threads_rate(device, callers, think=0.0):
+    """Of the best split into even groups, found by forcing each on the scheduler."""
 
-    def cycle(groups):
-        rows = callers / groups
-        trip = device.seconds(rows) + host.batch + host.wake_up + rows * host.request + think
-        return max(groups * device.seconds(rows), trip)
+    def rate(groups):
+        with mock.patch("clpool.pool.costs._batch_size", lambda _, rows, *__: min(MAX_BATCH, math.ceil(rows / groups))):
+            return simulate_threads(device, callers, think)
 
-    return callers / min(map(cycle, range(math.ceil(callers / MAX_BATCH), callers + 1)))
+    return max(map(rate, range(1, 6)))
 
 
 def best_rate(devices, positions):

@@ -100,3 +100,14 @@ async def test_misses_wait_for_room_like_any_request(open_pool):
         ticket = await pool.submit(numbered(25, 30))
         assert_scaled(await ticket.result(), numbered(25, 30))
         assert pool.outstanding == 0
+
+
+async def test_large_boards_that_differ_in_any_value_are_told_apart(open_pool):
+    net = clpool.Builder(5001, "x").reduce("sum", 0).output("total").build()
+    boards = np.zeros((5, 5001), np.uint8)
+    boards[1:, -1] = 1, 2, 3, 1
+    boards[4, 0] = 1
+    async with open_pool(net, cache_bytes=MEGABYTE) as pool:
+        assert (await pool.forward(boards))["total"].ravel().tolist() == [0, 1, 2, 3, 2]
+        assert [(await pool.forward(board))["total"].item() for board in boards] == [0, 1, 2, 3, 2]
+        assert pool.statistics().cache.hits == 5
