@@ -3,17 +3,20 @@
 import contextlib
 import functools
 import itertools
+import threading
 import time
 from array import array
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import trio
 
+from clpool.api.blocking import Blocking
 from clpool.api.ticket import Ticket
+from clpool.client.blocking import BlockingClient
 from clpool.client.client import Client, connect
 from clpool.client.dialing import ClientOptions
 from clpool.errors import DeadlineExceeded, Error, PoolFull
@@ -24,6 +27,7 @@ from clpool.pool.pool import Pool
 from clpool.transport.addresses import allow_files
 
 Arrays = Mapping[str, Array]
+Target = Pool | Client | Blocking
 
 KNEE = 0.9
 """Of the highest rate in a sweep."""
@@ -50,6 +54,8 @@ class Plan:
     """Of the largest difference, over max(1, max|expected|)."""
     phase: float = 0.0
     """The part of one interval by which the schedule is put off, so that processes take turns."""
+    threads: bool = False
+    """Whether each request in flight comes from a thread that waits for it, as in a search engine."""
 
 
 @dataclass
@@ -108,8 +114,9 @@ def summarize(plan: Plan, tallies: Sequence[Tally]) -> Report:
 
 
 class _Run:
-    def __init__(self, pools: Sequence[Pool | Client], plan: Plan) -> None:
+    def __init__(self, pools: Sequence[Target], plan: Plan) -> None:
         self.tally = Tally()
+        self._tally_lock = threading.Lock()
         self._pools, self._plan = pools, plan
         self._turns = itertools.cycle(range(len(plan.requests)))
         self._started = time.monotonic()
@@ -117,11 +124,15 @@ class _Run:
     async def run(self) -> Tally:
         plan = self._plan
         if plan.rate:
-            await self._keep_schedule(plan.rate)
+            await self._keep_schedule(cast(Sequence[Pool | Client], self._pools), plan.rate)
         else:
+            in_thread = functools.partial(trio.to_thread.run_sync, limiter=trio.CapacityLimiter(plan.concurrency))
             async with trio.open_nursery() as nursery:
-                for caller in range(plan.concurrency):
-                    nursery.start_soon(self._call, self._pools[caller % len(self._pools)])
+                for pool in itertools.islice(itertools.cycle(self._pools), plan.concurrency):
+                    if isinstance(pool, Blocking):
+                        nursery.start_soon(in_thread, self._call_blocking, pool)
+                    else:
+                        nursery.start_soon(self._call, pool)
         self.tally.seconds = max(plan.seconds, time.monotonic() - self._started)
         return self.tally
 
@@ -135,7 +146,17 @@ class _Run:
                 self._failed(error)
                 await trio.lowlevel.checkpoint()
 
-    async def _keep_schedule(self, rate: float) -> None:
+    def _call_blocking(self, pool: Blocking) -> None:
+        plan = self._plan
+        while (sent := time.monotonic()) < self._started + plan.seconds:
+            trio.from_thread.check_cancelled()
+            turn = next(self._turns)
+            try:
+                self._answered(turn, sent, pool.forward(plan.requests[turn], **plan.options))
+            except Error as error:
+                self._failed(error)
+
+    async def _keep_schedule(self, pools: Sequence[Pool | Client], rate: float) -> None:
         """Latency counts from when a request was due, so a generator that is held up hides nothing."""
         plan, total = self._plan, round(rate * self._plan.seconds)
         for number in range(total):
@@ -147,11 +168,11 @@ class _Run:
                 await trio.sleep(max(0, due - now))
             turn = next(self._turns)
             try:
-                pool = self._pools[number % len(self._pools)]
+                pool = pools[number % len(pools)]
                 pool.submit_nowait(plan.requests[turn], functools.partial(self._ended, turn, due), **plan.options)
             except Error as error:
                 self._failed(error)
-        for pool in self._pools:
+        for pool in pools:
             await pool.join()
 
     def _ended(self, turn: int, due: float, ticket: Ticket) -> None:
@@ -161,29 +182,33 @@ class _Run:
             self._failed(error)
 
     def _answered(self, turn: int, since: float, result: Arrays) -> None:
-        latency, plan, tally = time.monotonic() - since, self._plan, self.tally
+        latency, plan = time.monotonic() - since, self._plan
         for name, expected in plan.expected[turn].items() if plan.expected else ():
             if (found := difference(result[name], expected, "fp32")) > plan.tolerance:
-                tally.ends["wrong"] += 1
-                tally.first_failure = tally.first_failure or f"output {name!r} is {found:.2g} from the reference"
+                self._count("wrong", f"output {name!r} is {found:.2g} from the reference")
                 return
-        tally.ends["answered"] += 1
-        tally.latencies.append(latency)
+        self._count("answered")
+        self.tally.latencies.append(latency)
 
     def _failed(self, error: Error) -> None:
-        end = (
-            "refused" if isinstance(error, PoolFull) else "expired" if isinstance(error, DeadlineExceeded) else "failed"
-        )
-        self.tally.ends[end] += 1
-        if end == "failed":
-            self.tally.first_failure = self.tally.first_failure or str(error)
+        if isinstance(error, PoolFull):
+            self._count("refused")
+        elif isinstance(error, DeadlineExceeded):
+            self._count("expired")
+        else:
+            self._count("failed", str(error))
+
+    def _count(self, end: str, failure: str | None = None) -> None:
+        with self._tally_lock:
+            self.tally.ends[end] += 1
+            self.tally.first_failure = self.tally.first_failure or failure
 
 
-async def load_pool(pool: Pool | Client, plan: Plan) -> Report:
+async def load_pool(pool: Target, plan: Plan) -> Report:
     return await load_pools([pool], plan)
 
 
-async def load_pools(pools: Sequence[Pool | Client], plan: Plan) -> Report:
+async def load_pools(pools: Sequence[Target], plan: Plan) -> Report:
     """The plan's callers, or its requests, are dealt out among them."""
     return summarize(plan, [await _Run(pools, plan).run()])
 
@@ -199,7 +224,7 @@ class Clients:
 
     async def load(self, plan: Plan) -> Report:
         if self.processes == 1:
-            async with self.connected() as pools:
+            async with self._opened(plan) as pools:
                 return await load_pools(pools, plan)
         count = self.processes if plan.rate else min(self.processes, plan.concurrency)
         with contextlib.ExitStack() as stack:
@@ -213,6 +238,16 @@ class Clients:
             for child in children:
                 child.send(start)
             return summarize(plan, await _hear(children, plan.seconds + _PATIENCE_SECONDS))
+
+    @contextlib.asynccontextmanager
+    async def _opened(self, plan: Plan) -> AsyncIterator[Sequence[Target]]:
+        if not plan.threads:
+            async with self.connected() as pools:
+                yield pools
+            return
+        allow_files(self.connections)
+        with contextlib.ExitStack() as stack:
+            yield [stack.enter_context(BlockingClient(self.address, **self.options)) for _ in range(self.connections)]
 
     @contextlib.asynccontextmanager
     async def connected(self) -> AsyncIterator[list[Client]]:
@@ -253,7 +288,7 @@ def _generate(channel: Channel) -> None:
     clients, plan = channel.receive()
 
     async def main() -> None:
-        async with clients.connected() as pools:
+        async with clients._opened(plan) as pools:
             channel.send("connected")
             await trio.sleep(max(0, channel.receive() - time.monotonic()))
             channel.send(await _Run(pools, plan).run())

@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import functools
 import re
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -21,12 +22,13 @@ from clpool.client.dialing import ClientOptions
 from clpool.errors import RequestError
 from clpool.network.accuracy import Precision
 from clpool.network.network import Network
+from clpool.pool.blocking import BlockingPool
 from clpool.pool.opening import open_pool
 from clpool.pool.pool import Pool
 from clpool.transport.addresses import SCHEMES, read_token
 
 _MOST_CONCURRENCY = 1 << 16
-_SWEEP_CONCURRENCY = 4096
+_SWEEP_CONCURRENCY = _MOST_THREADS = 4096
 _COUNTS = ("answered", "refused", "expired", "failed", "wrong", "unsent")
 
 
@@ -44,15 +46,22 @@ def load(
     sweeping: Annotated[
         bool, typer.Option("--sweep", help="Double the concurrency until the rate levels off.")
     ] = False,
+    threads: Annotated[
+        bool, typer.Option("--threads", help="Send each request from a thread that waits for it, as an engine does.")
+    ] = False,
     rows: Annotated[int, typer.Option(min=1, max=1 << 16, help="Positions in a request.")] = 1,
     seconds: options.Seconds = 5.0,
-    timeout: Annotated[float | None, typer.Option(callback=options.positive, help="Each request's.")] = None,
-    network: Annotated[str | None, typer.Option(metavar="NAME", help="Which of the server's networks.")] = None,
+    timeout: Annotated[
+        float | None, typer.Option(callback=options.positive, help="Seconds to wait for each request.")
+    ] = None,
+    network: Annotated[str | None, typer.Option(metavar="NAME", help="The server's network to use.")] = None,
     check: Annotated[
         str | None, typer.Option(metavar="NET", help="Check every answer against this network's reference.")
     ] = None,
-    processes: Annotated[int, typer.Option(min=1, max=256, help="Client processes.")] = 1,
-    connections: Annotated[int, typer.Option(min=1, max=1 << 16, help="In all; at least one a process.")] = 1,
+    processes: Annotated[int, typer.Option(min=1, max=256, help="Client processes to share the load.")] = 1,
+    connections: Annotated[
+        int, typer.Option(min=1, max=1 << 16, help="Connections in all. Each process has at least one.")
+    ] = 1,
     token_file: options.TokenFile = None,
     board: options.Board = None,
     outputs: options.Outputs = None,
@@ -68,8 +77,10 @@ def load(
 ) -> None:
     """Put a server or an embedded pool under load, and measure throughput and latency."""
     settings, remote = options.pool_options(devices, precision, kernels, max_batch, config), _is_address(target)
-    if rate and (concurrency or sweeping):
-        raise typer.BadParameter("it goes with neither --concurrency nor --sweep", param_hint="--rate")
+    if rate and (concurrency or sweeping or threads):
+        raise typer.BadParameter("it cannot be used with --concurrency, --sweep or --threads", param_hint="--rate")
+    if threads and (concurrency or 0) > _MOST_THREADS:
+        raise typer.BadParameter(f"with --threads, the limit is {_MOST_THREADS:,}", param_hint="--concurrency")
     if rate and rate * seconds < 1:
         raise typer.BadParameter(f"at {rate:g} a second, no request is due within {seconds:g} s", param_hint="--rate")
     if remote and any(settings.values()):
@@ -83,13 +94,15 @@ def load(
     reference = None if check is None else formats.load(check, **loading)
     # The requests repeat, so a cache would answer them all.
     asked = {"cache": False, "network": network, "timeout": timeout}
-    fields = {"seconds": seconds, "concurrency": concurrency or 16, "rate": rate, "options": asked}
+    fields = {"seconds": seconds, "concurrency": concurrency or 16, "rate": rate, "threads": threads, "options": asked}
 
-    async def measure(pool: Pool | Client, under: Callable[[Plan], Awaitable[Report]]) -> list[Report]:
+    async def prepare(pool: Pool | Client) -> Plan:
+        await pool.wait_ready()
         plan = _plan(pool, network, rows, reference, fields)
         await pool.forward(plan.requests[0], network=network, cache=False)  # a mistake shows now, and just once
-        await pool.wait_ready()
+        return plan
 
+    async def measure(plan: Plan, under: Callable[[Plan], Awaitable[Report]]) -> list[Report]:
         async def one(plan: Plan) -> Report:
             step(f"{plan.rate:g} requests a second" if plan.rate else f"{plan.concurrency} in flight")
             return await under(plan)
@@ -100,12 +113,17 @@ def load(
         if remote:
             access = ClientOptions(token=read_token(token_file).decode())
             async with connect(target, **access) as client:
-                return await measure(client, Clients(target, access, processes, connections).load)
+                return await measure(await prepare(client), Clients(target, access, processes, connections).load)
         async with open_pool(formats.load(target, **loading), **settings) as pool:
-            return await measure(pool, lambda plan: load_pool(pool, plan))
+            return await measure(await prepare(pool), functools.partial(load_pool, pool))
+
+    def main_with_embedded_threads() -> list[Report]:
+        with BlockingPool(formats.load(target, **loading), **settings) as pool:
+            plan = pool._threads.bridge.run(lambda inner: prepare(cast(Pool, inner)))
+            return trio.run(measure, plan, functools.partial(load_pool, pool))
 
     with progress("Connecting" if remote else "Building kernels") as step:
-        reports = trio.run(main)
+        reports = main_with_embedded_threads() if threads and not remote else trio.run(main)
     best = knee(reports) if sweeping else None
     if as_json:
         show_json({"results": reports, "knee": best and best.concurrency})
