@@ -142,6 +142,13 @@ def test_load_with_a_thousand_connections(address):
     assert report["answered"] == report["requests"] > 0
 
 
+@pytest.mark.parametrize("options", [[], ["--processes", 2, "--connections", 3], None], ids=["one", "many", "embedded"])
+def test_load_from_threads_that_wait(address, options):
+    target = [TINY, "-d", "numpy"] if options is None else [address, *options]
+    (report,) = command.clpool_json("load", *target, "--threads", "--seconds", 0.3, "--check", TINY)["results"]
+    assert report["answered"] == report["requests"] > 0
+
+
 def test_load_notices_wrong_answers(address):
     done = command.clpool("load", address, "--seconds", 0.1, "--check", "builtin:go3-2x4", status=1)
     assert "wrong" in done.stdout
@@ -155,6 +162,8 @@ def test_mistakes_on_the_command_line_are_named(address):
         load(address, check="builtin:go5-0x2")
     with pytest.raises(typer.BadParameter, match="no request is due"):
         load(address, rate=0.1)
+    with pytest.raises(typer.BadParameter, match="--threads"):
+        load(address, rate=10, threads=True)
     with pytest.raises(typer.BadParameter, match="give `board`"):
         serve(config=Path("server.toml"), board=9)
 
