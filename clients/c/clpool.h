@@ -293,14 +293,8 @@ typedef pthread_mutex_t clpool_mutex_;
 
 static inline void clpool_mutex_init_(clpool_mutex_ *mutex) { pthread_mutex_init(mutex, NULL); }
 static inline void clpool_mutex_free_(clpool_mutex_ *mutex) { pthread_mutex_destroy(mutex); }
+static inline void clpool_lock_(clpool_mutex_ *mutex) { pthread_mutex_lock(mutex); }
 static inline void clpool_unlock_(clpool_mutex_ *mutex) { pthread_mutex_unlock(mutex); }
-
-/* A lock is held for far less time than it takes to sleep, so this spins first. */
-static inline void clpool_lock_(clpool_mutex_ *mutex) {
-    for (int attempt = 0; attempt < 200; attempt++)
-        if (!pthread_mutex_trylock(mutex)) return;
-    pthread_mutex_lock(mutex);
-}
 
 #ifdef __linux__ /* a semaphore wakes its thread in one system call, but macOS has none without a name */
 

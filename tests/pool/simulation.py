@@ -13,6 +13,7 @@ from clpool.pool.costs import CONNECTIONS, Costs, HostCosts
 from clpool.pool.scheduler import Scheduler
 
 MAX_BATCH = 256
+WAKING = 2e-6  # seconds between one thread's waking and the next's
 FREE_HOST = HostCosts(0, 0, 0, 0)
 
 
@@ -123,16 +124,18 @@ def simulate_threads(device, callers, think=0.0, host=CONNECTIONS):
         while events and events[0][0] <= now:
             _, _, batch, took = heapq.heappop(events)
             if batch is None:
+                now += host.request
                 scheduler.admission.submit(request_for(queue, now=now))
                 continue
+            now += host.batch / 2
             scheduler.finish(batch, took, now)
             for place in range(1, answer(scheduler, batch) + 1):
-                back = now + place * host.request + think * rng.uniform(0.5, 1.5)
+                back = now + place * WAKING + think * rng.uniform(0.5, 1.5)
                 heapq.heappush(events, (back, next(order), None, 0))
             if (answered := answered + batch.rows) >= 20 * callers and first is None:
                 first = now, answered
         for batch in scheduler.poll(now):
-            now += host.batch
+            now += host.batch / 2
             took = device.seconds(batch.rows) * rng.uniform(0.95, 1.05)
             free = max(free, now) + took
             heapq.heappush(events, (free + host.wake_up, next(order), batch, took))

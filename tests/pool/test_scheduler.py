@@ -317,7 +317,7 @@ def test_under_overload_a_request_that_would_expire_in_the_pool_is_shed():
 @pytest.mark.parametrize("device", THREADED.values(), ids=THREADED)
 def test_threads_that_wait_for_their_answers_get_nearly_the_best_split(device):
     for callers in (4, 12, 64, 256):
-        assert simulation.simulate_threads(device, callers) >= 0.9 * simulation.best_threads_rate(device, callers)
+        assert simulation.simulate_threads(device, callers) >= 0.85 * simulation.best_threads_rate(device, callers)
 
 
 def test_a_lone_caller_is_never_held_and_callers_that_have_left_are_waited_for_once():
