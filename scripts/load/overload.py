@@ -5,7 +5,7 @@ from dataclasses import replace
 import trio
 from served import Served, conclude, describe, parser
 
-from clpool.bench.load import Clients
+from clpool.bench.load import Clients, load_pools
 
 
 async def main() -> dict[str, bool]:
@@ -23,16 +23,15 @@ async def main() -> dict[str, bool]:
             memory.append(server.megabytes())
 
     with Served(args.network, args.device, args.transport) as server:
-        clients = Clients(server.address, connections=args.connections)
-        plan = server.plan(args.rows, seconds=args.seconds / 10, concurrency=max(32, args.connections))
-        describe("peak", peak := await clients.load(plan))
-        rate = args.factor * peak.requests_per_second
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(sample)
-            flood = await clients.load(
-                replace(plan, seconds=args.seconds, rate=rate, options={"timeout": args.timeout})
-            )
-            nursery.cancel_scope.cancel()
+        plan = server.plan(args.rows, seconds=args.seconds / 10, concurrency=32)
+        async with Clients(server.address, connections=args.connections).connected() as pools:
+            describe("peak", peak := await load_pools(pools, plan))
+            rate = args.factor * peak.requests_per_second
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(sample)
+                plan = replace(plan, seconds=args.seconds, rate=rate, options={"timeout": args.timeout})
+                flood = await load_pools(pools, plan)
+                nursery.cancel_scope.cancel()
         describe(f"{rate:,.0f} requests/s", flood)
         bounded = server.memory_check()
     early, late = max(memory[:20]), max(memory[20:])
