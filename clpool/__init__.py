@@ -1,6 +1,7 @@
 """A batching neural-network evaluator for game-search engines, on any OpenCL device."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 from clpool.errors import DeadlineExceeded, DeviceError, Error, NetworkError, PoolClosed, PoolFull, RequestError
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
     from clpool.pool.opening import open_pool
     from clpool.pool.pool import Pool
     from clpool.serve.child import start_server
+
+# In a checkout, kernels/ and config/ lie beside this package, not inside it as they do once installed.
+if not os.path.isdir(os.path.join(__path__[0], "kernels")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 __all__ = [
     "BlockingClient",
