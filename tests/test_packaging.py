@@ -110,3 +110,9 @@ def test_a_wheel_installed_elsewhere_finds_its_kernels_and_runs(tmp_path):
     (verdict,) = json.loads(run(site / "bin/clpool", "check", "builtin:chess-1x16", "-d", "0", "--json").stdout)
     assert verdict["ok"]
     assert verdict["kernels"] != "numpy"
+
+
+def test_a_checkout_that_shadows_the_installed_package_finds_its_kernels_and_settings():
+    program = "from importlib.resources import files; print(files('clpool.kernels'), files('clpool.config'), sep='\\n')"
+    found = subprocess.check_output([sys.executable, "-S", "-c", program], cwd=ROOT, text=True)
+    assert [Path(line).resolve() for line in found.splitlines()] == [ROOT / "kernels", ROOT / "config"]

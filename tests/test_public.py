@@ -1,10 +1,8 @@
-"""What users are promised: the README's example, the public names, and the example engines' use of only those."""
+"""What users are promised: the public names, the example engines' use of only those, and the manual's links."""
 
 import ast
 import dataclasses
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import clpool
@@ -30,13 +28,6 @@ PUBLIC = {
 }
 FUNCTIONS = "connect devices from_torch load open_pool start_server"
 ERRORS = "DeadlineExceeded DeviceError Error NetworkError PoolClosed PoolFull RequestError"
-
-
-def test_the_readmes_example_runs(tmp_path):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    done = subprocess.run([sys.executable, "-c", example], cwd=tmp_path, capture_output=True, text=True, timeout=300)
-    assert (done.returncode, done.stderr) == (0, "")
-    assert re.fullmatch(r"\(1858,\) \[-?[\d.]+\]\n", done.stdout)
 
 
 def members(name):

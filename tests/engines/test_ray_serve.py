@@ -5,6 +5,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import re
 import signal
 import time
 import urllib.error
@@ -136,6 +137,14 @@ def test_requests_large_and_wrong_by_handle_and_by_http(cluster):
     for body, cause in [(b'{"board": [1]}', b"planes"), (b"{", b"Expecting")]:
         status, body = post(cluster, body)
         assert (status, cause in body) == (400, True)
+
+
+def test_the_manuals_program(cluster, capsys):
+    deployed(cluster, NEW)
+    manual = (Path(__file__).parents[2] / "docs" / "deploy.md").read_text("utf-8")
+    (program,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    exec(program.replace("112, 8, 8", "18, 5, 5"), {})
+    assert f"(32, 26) {NEW}" in capsys.readouterr().out
 
 
 def test_a_full_pool_is_rays_backpressure(cluster):

@@ -1,4 +1,4 @@
-"""The programs in docs/games.md and docs/engines.md run as written, on small networks under the names that they use."""
+"""The programs on games and engines in the manual run as written, on small networks under the names that they use."""
 
 import os
 import re
@@ -42,6 +42,12 @@ def test_analysing_games(capsys):
         exec(program, {})
     expected = r"[a-h1-8]{4} \d+%\nBlack wins \d+% and loses \d+%\n\w+ \d+% [-+][\d.]+\nThe .* \d of 7 moves\n"
     assert re.fullmatch(expected, capsys.readouterr().out)
+
+
+def test_the_readme(capsys):
+    (program,) = blocks("../README.md", "python")
+    exec(program, {})
+    assert re.fullmatch(r"[a-h1-8]{4} \d+%\n", capsys.readouterr().out)
 
 
 def test_the_search(capsys, monkeypatch):

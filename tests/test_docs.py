@@ -1,0 +1,94 @@
+"""The manual's programs run as written, but with a smaller network, whose kernels build sooner."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cli import command
+from tests.serve.servers import ServerProcess
+
+ROOT = Path(__file__).resolve().parents[1]
+POSIX = pytest.mark.skipif(os.name != "posix", reason="needs a POSIX system")
+
+OUTPUTS = {
+    "pool": r"100 requests in \d+ batches\n100 results\n100 \(1,\)\nversion 2\n1 hit\n\(4, 82\)\n",
+    "slow": r".+ kernels, fp\d\d\n[\d,]+ positions a second, in batches of 1\nlimited by \w+\n",
+    "devices": r"(.+\n){2,}",
+    "settings": r"1024\n",
+    "reliability": r"\(500, 1858\)\n",
+}
+RUN_ELSEWHERE = {
+    "adding-an-operator": "kernels/test_operators.py",
+    "builder": "test_builder.py",
+    "deploy": "engines/test_ray_serve.py",
+    "engines": "games/test_docs.py",
+    "games": "games/test_docs.py",
+    "networks": "formats/test_load_options.py",
+    "pytorch": "modules/test_from_torch.py",
+}
+
+
+def blocks(page, language):
+    text = re.sub(r"builtin:chess-\d+x\d+", command.NET, (ROOT / "docs" / f"{page}.md").read_text("utf-8"))
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def python(*programs):
+    Path("example.py").write_text("\n".join(programs), "utf-8")
+    done = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def serving(line, *more):
+    program, verb, *arguments = shlex.split(line)
+    assert (program, verb) == ("clpool", "serve")
+    return ServerProcess(*arguments, *more, "--device", "numpy")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_every_page_with_a_program_has_a_test():
+    pages = {page.stem for page in (ROOT / "docs").glob("*.md") if blocks(page.stem, "python")}
+    assert pages == {*OUTPUTS, *RUN_ELSEWHERE, "serve", "http"}
+    for page, file in RUN_ELSEWHERE.items():
+        assert f"{page}.md" in (ROOT / "tests" / file).read_text("utf-8")
+
+
+@pytest.mark.parametrize("page", [pytest.param(x, marks=POSIX) if x == "reliability" else x for x in OUTPUTS])
+def test_a_pages_programs_run_one_after_another(page):
+    Path("clpool.toml").write_text(blocks("settings", "toml")[0], "utf-8")
+    assert re.fullmatch(OUTPUTS[page], output := python(*blocks(page, "python"))), output
+
+
+def test_many_processes():
+    workers, *clients = blocks("serve", "python")
+    assert python(workers) == "320 positions\n"
+    with serving(blocks("serve", "sh")[0]):
+        assert python(*clients) == "(1858,)\n(1,)\n"
+
+
+def test_http():
+    with serving(blocks("http", "sh")[0].replace(":8000", ":0")) as server:
+        (host,) = re.findall(r"127\.0\.0\.1:\d+", " ".join(server.addresses))
+        output = python(*[program.replace("127.0.0.1:8000", host) for program in blocks("http", "python")])
+    assert "'name': 'value', 'datatype': 'FP32', 'shape': [1, 1]" in output
+
+
+@POSIX
+@pytest.mark.skipif(shutil.which("c++") is None, reason="needs a C++ compiler")
+def test_the_threaded_engine():
+    shutil.copy(ROOT / "clients" / "c" / "clpool.h", ".")
+    Path("engine.cpp").write_text(blocks("cpp", "cpp")[0], "utf-8")
+    serve, build_and_run = blocks("cpp", "sh")
+    with serving(serve):
+        assert subprocess.check_output(["sh", "-ec", build_and_run], text=True, timeout=300) == "640 visits\n"
