@@ -72,25 +72,30 @@ def wait_readable(connection: socket.socket, seconds: float) -> bool:
     return bool(waiter.poll(1000 * seconds))
 
 
-class _HasOptions(Protocol):
+class _Socket(Protocol):
+    def fileno(self) -> int: ...
+
     def setsockopt(self, level: int, option: int, value: int, /) -> None: ...
 
 
-def suppress_sigpipe(connection: _HasOptions) -> None:
+def suppress_sigpipe(connection: _Socket) -> None:
     """On macOS, what SEND_FLAGS does on Linux."""
     if sys.platform == "darwin":
         connection.setsockopt(socket.SOL_SOCKET, native.SO_NOSIGPIPE, 1)
 
 
-def keep_alive(connection: _HasOptions, seconds: int) -> None:
+def keep_alive(connection: _Socket, seconds: int) -> None:
     """Probe the peer of a TCP connection that has been silent for so long."""
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    if sys.platform == "darwin":
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPALIVE, seconds)
-    elif hasattr(socket, "TCP_KEEPIDLE"):  # Windows has it since version 1709 of Windows 10
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds)
-    if hasattr(socket, "TCP_KEEPINTVL"):
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, seconds // 3)
+    interval = seconds // 3
+    if sys.platform == "win32":
+        native.keep_alive(connection.fileno(), seconds, interval)
+    else:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+        if sys.platform == "darwin":
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPALIVE, seconds)
+        else:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds)
 
 
 def usable_cores() -> int:

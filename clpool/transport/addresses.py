@@ -126,9 +126,9 @@ def allow_files(connections: int) -> None:
 
 
 def prepare(stream: trio.SocketStream) -> None:
-    system.suppress_sigpipe(stream)
+    system.suppress_sigpipe(stream.socket)
     if stream.socket.family in (socket.AF_INET, socket.AF_INET6):
-        system.keep_alive(stream, _KEEPALIVE_SECONDS)  # to notice a machine that vanishes without closing
+        system.keep_alive(stream.socket, _KEEPALIVE_SECONDS)  # to notice a machine that vanishes without closing
     else:
         stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)  # a large frame in one write
 
