@@ -43,7 +43,7 @@ class Worker:
 
 
 class Owner(Protocol):
-    def on_batch_done(self, flight: InFlightBatch, seconds: float, finite: bool) -> None: ...
+    def on_batch_done(self, sent: InFlightBatch, seconds: float, finite: bool) -> None: ...
     def mismatched(self, mismatch: Mismatch) -> None: ...
     def noticed(self, notice: Notice) -> None: ...
     def upgraded(self, upgrade: Upgraded) -> None: ...
@@ -166,12 +166,12 @@ class Link:
             self.fail(None)
         for seconds, finite, audited in DONE.iter_unpack(notices):
             if not self.failed:
-                flight = worker.in_flight.popleft()
+                sent = worker.in_flight.popleft()
                 worker.batches += 1
-                worker.rows += flight.batch.rows
+                worker.rows += sent.batch.rows
                 if audited >= 0:
-                    flight.instance.note_audit(flight.batch.chunks, audited)
-                self._owner.on_batch_done(flight, seconds, finite)
+                    sent.instance.note_audit(sent.batch.chunks, audited)
+                self._owner.on_batch_done(sent, seconds, finite)
         return True
 
     @trio.lowlevel.enable_ki_protection
@@ -187,11 +187,11 @@ class Link:
             for worker in self._workers:
                 self._drain(worker)  # it may be this thread that was held up
             now = self._clock()
-            in_flight = [flight for worker in self._workers for flight in worker.in_flight]
-            allowed = timeout + _PATIENCE * sum(flight.batch.expected for flight in in_flight)
+            in_flight = [sent for worker in self._workers for sent in worker.in_flight]
+            allowed = timeout + _PATIENCE * sum(sent.batch.expected for sent in in_flight)
             if self._loading:
                 allowed += _LOADING_PATIENCE * timeout
-            suspects = {flight.batch: suspects.get(flight.batch, now) for flight in in_flight}
+            suspects = {sent.batch: suspects.get(sent.batch, now) for sent in in_flight}
             if now - max(self._loaded_at, min(suspects.values(), default=now)) > allowed:
                 self.fail(f"it hung for {allowed:.3g} s in a batch")
 
@@ -202,7 +202,7 @@ class Link:
         self.failed, self.fault = True, fault
         self.child.kill()
         self._nursery.cancel_scope.cancel()
-        in_flight = [flight for worker in self._workers for flight in worker.in_flight]
+        in_flight = [sent for worker in self._workers for sent in worker.in_flight]
         for worker in self._workers:
             worker.in_flight.clear()
         self._owner.lost(in_flight)

@@ -31,7 +31,7 @@ _MAX_SELF_TEST_GAP = 10.0
 
 
 class Owner(loading.Owner, Protocol):
-    def on_batch_done(self, device: "Supervisor", flight: InFlightBatch, seconds: float, finite: bool) -> None: ...
+    def on_batch_done(self, device: "Supervisor", sent: InFlightBatch, seconds: float, finite: bool) -> None: ...
     def lost(self, device: "Supervisor", in_flight: list[InFlightBatch]) -> bool: ...
     def device_proved_wrong(self) -> None: ...
     def move_to_fp32(self, model: Model, reason: str) -> None: ...
@@ -238,11 +238,11 @@ class Supervisor(DeviceState):
     def upgraded(self, upgrade: Upgraded) -> None:
         self.loader.upgraded(upgrade.key, upgrade.ready)
 
-    def on_batch_done(self, flight: InFlightBatch, seconds: float, finite: bool) -> None:
+    def on_batch_done(self, sent: InFlightBatch, seconds: float, finite: bool) -> None:
         self.health.served()
         if not finite:
-            self.doubt(flight.instance)
-        self._owner.on_batch_done(self, flight, seconds, finite)
+            self.doubt(sent.instance)
+        self._owner.on_batch_done(self, sent, seconds, finite)
         if self.loader.retired:
             self.notify()
 
