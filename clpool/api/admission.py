@@ -105,6 +105,8 @@ class Admission(Generic[M]):
         if request in self.waiting:
             self._stop_waiting(request)
         rows, request.held = request.held, 0
+        if rows and request.admitted_at is not None and request.deadline <= (now := self._clock()):
+            self.observe_stay(now - request.admitted_at)  # or a device that slows down would only ever run too late
         self.release(request.model, rows, rows * request.row_bytes, request.callers if rows else 0)
 
     def release(self, model: M, rows: int, size: int, callers: int) -> None:
@@ -122,7 +124,7 @@ class Admission(Generic[M]):
         self._admit_waiting()
 
     def observe_stay(self, seconds: float) -> None:
-        """A request was answered so long after its admission."""
+        """A request was answered, or expired, so long after its admission."""
         self._stay += _LEARNING_RATE * (seconds - self._stay)
 
     def _room(self, row_bytes: int) -> int:

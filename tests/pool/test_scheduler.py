@@ -314,6 +314,20 @@ def test_under_overload_a_request_that_would_expire_in_the_pool_is_shed():
     assert (scheduler.admission.shed, requests[3].admitted, scheduler.admission.backlog) == ([requests[2]], 1, 1)
 
 
+@pytest.mark.parametrize(("deadline", "shed"), [(2, True), (60, False)], ids=["expired", "cancelled"])
+def test_requests_that_expire_in_the_pool_show_how_long_it_takes(deadline, shed):
+    clock, queue, flow = [0.0], ModelQueue(), Flow()
+    scheduler = Scheduler(1000, 1 << 40, lambda: clock[0])
+    scheduler.attach(queue, DeviceState(), linear(1, 0, 1), 0)
+    requests = [request_for(queue, flow=flow) for _ in range(5)]
+    requests[0].deadline, requests[2].deadline = deadline, 2.1
+    for request in requests:
+        scheduler.admission.submit(request)
+    clock[0] = 2
+    end(scheduler, requests[0])
+    assert scheduler.admission.shed == ([requests[2]] if shed else [])
+
+
 @pytest.mark.parametrize("device", THREADED.values(), ids=THREADED)
 def test_threads_that_wait_for_their_answers_get_nearly_the_best_split(device):
     for callers in (4, 12, 64, 256):
