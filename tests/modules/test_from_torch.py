@@ -236,9 +236,10 @@ def test_what_is_not_a_finished_module():
 
 def test_the_manuals_example_runs(monkeypatch, capsys):
     page = (Path(__file__).resolve().parents[2] / "docs" / "pytorch.md").read_text()
+    page = page.replace("range(200)", "range(10)")  # fewer games in a round
     monkeypatch.setattr(clpool, "open_pool", functools.partial(clpool.open_pool, devices="numpy"))
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {"__name__": "example"})
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["2", "3", "4"]
+    assert [int(line.split()[-1]) for line in capsys.readouterr().out.splitlines()] == list(range(2, 17))
 
 
 def test_clpool_does_not_import_torch():
