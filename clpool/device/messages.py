@@ -17,7 +17,7 @@ from clpool.network.accuracy import Precision
 Opener = Callable[[DeviceInfo], tuple[Backend, type[Exception]]]
 
 RUN = struct.Struct("<IHHIf")
-"""Run a batch: the resident's key, the input slot, the output slot, the rows, and how long to spin for the next."""
+"""Run a batch: the instance's key, the input slot, the output slot, the rows, and how long to spin for the next."""
 
 DONE = struct.Struct("<d?i")
 """A batch has ended: its share of the device's time in seconds, False if an output has a NaN or an infinity that

@@ -42,14 +42,14 @@ class Queue:
         self,
         index: int,
         connection: socket.socket,
-        residents: Mapping[int, ModelInstance],
+        instances: Mapping[int, ModelInstance],
         meter: Meter,
         auditor: Auditor,
         sleeps: bool,
     ) -> None:
         self._index = index
         self._connection = connection
-        self._residents = residents
+        self._instances = instances
         self._meter = meter
         self._auditor = auditor
         self._sleeps = sleeps
@@ -59,9 +59,9 @@ class Queue:
         spin = 0.0
         while notice := self._receive(spin):
             key, input_slot, output_slot, rows, spin = RUN.unpack(notice)
-            resident = self._residents[key]
-            with resident.locks[self._index]:
-                self._run_batch(resident, input_slot, output_slot, rows)
+            instance = self._instances[key]
+            with instance.locks[self._index]:
+                self._run_batch(instance, input_slot, output_slot, rows)
 
     def _receive(self, spin: float) -> bytes:
         """A notice, or nothing once the pool is gone. Notices are written whole, so they are read whole."""
@@ -74,8 +74,8 @@ class Queue:
                     system.yield_core()  # the pool's thread may be waiting for this very core
         return self._connection.recv(RUN.size)
 
-    def _run_batch(self, resident: ModelInstance, input_slot: int, output_slot: int, rows: int) -> None:
-        slots, executor = resident.slots, resident.executors[self._index]
+    def _run_batch(self, instance: ModelInstance, input_slot: int, output_slot: int, rows: int) -> None:
+        slots, executor = instance.slots, instance.executors[self._index]
         header = slots.headers[input_slot]
         inputs = [typed[code][:rows] for typed, code in zip(slots.inputs[input_slot], header, strict=False)]
         wanted = header[len(inputs) :]
@@ -84,32 +84,32 @@ class Queue:
         started = time.perf_counter()
         reading = self._meter.read(started, 1)
         executor.start(inputs, outputs)
-        self._auditor.check_indices(resident.key, inputs)
+        self._auditor.check_indices(instance.key, inputs)
         if self._sleeps:
-            doze(executor, resident.usual_seconds.get(rows), started, self._meter.running == 1)
+            sleep_until_done(executor, instance.usual_seconds.get(rows), started, self._meter.running == 1)
         executor.wait()
         ended = time.perf_counter()
         seconds = self._meter.read(ended, -1) - reading
 
-        finite = not resident.suspect(outputs)
+        finite = not instance.suspect(outputs)
         audited = random.randrange(rows) if ended >= self._auditor.due and finite else -1
         if audited >= 0:
-            self._offer(resident, inputs, outputs, audited)
+            self._offer(instance, inputs, outputs, audited)
         self._connection.send(DONE.pack(seconds, finite, audited))
-        resident.usual_seconds[rows] = min(ended - started, 1.05 * resident.usual_seconds.get(rows, ended - started))
+        instance.usual_seconds[rows] = min(ended - started, 1.05 * instance.usual_seconds.get(rows, ended - started))
 
     def _offer(
-        self, resident: ModelInstance, inputs: Sequence[Array], outputs: Sequence[Array | None], row: int
+        self, instance: ModelInstance, inputs: Sequence[Array], outputs: Sequence[Array | None], row: int
     ) -> None:
-        network, at = resident.network, slice(row, row + 1)
+        network, at = instance.network, slice(row, row + 1)
         self._auditor.offer(
-            resident.key,
+            instance.key,
             {name: x[at].copy() for name, x in zip(network.inputs, inputs, strict=True)},
             {name: y[at].copy() for name, y in zip(network.outputs, outputs, strict=True) if y is not None},
         )
 
 
-def doze(executor: Executor, usual: float | None, started: float, alone: bool) -> None:
+def sleep_until_done(executor: Executor, usual: float | None, started: float, alone: bool) -> None:
     """Return when the batch is done or nearly so. `usual` is about the least that such a batch takes."""
     if usual is not None:
         if usual < _SHORT_SECONDS:

@@ -1,7 +1,7 @@
 import pytest
 
 from clpool.device import queues
-from clpool.device.queues import Meter, doze
+from clpool.device.queues import Meter, sleep_until_done
 
 
 def test_overlapping_batches_divide_the_time_between_them():
@@ -30,12 +30,12 @@ class Clock:
 @pytest.mark.parametrize(("usual", "actual", "alone"), [(None, 0.1, True), (0.1, 0.1, True), (0.007, 0.021, False)])
 def test_a_long_batch_is_slept_through_and_noticed_soon(usual, actual, alone, monkeypatch):
     monkeypatch.setattr(queues, "time", clock := Clock(actual))
-    doze(clock, usual, 0, alone)
+    sleep_until_done(clock, usual, 0, alone)
     assert actual <= clock.now < 1.03 * actual
     assert clock.sleeps < 250
 
 
 def test_a_short_batch_is_not_slept_through(monkeypatch):
     monkeypatch.setattr(queues, "time", clock := Clock(100e-6))
-    doze(clock, 100e-6, 0, True)
+    sleep_until_done(clock, 100e-6, 0, True)
     assert clock.sleeps == 0
