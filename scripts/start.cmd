@@ -2,7 +2,7 @@
 rem Runs `clpool` with these arguments, setting it up on first use. With none, checks and benchmarks a built-in network.
 setlocal
 for %%f in ("%~dp0..") do set "root=%%~ff"
-call "%root%\scripts\environment.cmd" "http,plot"
+call "%root%\scripts\environment.cmd" "chess,go,http,plot"
 if errorlevel 1 exit /b 1
 
 if "%~1"=="" goto demonstrate
