@@ -9,11 +9,11 @@ class Error(Exception):
 
 
 class NetworkError(Error):
-    """A network cannot be read or built: the file is bad, or it needs something that clpool lacks."""
+    """A network cannot be read or built, because its file is bad or it uses something that clpool does not support."""
 
 
 class RequestError(Error):
-    """One call was wrong, in a name, shape, type or value. Other requests are unharmed."""
+    """A call had a wrong name, shape, type or value. Other requests are not affected."""
 
 
 class PoolFull(Error):
@@ -25,7 +25,7 @@ class DeadlineExceeded(Error):
 
 
 class DeviceError(Error):
-    """A device is missing, or failed in a way that the pool could not hide."""
+    """A device is missing, or failed in a way that the pool could not recover from."""
 
 
 class PoolClosed(Error):

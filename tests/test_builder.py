@@ -272,7 +272,7 @@ def shrinking_residual(b):
         (lambda b: b.conv(normal(2, 4, 3, 3), padding="full"), "padding must be"),
         (lambda b: b.conv(normal(2, 4, 3, 3), stride=0), "must be positive"),
         (lambda b: b.conv(normal(2, 4, 3, 3), stride=1.5), "whole number, got 1.5"),
-        (lambda b: b.reshape(-1).pool("max"), "expected a map"),
+        (lambda b: b.reshape(-1).pool("max"), "expected a feature map"),
         (lambda b: b.pool("median", 2), "unknown pooling"),
         (lambda b: b.dense(normal(3, 7)), "fit neither"),
         (lambda b: b.dense([[1, 2], [3]]), "expected an array"),

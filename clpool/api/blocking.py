@@ -62,7 +62,7 @@ class Blocking:
         self._shut(abandon=error_type is not None)
 
     def close(self) -> None:
-        """Take no more requests, wait for those in the pool, and end its processes."""
+        """Stop taking requests, wait for those in progress, and then close the pool or the connection."""
         self._shut(abandon=False)
 
     def _shut(self, abandon: bool) -> None:
@@ -70,29 +70,43 @@ class Blocking:
 
     @property
     def networks(self) -> Mapping[str, Any]:
+        """The newest version of each network, by name."""
         return self._threads.bridge.call(lambda pool: pool.networks)
 
     @property
     def outstanding(self) -> int:
+        """The number of positions that have been admitted and not yet answered."""
         return self._threads.bridge.pool.outstanding
 
     @property
     def max_outstanding(self) -> int:
+        """The limit on `outstanding`."""
         return self._threads.bridge.pool.max_outstanding
 
     def can_issue(self, rows: int = 1) -> bool:
+        """Return whether `submit_nowait` would now admit this many positions, of any network and type."""
         bridge = self._threads.bridge
         if bridge.closed and bridge.pid == system.pid:
             return False
         return bridge.call(lambda pool: pool.can_issue(rows)) and self._callbacks_keep_up()
 
     def forward(self, inputs: Inputs, **options: Unpack[RequestOptions]) -> Result:
+        """Evaluate one position or many, and return the outputs by name. If the pool is full, wait for room.
+
+        `inputs` is an array, or a mapping of input names to arrays. The first axis counts positions, and may be left
+        out for a single one. The options are `network`, `outputs`, `priority`, `timeout`, `version`, `symmetry`,
+        `seed`, `key` and `cache`.
+        """
         return self._threads.bridge.forward(inputs, options)
 
     def submit(
         self, inputs: Inputs, callback: FutureCallback | None = None, **options: Unpack[RequestOptions]
     ) -> "Future[Result]":
-        """Blocks until the request is admitted. `callback(future)` runs at its end. The future can cancel it."""
+        """Wait for room, queue a request, and return a future of its result.
+
+        The arguments are those of `forward`. `callback(future)` runs once, however the request ends. Cancelling the
+        future cancels the request.
+        """
         future, bridge = self._new_future(callback), self._threads.bridge
         if not self._callbacks_keep_up():
             options["timeout"] = self._wait_for_callbacks(read_options(options)[1])
@@ -107,10 +121,10 @@ class Blocking:
     def submit_nowait(
         self, inputs: Inputs, callback: FutureCallback | None = None, **options: Unpack[RequestOptions]
     ) -> "Future[Result]":
-        """As `submit`, but raises PoolFull where that would wait for room."""
+        """Like `submit`, but raise PoolFull if there is no room, instead of waiting."""
         future, bridge = self._new_future(callback), self._threads.bridge
         if not self._callbacks_keep_up():
-            raise PoolFull(f"the pool is {self._threads.callbacks.lag} positions ahead of a slow callback")
+            raise PoolFull(f"no room: {self._threads.callbacks.lag} positions are waiting for a slow callback")
 
         def submit(pool: Evaluator[Any]) -> None:
             ticket = pool.submit_nowait(inputs, functools.partial(future.complete, callback), **options)
@@ -154,19 +168,28 @@ class Blocking:
         self._threads.bridge.run(lambda pool: pool.wait_ready())
 
     def swap(self, source: Source | Weights, network: str | None = None) -> int:
+        """Replace a network, or only its weights, and return the new version's number.
+
+        `source` is a Network, a file, a PyTorch module, or a mapping of weight names to arrays. The old version serves
+        until the new one has been loaded and checked, and goes on serving if that fails.
+        """
         return self._threads.bridge.run(lambda pool: pool.swap(source, network))
 
     def add(self, name: str, source: Source) -> int:
+        """Serve another network under a new name, and return its version."""
         return self._threads.bridge.run(lambda pool: pool.add(name, source))
 
     def remove(self, name: str) -> None:
+        """Stop taking requests for a network. Requests that were already made are still answered."""
         self._threads.bridge.run(lambda pool: pool.remove(name))
 
     def clear_cache(self) -> None:
+        """Empty the evaluation cache."""
         self._threads.bridge.run(lambda pool: pool.clear_cache())
 
     @contextlib.contextmanager
     def pin(self, network: str | None = None) -> Iterator[int]:
+        """Keep a network's current version loaded during a `with` block, and yield its number for `version=`."""
         bridge, release = self._threads.bridge, trio.Event()
         try:
             yield bridge.run(bridge.pin(network, release))
@@ -174,4 +197,5 @@ class Blocking:
             bridge.soon(release.set)
 
     def statistics(self) -> Statistics:
+        """Return a snapshot of the pool's counts, rates, latencies and devices."""
         return self._threads.bridge.statistics()

@@ -71,25 +71,30 @@ class Evaluator(abc.ABC, Generic[M]):
 
     @property
     def outstanding(self) -> int:
-        """Positions admitted and not yet answered."""
+        """The number of positions that have been admitted and not yet answered."""
         admission = self._lifecycle.admission
         return min(admission.rows, admission.max_rows)
 
     @property
     def max_outstanding(self) -> int:
-        """The most that `outstanding` can be."""
+        """The limit on `outstanding`."""
         return self._lifecycle.admission.max_rows
 
     def can_issue(self, rows: int = 1) -> bool:
-        """Whether `submit_nowait` would now admit so many positions, of any network and type."""
+        """Return whether `submit_nowait` would now admit this many positions, of any network and type."""
         self._check_process()
         return self._lifecycle.refusal is None and self._lifecycle.admission.has_room(rows, self._widest_row())
 
     @trio.lowlevel.enable_ki_protection
     async def forward(self, inputs: Inputs, **options: Unpack[RequestOptions]) -> Result:
-        """Evaluate one position or many, waiting for room if there is none.
+        """Evaluate one position or many, and return the outputs by name. If the pool is full, wait for room.
 
-        The inputs are read in place, so leave them alone until the call returns. Cancelling it cancels the request.
+        `inputs` is an array, or a mapping of input names to arrays. The first axis counts positions, and may be left
+        out for a single one. The options are `network`, `outputs`, `priority`, `timeout`, `version`, `symmetry`,
+        `seed`, `key` and `cache`.
+
+        The inputs are read in place, so do not change them until the call returns. Cancelling the call cancels the
+        request.
         """
         lifecycle = self._lifecycle
         if lifecycle.refusal is not None or system.pid != self._pid:
@@ -112,9 +117,10 @@ class Evaluator(abc.ABC, Generic[M]):
     async def submit(
         self, inputs: Inputs, callback: Callback | None = None, **options: Unpack[RequestOptions]
     ) -> Ticket:
-        """Wait until the request is admitted, first come first. `callback(ticket)`, plain or async, runs at its end.
+        """Wait for room, queue a request, and return its Ticket. Requests are admitted in order of arrival.
 
-        If this raises, the request is gone and the callback never runs.
+        The arguments are those of `forward`. `callback(ticket)` may be plain or async, and runs once, however the
+        request ends. If this call raises an exception, there is no request and the callback never runs.
         """
         self._check_process()
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -142,7 +148,7 @@ class Evaluator(abc.ABC, Generic[M]):
     def submit_nowait(
         self, inputs: Inputs, callback: Callback | None = None, **options: Unpack[RequestOptions]
     ) -> Ticket:
-        """As `submit`, but raises PoolFull where that would wait."""
+        """Like `submit`, but raise PoolFull if there is no room, instead of waiting."""
         return self._issue(self._enter(inputs, options, callback, leaving=True, wait=False), callback)
 
     async def join(self) -> None:

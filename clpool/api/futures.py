@@ -92,7 +92,7 @@ class CallbackThread:
         try:
             if inspect.iscoroutine(returned := callback(future)):
                 returned.close()
-                raise TypeError("nothing awaits an async callback here; use open_pool or connect under asyncio")
+                raise TypeError("a callback here must be a plain function; for an async one, use open_pool or connect")
         except BaseException:  # this thread serves every future, and there is nobody above it
             log().exception("callback_failed", callback=repr(callback))
         with self._progress:

@@ -7,7 +7,7 @@ from clpool.network.graph import Array
 
 
 class Result(dict[str, Array]):
-    """Output arrays by name, which belong to the caller. `version` is that of the network which computed them."""
+    """A dict of output arrays, which the caller owns. `version` is the version of the network that computed them."""
 
     __slots__ = ("version",)
     version: int

@@ -10,7 +10,7 @@ from clpool.errors import Error
 
 
 class Ticket:
-    """An admitted request. It ends exactly once, and then its callback runs."""
+    """A request that has been submitted. It ends exactly once, and then its callback runs."""
 
     __slots__ = "_cancel", "_cancelled", "_ended", "_outcome", "_rows"
 
@@ -22,13 +22,15 @@ class Ticket:
         self._outcome: Result | Error | None = None
 
     def done(self) -> bool:
+        """Return whether the request has ended, with a result or an error."""
         return self._outcome is not None
 
     def cancelled(self) -> bool:
+        """Return whether `cancel` ended the request."""
         return self._cancelled
 
     def cancel(self) -> bool:
-        """End the request now with a RequestError, at whatever stage it is. False if it had already ended."""
+        """End the request now with a RequestError. Return False if it had already ended."""
         if self._cancel is None:
             return False
         self._cancelled = True
@@ -36,7 +38,7 @@ class Ticket:
         return True
 
     async def result(self) -> Result:
-        """The result, or the request's error. Cancelling this wait leaves the request running."""
+        """Wait for the result, or raise the request's error. Cancelling this wait leaves the request running."""
         if self._outcome is not None:
             await trio.lowlevel.checkpoint()
         else:
@@ -45,7 +47,7 @@ class Ticket:
         return unwrap(self._outcome)
 
     def result_nowait(self) -> Result:
-        """The same, for a ticket that is done, as it is in its callback. Otherwise raises trio.WouldBlock."""
+        """Return the result, or raise the request's error. Raise trio.WouldBlock if the request has not ended."""
         return unwrap(self._outcome)
 
     def _end(self, outcome: Result | Error | None) -> None:

@@ -37,8 +37,12 @@ _REPORT_SECONDS = 5
 
 
 def analyse(
-    net: Annotated[str, typer.Argument(metavar="NET", help="A network file, or with --connect a network's name.")],
-    file: Annotated[str | None, typer.Argument(metavar="FILE", help="SGF, PGN, FEN or EPD; - for stdin.")] = None,
+    net: Annotated[
+        str, typer.Argument(metavar="NET", help="A network file. With --connect, the name of a served network.")
+    ],
+    file: Annotated[
+        str | None, typer.Argument(metavar="FILE", help="A file of SGF, PGN, FEN or EPD, or - for standard input.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each position.")] = False,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the win rate as .png, .svg or .pdf.")] = None,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="How many moves each row of the table lists.")] = 3,
@@ -52,12 +56,18 @@ def analyse(
     outputs: options.Outputs = None,
     shapes: options.Shapes = None,
     devices: options.Devices = None,
-    precision: Annotated[options.PrecisionName | None, typer.Option(help="The default here is fp32.")] = None,
+    precision: Annotated[
+        options.PrecisionName | None,
+        typer.Option(help="The precision to compute in. The default is fp32, unless --config is given."),
+    ] = None,
     kernels: options.Kernels = None,
     max_batch: options.MaxBatch = None,
     config: options.Config = None,
 ) -> None:
-    """Show the likeliest moves and the win rate through games of chess or Go."""
+    """Analyse games of chess or Go.
+
+    This shows the likeliest moves and the win rate in each position, and the largest swings in each game.
+    """
     if file is None and not connect:
         raise typer.BadParameter("expected a network and then a file of games", param_hint="FILE")
     if connect and any((board, outputs, shapes, devices, precision, kernels, max_batch, config)):

@@ -53,8 +53,12 @@ class Report:
 
 def bench(
     net: options.Net = "builtin:chess-6x64",
-    batch: Annotated[str, typer.Option(metavar="N,N...", help="Positions in a request.")] = "1,4,16,64,256",
-    concurrency: Annotated[str, typer.Option(metavar="N,N...", help="Requests in flight.")] = "1,4",
+    batch: Annotated[
+        str, typer.Option(metavar="N,N...", help="The numbers of positions in a request.")
+    ] = "1,4,16,64,256",
+    concurrency: Annotated[
+        str, typer.Option(metavar="N,N...", help="The numbers of requests to keep in flight.")
+    ] = "1,4",
     seconds: options.Seconds = 0.5,
     board: options.Board = None,
     outputs: options.Outputs = None,
@@ -65,13 +69,13 @@ def bench(
     max_batch: options.MaxBatch = None,
     config: options.Config = None,
     plot: options.Plot = None,
-    profile: Annotated[bool, typer.Option("--profile", help="Time each launch on the device instead.")] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Time each kernel on the device instead.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Measure throughput and latency through a pool, by batch size."""
+    """Measure throughput and latency at each batch size."""
     sizes, callers = options.counts(batch, "--batch", 1 << 16), options.counts(concurrency, "--concurrency", 4096)
     if profile and plot is not None:
-        raise typer.BadParameter("a profile has no chart", param_hint="--plot")
+        raise typer.BadParameter("it cannot be used with --profile", param_hint="--plot")
     check_plot(plot)
     network = load(net, **options.load_arguments(board, outputs, shapes))
     settings = options.pool_options(devices, precision, kernels, max_batch, config)
@@ -110,7 +114,7 @@ async def _sweep(
         actual = {name: y[:_CHECKED_ROWS] for name, y in (await pool.forward(inputs)).items()}
         error, output = worst_error(actual, expected, precision)
         if error > TOLERANCE[precision]:
-            raise DeviceError(f"output {output!r} is {error:.2g} from the reference, so its speed means nothing")
+            raise DeviceError(f"output {output!r} is {error:.2g} from the reference, so nothing was timed")
         points = []
         for count, size in itertools.product(callers, sizes):
             step(f"Batch {size}, {count} in flight")

@@ -61,12 +61,16 @@ def check(
     report: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="Try every kernel variant, and write a report to send. NET is then optional."
+            metavar="FILE",
+            help="Try every kernel variant, and write a report for clpool's maintainers. NET is then optional.",
         ),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compare each working device with the NumPy reference, at several batch sizes."""
+    """Check that each device computes a network correctly.
+
+    This compares each working device with NumPy on random positions, at several batch sizes.
+    """
     wanted = read_settings(options.pool_options(devices, precision, kernels, config=config))
     loading = options.load_arguments(board, outputs, shapes)
     if report is not None:

@@ -9,7 +9,7 @@ from clpool.errors import DeviceError
 
 
 def devices(as_json: Json = False) -> None:
-    """List the OpenCL devices, each tried on a test kernel."""
+    """List the OpenCL devices, and run a test kernel on each."""
     with progress("Trying each device"):
         found = enumerate_devices()
     if as_json:

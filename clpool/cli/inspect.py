@@ -11,7 +11,10 @@ from clpool.network.pointwise import Apply
 def inspect(
     net: Net, board: Board = None, outputs: Outputs = None, shapes: Shapes = None, as_json: Json = False
 ) -> None:
-    """Show a network's inputs, outputs, size and operators. It needs no device."""
+    """Show a network's inputs, outputs, size and operators.
+
+    This does not run the network, so it needs no device.
+    """
     network = load(net, **load_arguments(board, outputs, shapes))
     weights = sum(array.size for array in network.weights.values())
     operators = Counter(

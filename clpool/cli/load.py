@@ -34,14 +34,25 @@ _COUNTS = ("answered", "refused", "expired", "failed", "wrong", "unsent")
 
 def load(
     target: Annotated[
-        str, typer.Argument(metavar="ADDRESS", help="A server's address, or a network to open a pool on here.")
+        str, typer.Argument(metavar="ADDRESS", help="A server's address, or a network to run in a pool here.")
     ],
     concurrency: Annotated[
         int | None,
-        typer.Option(min=1, max=_MOST_CONCURRENCY, help="Requests kept in flight; with --sweep, the most. Default 16."),
+        typer.Option(
+            min=1,
+            max=_MOST_CONCURRENCY,
+            metavar="N",
+            help="Keep this many requests in flight (16 by default). A sweep stops at this number.",
+        ),
     ] = None,
     rate: Annotated[
-        float | None, typer.Option(max=1e9, callback=options.positive, help="Requests a second, on a fixed schedule.")
+        float | None,
+        typer.Option(
+            max=1e9,
+            callback=options.positive,
+            metavar="R",
+            help="Send this many requests a second, whether or not earlier ones have been answered.",
+        ),
     ] = None,
     sweeping: Annotated[
         bool, typer.Option("--sweep", help="Double the concurrency until the rate levels off.")
@@ -49,18 +60,25 @@ def load(
     threads: Annotated[
         bool, typer.Option("--threads", help="Send each request from a thread that waits for it, as an engine does.")
     ] = False,
-    rows: Annotated[int, typer.Option(min=1, max=1 << 16, help="Positions in a request.")] = 1,
+    rows: Annotated[
+        int, typer.Option(min=1, max=1 << 16, metavar="N", help="The number of positions in each request.")
+    ] = 1,
     seconds: options.Seconds = 5.0,
     timeout: Annotated[
-        float | None, typer.Option(callback=options.positive, help="Seconds to wait for each request.")
+        float | None, typer.Option(callback=options.positive, metavar="S", help="Seconds to wait for each request.")
     ] = None,
     network: Annotated[str | None, typer.Option(metavar="NAME", help="The server's network to use.")] = None,
     check: Annotated[
-        str | None, typer.Option(metavar="NET", help="Check every answer against this network's reference.")
+        str | None, typer.Option(metavar="NET", help="Check every answer against this network, computed by NumPy.")
     ] = None,
-    processes: Annotated[int, typer.Option(min=1, max=256, help="Client processes to share the load.")] = 1,
+    processes: Annotated[
+        int, typer.Option(min=1, max=256, metavar="N", help="The number of client processes that share the load.")
+    ] = 1,
     connections: Annotated[
-        int, typer.Option(min=1, max=1 << 16, help="Connections in all. Each process has at least one.")
+        int,
+        typer.Option(
+            min=1, max=1 << 16, metavar="N", help="The total number of connections. Each process has at least one."
+        ),
     ] = 1,
     token_file: options.TokenFile = None,
     board: options.Board = None,
@@ -71,11 +89,16 @@ def load(
     kernels: options.Kernels = None,
     max_batch: options.MaxBatch = None,
     config: options.Config = None,
-    csv_file: Annotated[Path | None, typer.Option("--csv", metavar="FILE", help="Write the results here.")] = None,
+    csv_file: Annotated[
+        Path | None, typer.Option("--csv", metavar="FILE", help="Also write the results to this CSV file.")
+    ] = None,
     plot: options.Plot = None,
     as_json: options.Json = False,
 ) -> None:
-    """Put a server or an embedded pool under load, and measure throughput and latency."""
+    """Send many requests to a server, and measure how it copes.
+
+    This reports throughput, latency and failures. Given a network in place of an address, it opens a pool of its own.
+    """
     settings, remote = options.pool_options(devices, precision, kernels, max_batch, config), _is_address(target)
     if rate and (concurrency or sweeping or threads):
         raise typer.BadParameter("it cannot be used with --concurrency, --sweep or --threads", param_hint="--rate")
@@ -84,7 +107,9 @@ def load(
     if rate and rate * seconds < 1:
         raise typer.BadParameter(f"at {rate:g} a second, no request is due within {seconds:g} s", param_hint="--rate")
     if remote and any(settings.values()):
-        raise typer.BadParameter("a server has its own devices and settings; those options are for an embedded pool")
+        raise typer.BadParameter(
+            "a server has its own devices and settings; those options need a network, not an address"
+        )
     if not remote and max(processes, connections) > 1:
         raise typer.BadParameter("--processes and --connections need a server's address")
     check_plot(plot)

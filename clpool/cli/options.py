@@ -38,29 +38,47 @@ def positive(value: float | None) -> float | None:
 
 Net = Annotated[str, typer.Argument(metavar="NET", help="A network file, or a name such as builtin:chess-6x64.")]
 Board = Annotated[
-    int | None, typer.Option(metavar="N", help="The board size, for KataGo (19) or an ONNX model with free axes.")
+    int | None, typer.Option(metavar="N", help="The board size of a KataGo network (19 by default) or an ONNX model.")
 ]
 Outputs = Annotated[
     list[str] | None, typer.Option("--outputs", metavar="NAME,NAME", help="Compute only these outputs of the network.")
 ]
 Shapes = Annotated[
     list[str] | None,
-    typer.Option("--shapes", "--shape", metavar="INPUT=3,9,9", help="The shape of one position. May be repeated."),
+    typer.Option(
+        "--shapes",
+        "--shape",
+        metavar="INPUT=3,9,9",
+        help="The shape of one position, for an ONNX input that leaves it open. May be repeated.",
+    ),
 ]
 Devices = Annotated[
     list[str] | None,
     typer.Option(
-        "--device", "-d", metavar="DEVICE", help="An index, gpu, cpu, numpy, or part of a name. May be repeated."
+        "--device",
+        "-d",
+        metavar="DEVICE",
+        help="The device to use: an index, part of a name, gpu, cpu or numpy. May be repeated.",
     ),
 ]
-Precision = Annotated[PrecisionName | None, typer.Option(help="auto takes fp16 on a GPU where it passes the check.")]
-Kernels = Annotated[FamilyName | None, typer.Option(help="The kernel family.")]
+Precision = Annotated[
+    PrecisionName | None,
+    typer.Option(help="The precision to compute in. auto uses fp16 on a GPU if that is accurate enough."),
+]
+Kernels = Annotated[
+    FamilyName | None,
+    typer.Option(help="Use the kernels written for this kind of device. auto chooses for each device."),
+]
 MaxBatch = Annotated[int | None, typer.Option(min=1, metavar="N", help="The most positions in one batch.")]
-Config = Annotated[Path | None, typer.Option(metavar="FILE", help="Settings in TOML. Options override them.")]
-Seconds = Annotated[float, typer.Option(callback=positive, help="How long each measurement runs.")]
-TokenFile = Annotated[str | None, typer.Option(metavar="FILE", help="Holds the token. By default, $CLPOOL_TOKEN does.")]
+Config = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Read settings from this TOML file. Other options override it.")
+]
+Seconds = Annotated[float, typer.Option(callback=positive, metavar="S", help="Seconds to run each measurement for.")]
+TokenFile = Annotated[
+    str | None, typer.Option(metavar="FILE", help="Read the server's token from this file, not from $CLPOOL_TOKEN.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
-Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the results as .png, .svg or .pdf.")]
+Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the results in this .png, .svg or .pdf file.")]
 
 
 def pool_options(
@@ -104,7 +122,7 @@ def counts(text: str, option: str, most: int) -> list[int]:
     """A list such as 1,16,256, in rising order."""
     words = [word.strip() for word in text.split(",")]
     if not all(word.isdecimal() and len(word) < 10 and 1 <= int(word) <= most for word in words):
-        raise typer.BadParameter(f"expected numbers from 1 to {most} with commas, got {text!r}", param_hint=option)
+        raise typer.BadParameter(f"expected a list of numbers from 1 to {most}, got {text!r}", param_hint=option)
     return sorted(set(map(int, words)))
 
 

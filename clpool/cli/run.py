@@ -25,8 +25,10 @@ _LEAST_ROWS = 1024  # in a step: enough to keep the devices busy
 
 def run(
     net: options.Net,
-    inputs: Annotated[Path, typer.Argument(metavar="IN.npz", help="Arrays under the inputs' names, or one .npy.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.npz", help="Where the outputs go.")],
+    inputs: Annotated[
+        Path, typer.Argument(metavar="IN.npz", help="An .npz file with an array for each input, or an .npy file.")
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.npz", help="Write the outputs to this file.")],
     board: options.Board = None,
     outputs: options.Outputs = None,
     shapes: options.Shapes = None,
@@ -37,7 +39,7 @@ def run(
     config: options.Config = None,
     as_json: options.Json = False,
 ) -> None:
-    """Evaluate the positions in a file."""
+    """Evaluate the positions in a NumPy file."""
     options.check_writable(output)
     network = load(net, **options.load_arguments(board, outputs, shapes))
     arrays, rows, single = check_inputs(network.inputs, _read_arrays(inputs))

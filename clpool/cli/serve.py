@@ -27,7 +27,8 @@ def serve(
         ),
     ] = None,
     http: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Also serve the Open Inference Protocol and /metrics.")
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Also serve HTTP, with the Open Inference Protocol and /metrics."),
     ] = None,
     token_file: options.TokenFile = None,
     tls_certificate: Annotated[
@@ -50,12 +51,15 @@ def serve(
     max_batch: options.MaxBatch = None,
     config: options.Config = None,
 ) -> None:
-    """Serve networks to any number of clients, and batch their requests together."""
+    """Share one pool with other processes.
+
+    The server takes requests from any number of clients, and batches them together.
+    """
     loading = options.load_arguments(board, outputs, shapes)
     for name, value in loading.items():
         if value is not None and not networks:
             raise typer.BadParameter(
-                f"it is for networks named here; in --config, give `{name}`", param_hint=f"--{name}"
+                f"it applies only to networks on the command line; in --config, give `{name}`", param_hint=f"--{name}"
             )
     server = {
         "listen": listen or None,

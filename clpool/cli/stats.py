@@ -17,13 +17,17 @@ from clpool.transport.addresses import read_token
 
 
 def stats(
-    address: Annotated[str, typer.Argument(metavar="ADDRESS", help="A server's.")],
-    once: Annotated[bool, typer.Option("--once", help="Print one snapshot, as into a pipe or with --json.")] = False,
-    interval: Annotated[float, typer.Option(callback=options.positive, help="Seconds between updates.")] = 1.0,
+    address: Annotated[str, typer.Argument(metavar="ADDRESS", help="The server's address, such as unix:clpool.sock.")],
+    once: Annotated[
+        bool, typer.Option("--once", help="Print one snapshot and exit. --json or a pipe implies this.")
+    ] = False,
+    interval: Annotated[
+        float, typer.Option(callback=options.positive, metavar="S", help="Seconds between updates.")
+    ] = 1.0,
     token_file: options.TokenFile = None,
     as_json: options.Json = False,
 ) -> None:
-    """Watch a server's rates, latencies and devices."""
+    """Show a server's live statistics."""
     route = route_to(address, token=read_token(token_file).decode())
     first = trio.run(ask_statistics, route)
     if as_json:
@@ -44,7 +48,7 @@ def stats(
 def _view(now: ServerStatistics) -> RenderableType:
     summary = [
         ("networks", ", ".join(f"{name} (version {version})" for name, version in now.versions.items())),
-        ("connections", f"{now.connections - 1:,} beside this one"),
+        ("connections", f"{now.connections - 1:,} besides this one"),
         ("rate", f"{now.rows_per_second:,.0f} positions a second, in batches of {now.batch_rows.mean:.1f}"),
         ("limited by", now.limited_by),
         ("positions", f"{now.backlog:,} waiting, {now.outstanding:,} in the pool, {now.rows:,} evaluated"),

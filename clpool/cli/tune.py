@@ -22,7 +22,9 @@ class Report(OnDevice):
 
 def tune(
     net: options.Net,
-    seconds: Annotated[float, typer.Option(callback=options.positive, help="The time budget for each device.")] = 60,
+    seconds: Annotated[
+        float, typer.Option(callback=options.positive, metavar="S", help="Seconds to search for on each device.")
+    ] = 60,
     fresh: Annotated[bool, typer.Option("--fresh", help="Forget this network's earlier tuning first.")] = False,
     board: options.Board = None,
     outputs: options.Outputs = None,
@@ -34,7 +36,11 @@ def tune(
     config: options.Config = None,
     as_json: options.Json = False,
 ) -> None:
-    """Search for faster kernel variants, tiles and work-group sizes. Pools opened later use what is found."""
+    """Search for faster kernels on this machine.
+
+    This tries other kernel variants, tile sizes and work-group sizes, and saves the fastest. Pools that open later use
+    them.
+    """
     network, reports = load(net, **options.load_arguments(board, outputs, shapes)), []
     with progress("Looking for devices") as step:
         for job in jobs(options.pool_options(devices, precision, kernels, max_batch, config)):

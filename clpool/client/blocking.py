@@ -14,7 +14,7 @@ from clpool.transport import addresses
 
 
 class BlockingClient(Blocking):
-    """`connect` for threads and worker processes: `with BlockingClient(address) as pool`. Any thread may call it.
+    """A client that any thread may call: `with BlockingClient(address) as pool`. The arguments are those of `connect`.
 
     A copy made by pickling or by a fork connects on first use, and inherits no requests or pins. A client that is
     garbage collected closes once its requests have ended.
@@ -56,7 +56,7 @@ class BlockingClient(Blocking):
             self._connected.close(abandon)
 
     def statistics(self) -> ServerStatistics:
-        """The whole server's."""
+        """Return the statistics of the whole server, which cover its other clients too."""
         return cast(Client, self._threads.bridge.pool).statistics()
 
     def _forget_parent(self) -> None:

@@ -197,10 +197,11 @@ def _parameters(priority: int, options: RequestOptions) -> Parameters:
 
 
 def connect(address: str, **options: Unpack[ClientOptions]) -> AbstractAsyncContextManager[Client]:
-    """Use as `async with connect("unix:PATH") as pool`, under trio or asyncio.
+    """Connect to a server, under trio or asyncio: `async with connect("unix:PATH") as pool`.
 
-    The address may also be "tcp://HOST:PORT" or "tls://HOST:PORT". It raises PoolClosed if no server is there.
-    Leaving the block normally waits for this client's requests.
+    The address may also be "tcp://HOST:PORT" or "tls://HOST:PORT". The options are `token`, `tls` (an ssl.SSLContext)
+    and `reconnect` (the seconds to wait for a lost server). This raises PoolClosed if no server is there. Leaving the
+    block normally waits for this client's requests.
     """
     return open_in_any_loop(run_client(address, options))
 

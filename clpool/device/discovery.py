@@ -57,7 +57,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceInfo:
-    """One device as one runtime lists it."""
+    """A description of an OpenCL device. Hardware that two runtimes can drive has one for each."""
 
     index: int
     name: str
@@ -102,7 +102,7 @@ class Enumeration(NamedTuple):
 
 
 def devices() -> list[DeviceInfo]:
-    """Every OpenCL device, GPUs first, each tried on a test kernel. Takes a second or more."""
+    """List the OpenCL devices, GPUs first. This runs a test kernel on each, so it takes a second or more."""
     return enumerate_devices().devices
 
 

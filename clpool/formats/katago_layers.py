@@ -145,7 +145,9 @@ class Layers:
             check_count("outputs", self.words.integer(), x.shape[0])
             output = constant(self.words.array(heads * width, x.shape[0]).T, f"{name}.output.weight")
             if heads % shared or (rotary and depth % 2):
-                raise NetworkError(f"{heads} heads of size {depth} cannot share or turn {shared} key heads")
+                raise NetworkError(
+                    f"{heads} heads of size {depth} do not fit {shared} key heads, or the rotary embedding"
+                )
             if rotary and learned:
                 angles = self._learned_angles(f"{name}.frequencies", shared, depth)
                 owners = constant(np.arange(heads) // (heads // shared))

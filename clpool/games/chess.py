@@ -39,7 +39,7 @@ _SNIFFED_LINES = 50
 
 
 def evaluate(pool: AnyPool, boards: Board | Sequence[Board], *, network: str | None = None, **options: Any) -> Any:
-    """An Evaluation for one board, or a list for a list. Await the call if the pool or client is async.
+    """Return an Evaluation for a board, or a list of them for a list. Await the call if the pool or client is async.
 
     `options`, such as `timeout` and `priority`, go to `pool.forward`.
     """
@@ -47,7 +47,10 @@ def evaluate(pool: AnyPool, boards: Board | Sequence[Board], *, network: str | N
 
 
 def encode(network: NetworkInfo, boards: Board | Sequence[Board]) -> dict[str, Array]:
-    """The network's inputs. A board's move stack gives its history. One board's arrays have no batch axis."""
+    """Return the network's inputs, by name, for a board or a list of boards.
+
+    A board's move stack gives its history. For a single board, the arrays have no batch axis.
+    """
     encoding = lc0.encoding_of(network)
     planes = encoding.encode([_history(_checked(board)) for board in as_list(boards, Board, "chess.Board")])
     return {encoding.planes: planes[0] if isinstance(boards, Board) else planes}
@@ -58,7 +61,10 @@ def decode(network: NetworkInfo, boards: Board, result: Arrays) -> Evaluation: .
 @overload
 def decode(network: NetworkInfo, boards: Sequence[Board], result: Arrays) -> list[Evaluation]: ...
 def decode(network: NetworkInfo, boards: Board | Sequence[Board], result: Arrays) -> Evaluation | list[Evaluation]:
-    """What the network's outputs say of the boards that were encoded. Checkmate and stalemate get their true result."""
+    """Turn the network's outputs for these boards into Evaluations.
+
+    Checkmate and stalemate get their true result in place of the network's.
+    """
     encoding, listed = lc0.encoding_of(network), as_list(boards, Board, "chess.Board")
     rows = partial(output_rows, network, result, count=len(listed))
     policies, values = rows(encoding.policy), rows(encoding.value)
@@ -79,7 +85,7 @@ def decode(network: NetworkInfo, boards: Board | Sequence[Board], result: Arrays
 
 
 def play(board: Board, move: str) -> Board:
-    """A new board after a move in UCI or SAN. It shares the old one's history, which `board.copy()` is slow to copy."""
+    """Return a new board after a move in UCI or SAN. This is much faster than `board.copy()` and `push`."""
     for parse in (board.parse_uci, board.parse_san):
         with contextlib.suppress(ValueError):
             if parsed := parse(move):
@@ -90,7 +96,7 @@ def play(board: Board, move: str) -> Board:
 
 
 def read_games(source: Source) -> Iterator[Game[Board]]:
-    """The games of a PGN file, one at a time, from a path or a binary file. Each line of FEN or EPD is a game too."""
+    """Yield each Game of a PGN file, given as a path or a binary file. Each line of FEN or EPD is a game too."""
     with opened(source) as file:
         text = io.TextIOWrapper(file, encoding="utf-8", errors="replace")
         try:

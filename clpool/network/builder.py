@@ -68,8 +68,8 @@ class Builder:
     """A network under construction, and the tensor that the next layer will be applied to.
 
     Each layer moves the builder on to its result and returns the builder, so calls can be chained. Shapes and axes
-    are those of one position, and a map is (channels, height, width). Arrays are copied. A layer's weights are named
-    "NAME.weight", "NAME.bias" and so on, where NAME is `name` or else counts the layers of its kind: "conv0", "conv1".
+    are those of one position, and a feature map is (channels, height, width). Arrays are copied. A layer's weights are
+    named "NAME.weight", "NAME.bias" and so on. Without `name`, NAME counts the layers of its kind: "conv0", "conv1".
     """
 
     def __init__(self, shape: Sizes, name: str = "input", dtype: DTypeLike = np.float32) -> None:
@@ -85,15 +85,15 @@ class Builder:
         return self._tip.shape
 
     def branch(self) -> Self:
-        """A second builder at the current tensor, which moves on its own and belongs to the same network."""
+        """Return a second builder at the current tensor. Layers added to one do not affect the other."""
         return self._at(self._tip)
 
     def input(self, shape: Sizes, name: str, dtype: DTypeLike = np.float32) -> Self:
-        """A branch that starts at a further input."""
+        """Add another input to the network, and return a branch that starts at it."""
         return self._at(self._new_input(shape, name, dtype))
 
     def constant(self, values: ArrayLike, *, name: str | None = None) -> Self:
-        """A branch that starts at an array, such as a table to gather from. The weight is called `name`."""
+        """Return a branch that starts at an array, such as a table to gather from. `name` names that weight."""
         return self._at(constant(own_array(values), self._name("constant", name)))
 
     def output(self, name: str) -> Self:
@@ -102,7 +102,7 @@ class Builder:
         return self
 
     def build(self, description: str = "built network") -> Network:
-        """The network so far, with the inputs and outputs of every branch."""
+        """Return the Network, with the inputs and outputs of every branch."""
         if not self._shared.outputs:
             raise NetworkError("the network has no outputs; name one with Builder.output")
         graph = Graph(self._shared.inputs, self._shared.outputs)
@@ -112,7 +112,7 @@ class Builder:
 
     @contextmanager
     def residual(self) -> Iterator[Self]:
-        """Add the current tensor to the result of the layers pushed inside the `with` block."""
+        """Add the tensor from before the `with` block to the result of the layers inside it."""
         skip = self._tip
         yield self
         if self.shape != skip.shape:
@@ -133,7 +133,7 @@ class Builder:
         groups: int = 1,
         name: str | None = None,
     ) -> Self:
-        """A convolution, with weights (out, in / groups, height, width)."""
+        """Apply a convolution, with weights of shape (out, in / groups, height, width)."""
         name = self._name("conv", name)
         kernel = as_weight(weight, f"{name}.weight", ("out", "in", "height", "width"))
         window = as_window(self._tip, kernel.shape[2:], stride, padding, dilation)
@@ -142,7 +142,10 @@ class Builder:
 
     @_step
     def dense(self, weight: ArrayLike, bias: ArrayLike | None = None, *, name: str | None = None) -> Self:
-        """An inner product with weights (out, in): along the last axis if that fits, or else of the whole tensor."""
+        """Apply a fully connected layer, with weights of shape (out, in).
+
+        It works along the last axis if that has `in` elements, and otherwise flattens the tensor first.
+        """
         name = self._name("dense", name)
         matrix = as_weight(weight, f"{name}.weight", ("out", "in"))
         x = self._tip if self.shape[-1:] == matrix.shape[1:] else layers.reshape(self._tip, -1)
@@ -155,7 +158,7 @@ class Builder:
 
     @_step
     def matmul(self, other: "Builder | ArrayLike") -> Self:
-        """The current tensor times `other`, as numpy.matmul."""
+        """Multiply the current tensor by `other`, like numpy.matmul."""
         return self._push(layers.matmul(self._tip, self._operand(other, FLOAT)))
 
     @_step
@@ -188,7 +191,7 @@ class Builder:
         epsilon: float = 1e-5,
         name: str | None = None,
     ) -> Self:
-        """Zero mean and unit variance over `axes`. `scale` and `shift` have the shape of those axes."""
+        """Normalise to zero mean and unit variance over `axes`. `scale` and `shift` have those axes' shape."""
         return self._normalize(self._name("layer_norm", name), scale, shift, axes, epsilon, center=True)
 
     @_step
@@ -201,38 +204,45 @@ class Builder:
         epsilon: float = 1e-5,
         name: str | None = None,
     ) -> Self:
-        """Unit mean square over `axes`. `scale` and `shift` have the shape of those axes."""
+        """Normalise to unit mean square over `axes`. `scale` and `shift` have those axes' shape."""
         return self._normalize(self._name("rms_norm", name), scale, shift, axes, epsilon, center=False)
 
     @_step
     def lrn(
         self, size: int, *, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, across_channels: bool = True
     ) -> Self:
-        """x / (bias + alpha * mean square) ** beta, over `size` channels or a `size` x `size` square of one."""
+        """Apply local response normalisation, which is x / (bias + alpha * mean square) ** beta.
+
+        The mean is over `size` channels, or else over a `size` x `size` square within each channel.
+        """
         norm = LocalResponseNorm(as_integer(size), as_real(alpha), as_real(beta), as_real(bias), bool(across_channels))
         return self._push(norm(self._tip))
 
     @_step
     def activation(self, function: str, alpha: float | None = None) -> Self:
-        """Such as "relu" or "mish". `alpha` is the slope of leaky_relu and hard_sigmoid, and the depth of elu."""
+        """Apply an activation function, such as "relu" or "mish".
+
+        `alpha` is the slope of leaky_relu and hard_sigmoid, and the depth of elu.
+        """
         if alpha is not None and function not in ("leaky_relu", "hard_sigmoid", "elu"):
             raise NetworkError(f"{function!r} takes no alpha")
         return self._push(layers.activation(self._tip, function, None if alpha is None else as_real(alpha)))
 
     @_step
     def prelu(self, slope: ArrayLike, *, name: str | None = None) -> Self:
-        """ReLU with a slope below zero: one in all, or one for each channel."""
+        """Apply ReLU with a slope below zero. Give a single slope, or one for each channel."""
         slopes = own_array(slope).reshape(-1)
         weights = as_weight(slopes, f"{self._name('prelu', name)}.slope", (1,) if slopes.size == 1 else self.shape[:1])
         return self._push(layers.apply("prelu", self._tip, layers.per_channel(weights, self._tip)))
 
     @_step
     def clip(self, low: float, high: float) -> Self:
-        """An infinite bound leaves that side open."""
+        """Limit each element to the range from `low` to `high`. Either bound may be infinite."""
         return self._push(layers.clip(self._tip, *(self._operand(x, self._tip.dtype) for x in (low, high))))
 
     @_step
     def softmax(self, axis: int = -1, *, log: bool = False) -> Self:
+        """Apply softmax along an axis, or log-softmax if `log` is true."""
         return self._push(Softmax(self._axis(axis), bool(log))(self._tip))
 
     @_step
@@ -246,7 +256,7 @@ class Builder:
         dilation: Sizes = 1,
         ceil: bool = False,
     ) -> Self:
-        """Pool a map. Without `size` the window is the whole map, and without `stride` windows do not overlap."""
+        """Pool a feature map. The window is the whole map unless `size` is given, and `stride` defaults to `size`."""
         x = self._tip
         extent = x.shape[1:] if size is None else size
         window = as_window(x, extent, extent if stride is None else stride, padding, dilation, bool(ceil))
@@ -265,7 +275,7 @@ class Builder:
         *,
         scale: float | None = None,
     ) -> Self:
-        """softmax(scale * queries keys' + bias) values, where the current tensor holds the queries.
+        """Apply scaled dot-product attention, with the current tensor as the queries.
 
         All three are (heads, points, depth). Consecutive query heads share a head of keys and values if those have
         fewer. `scale` is 1 / sqrt(depth) unless given.
@@ -276,7 +286,7 @@ class Builder:
 
     @_step
     def rotary(self, angles: "Builder | ArrayLike", *, interleaved: bool = True) -> Self:
-        """Turn pairs of channels on the last axis by `angles`, in radians, which broadcast to (..., depth / 2).
+        """Rotate pairs of channels on the last axis by `angles`, in radians, which broadcast to (..., depth / 2).
 
         Pair p is channels 2p and 2p + 1 if `interleaved`, or else p and p + depth / 2.
         """
@@ -284,14 +294,16 @@ class Builder:
         return self._push(rotary(self._tip, layers.apply("cos", turns), layers.apply("sin", turns)))
 
     def add(self, other: "Builder | ArrayLike") -> Self:
+        """Add a branch, an array or a number to the current tensor."""
         return self.apply("add", other)
 
     def mul(self, other: "Builder | ArrayLike") -> Self:
+        """Multiply the current tensor by a branch, an array or a number."""
         return self.apply("mul", other)
 
     @_step
     def apply(self, function: str, *others: "Builder | ArrayLike") -> Self:
-        """A pointwise function, such as "sub", "pow" or "less", of the current tensor and `others`, which broadcast."""
+        """Apply an elementwise function, such as "sub" or "less", to the current tensor and `others`."""
         if function not in _FUNCTIONS:
             raise NetworkError(f"unknown function {function!r}; use one of {', '.join(_FUNCTIONS)}")
         operands = [self._tip, *(self._operand(x, self._tip.dtype) for x in others)]
@@ -307,22 +319,24 @@ class Builder:
 
     @_step
     def cast(self, dtype: DTypeLike) -> Self:
-        """Change the element type. Every float type means float32: precision is the pool's to choose."""
+        """Change the element type. Every float type means float32, because the pool chooses the precision."""
         return self._push(layers.cast(self._tip, as_type(dtype)))
 
     @_step
     def reduce(
         self, kind: Literal["sum", "mean", "prod", "max", "min"], axes: Sizes, *, keepdims: bool = False
     ) -> Self:
+        """Take the "sum", "mean", "prod", "max" or "min" over `axes`."""
         return self._push(layers.reduce(kind, self._tip, as_integers(axes), keep=keepdims))
 
     @_step
     def reshape(self, *shape: int) -> Self:
-        """One extent may be -1."""
+        """Give the tensor a new shape, in which one extent may be -1."""
         return self._push(layers.reshape(self._tip, *as_integers(shape)))
 
     @_step
     def transpose(self, *order: int) -> Self:
+        """Put the axes in this order."""
         return self._push(layers.transpose(self._tip, *map(self._axis, order)))
 
     @_step
@@ -333,7 +347,10 @@ class Builder:
 
     @_step
     def split(self, sizes: Sizes, *, axis: int = 0) -> list[Self]:
-        """A branch for each part: so many equal ones, or parts of the listed sizes. This builder stays where it is."""
+        """Return a branch for each part, and leave the current tensor as it is.
+
+        `sizes` is a number of equal parts, or a list of their sizes.
+        """
         extent, lengths = self.shape[self._axis(axis)], as_integers(sizes)
         if np.ndim(sizes) == 0 and 0 < lengths[0] <= extent:
             lengths = (extent // lengths[0],) * lengths[0]
@@ -346,7 +363,7 @@ class Builder:
 
     @_step
     def slice(self, start: int | None, stop: int | None, step: int = 1, *, axis: int = 0) -> Self:
-        """As [start:stop:step] along one axis."""
+        """Take [start:stop:step] along one axis."""
         if step == 0:
             raise NetworkError("the step cannot be zero")
         start, stop = (None if end is None else as_integer(end) for end in (start, stop))
@@ -355,7 +372,7 @@ class Builder:
 
     @_step
     def gather(self, indices: "Builder | ArrayLike", *, axis: int = 0) -> Self:
-        """As numpy.take. Indices from a branch that are out of range are clamped."""
+        """Select elements along an axis, like numpy.take. Indices from a branch are clamped to the axis."""
         return self._push(Gather(self._axis(axis))(self._tip, self._operand(indices)))
 
     @_step
@@ -365,7 +382,7 @@ class Builder:
         mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
         fill: float = 0,
     ) -> Self:
-        """`widths` has an entry for each axis: (before, after), or one number for both."""
+        """Pad the tensor. `widths` has an entry for each axis: (before, after), or one number for both."""
         if not isinstance(widths, Sequence | np.ndarray):
             raise NetworkError(f"expected a width for each axis, got {widths!r}")
         fill = float(own_array(as_real(fill), self._tip.dtype))

@@ -74,7 +74,7 @@ def as_pair(values: Sizes) -> Pair:
 
 def as_window(x: Tensor, size: Sizes, stride: Sizes, padding: Padding, dilation: Sizes, ceil: bool = False) -> Window:
     if x.rank != 3:
-        raise NetworkError("expected a map of shape [channels, height, width]")
+        raise NetworkError("expected a feature map of shape [channels, height, width]")
     bare = Window(as_pair(size), as_pair(stride), as_pair(dilation))
     match padding:
         case str("same" | "same_lower"):

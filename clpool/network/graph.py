@@ -40,7 +40,7 @@ class TensorSpec:
 
     @property
     def size(self) -> int:
-        """The elements in one position."""
+        """The number of elements in one position."""
         return math.prod(self.shape)
 
     def __str__(self) -> str:

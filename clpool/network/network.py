@@ -23,7 +23,7 @@ _REFERENCE_ELEMENTS = 1 << 21  # the reference takes a large batch in pieces, so
 
 
 class Network:
-    """What a network computes, on no device yet. Immutable. It comes from `clpool.load` or `Builder.build`.
+    """An immutable network that belongs to no device. Get one from `load`, `from_torch` or `Builder.build`.
 
     `inputs` and `outputs` map each tensor's name to the shape of one position and its type.
     """
@@ -56,9 +56,9 @@ class Network:
         )
 
     def with_weights(self, weights: Mapping[str, ArrayLike]) -> "Network":
-        """The same network with copies of these arrays in place of the weights of the same names.
+        """Return a network that has copies of these arrays in place of the weights of the same names.
 
-        Unknown names are refused, but for the `num_batches_tracked` counters in a PyTorch state_dict.
+        An unknown name raises NetworkError, except for the `num_batches_tracked` counters in a PyTorch state_dict.
         """
         if not isinstance(weights, Mapping):
             raise NetworkError(f"expected a mapping from names to arrays, got {type(weights).__name__}")
@@ -90,17 +90,21 @@ class Network:
     def with_symmetries(
         self, board: Sequence[int], tensors: Tensors, transforms: Iterable[int] | None = None
     ) -> "Network":
-        """The same network, for which requests may give `symmetry=`.
+        """Return a copy of the network that accepts requests with `symmetry=`.
 
-        `tensors` names the inputs and outputs that turn with a board of (rows, columns). As a mapping, it may give
-        one a permutation for each transform, where its shape does not tell. The default transforms are all that fit.
+        `board` is (rows, columns), and `tensors` names the inputs and outputs that flip and rotate with it. If a
+        tensor's shape does not show how it follows the board, pass a mapping from its name to a permutation for each
+        transform. By default, `transforms` has all those that fit the board.
         """
         network = copy.copy(self)
         network._symmetries = declare(self.inputs, self.outputs, board, tensors, transforms)
         return network
 
     def sample_inputs(self, rows: int, seed: int = 0) -> dict[str, Array]:
-        """Random positions for checks and benchmarks: sparse zeros and ones, unless the format knows better."""
+        """Return random positions by input name, for checks and benchmarks.
+
+        They are game-like for the engines' formats, and otherwise sparse zeros and ones.
+        """
         rng = np.random.default_rng(seed)
         if self._sampler is not None:
             return dict(self._sampler(rng, rows))
@@ -110,7 +114,7 @@ class Network:
         }
 
     def reference(self, inputs: Inputs) -> dict[str, Array]:
-        """What a pool answers to `inputs`, computed by NumPy in float32."""
+        """Compute the outputs for `inputs` with NumPy in float32. Devices are checked against this."""
         arrays, rows, single = check_inputs(self.inputs, inputs)
         results = {name: np.empty((rows, *spec.shape), spec.dtype) for name, spec in self.outputs.items()}
         step = max(1, _REFERENCE_ELEMENTS // max(t.size for t in self._graph.tensors if not t.static))

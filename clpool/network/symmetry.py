@@ -51,7 +51,7 @@ def declare(
     if unknown := [name for name in given if name not in inputs and name not in outputs]:
         raise NetworkError(f"expected tensors among {[*inputs, *outputs]}, got {unknown}")
     if not any(name in inputs for name in given):
-        raise NetworkError(f"expected at least one of the inputs {list(inputs)} to turn with the board")
+        raise NetworkError(f"expected at least one of the inputs {list(inputs)} to follow the board")
 
     def tables(specs: Mapping[str, TensorSpec]) -> dict[str, Array]:
         return {

@@ -49,13 +49,15 @@ class Window:
             if self.ceil and (count - 1) * stride >= extent + self.before[axis]:
                 count -= 1
             if count < 1:
-                raise NetworkError(f"a {self.span(0)}x{self.span(1)} window does not fit a {height}x{width} map")
+                raise NetworkError(
+                    f"a {self.span(0)}x{self.span(1)} window does not fit a {height}x{width} feature map"
+                )
             counts.append(count)
         return counts[0], counts[1]
 
     def infer(self, x: Tensor) -> Pair:
         if x.rank != 3 or x.dtype != FLOAT:
-            raise NetworkError(f"expected a float map of shape [channels, height, width], got {x}")
+            raise NetworkError(f"expected a float feature map of shape [channels, height, width], got {x}")
         check_shape((x.shape[0], *(x.shape[1 + i] + self.before[i] + self.after[i] for i in (0, 1))))
         return self.places(*x.shape[1:])
 
@@ -106,7 +108,9 @@ class Conv(Operator):
             or weights.shape[1] * self.groups != x.shape[0]
             or weights.shape[0] % self.groups
         ):
-            raise NetworkError(f"weights {weights} in {self.groups} group(s) do not fit a map of {x.shape[0]} channels")
+            raise NetworkError(
+                f"weights {weights} in {self.groups} group(s) do not fit a feature map of {x.shape[0]} channels"
+            )
         return TensorSpec((weights.shape[0], *places), FLOAT)
 
     def reference(self, *inputs: Array) -> Array:

@@ -8,7 +8,11 @@ from clpool.pool.settings import Options, read_settings
 
 
 class BlockingPool(Blocking):
-    """`open_pool` for threads: `with BlockingPool(net) as pool`. `submit` gives a concurrent.futures.Future."""
+    """A pool that any thread may call: `with BlockingPool(net) as pool`.
+
+    It takes the arguments of `open_pool`, and has a Pool's methods without `await`. `submit` returns a
+    concurrent.futures.Future in place of a Ticket.
+    """
 
     def __init__(self, networks: Networks, **options: Unpack[Options]) -> None:
         self._threads = Threads(run_pool(networks, read_settings(options)))

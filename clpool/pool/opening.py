@@ -33,12 +33,13 @@ DEFAULT_NAME = "default"
 
 
 def open_pool(networks: Networks, **options: Unpack[Options]) -> AbstractAsyncContextManager[Pool]:
-    """Use as `async with open_pool(net) as pool`, under trio or asyncio.
+    """Open a pool, under trio or asyncio: `async with open_pool(net) as pool`.
 
-    `networks` is a Network or a path, or a mapping of names to those.
-    The block is entered once every device has loaded and checked every network. Leaving it normally waits for the
-    requests in the pool; leaving it by an error or a cancellation ends them with PoolClosed.
-    The options are the settings of config/default.toml, and `config`, a file of them.
+    `networks` is a Network or a path, or a mapping of names to those. The options are the pool's settings, such as
+    `devices`, `precision`, `max_batch` and `cache_bytes`. `config` names a TOML file of settings.
+
+    The block starts once every device has loaded and checked every network. Leaving it normally waits for the requests
+    in the pool. Leaving it by an error or a cancellation ends them with PoolClosed.
     """
     return open_in_any_loop(run_pool(networks, read_settings(options)))
 

@@ -21,7 +21,10 @@ from clpool.pool.model import Model
 
 
 class Pool(Evaluator[Model]):
-    """Made by `open_pool`. It belongs to that event loop: other threads use a BlockingPool."""
+    """Batches requests and runs them on devices. Open one with `open_pool`.
+
+    Only the event loop that opened it may use it. For threads, use a BlockingPool.
+    """
 
     _forked_message = (
         "this pool belongs to the process that opened it, and cannot be used after a fork. To share one between"
@@ -82,9 +85,10 @@ class Pool(Evaluator[Model]):
         await self._core.wait_ready()
 
     async def swap(self, source: Source | Weights, network: str | None = None) -> int:
-        """Replace a network by a Network or a file, or its weights by a mapping's or a module's. Returns the version.
+        """Replace a network, or only its weights, and return the new version's number.
 
-        The old version serves until the new one is loaded and checked, and goes on serving if that fails.
+        `source` is a Network, a file, a PyTorch module, or a mapping of weight names to arrays. The old version serves
+        until the new one has been loaded and checked, and goes on serving if that fails.
         """
         async with self._changing():
             name = self._registry.find(network).name
@@ -92,7 +96,7 @@ class Pool(Evaluator[Model]):
             return self._registry.current[name].version
 
     async def add(self, name: str, source: Source) -> int:
-        """Serve another network, under a new name. Returns its version."""
+        """Serve another network under a new name, and return its version."""
         async with self._changing():
             if name in self._registry.current:
                 raise RequestError(f"the pool already has a network called {name!r}; swap replaces one")
@@ -100,13 +104,13 @@ class Pool(Evaluator[Model]):
             return self._registry.current[name].version
 
     async def remove(self, name: str) -> None:
-        """Take no more requests for a network. Those already made are answered."""
+        """Stop taking requests for a network. Requests that were already made are still answered."""
         async with self._changing():
             self._registry.remove(name)
 
     @asynccontextmanager
     async def pin(self, network: str | None = None) -> AsyncIterator[int]:
-        """Keep the present version loaded, through any swaps, and give its number for `version=`."""
+        """Keep a network's current version loaded during a `with` block, and yield its number for `version=`."""
         self._check_open()
         await trio.lowlevel.checkpoint()
         model = self._registry.find(network)
@@ -117,13 +121,14 @@ class Pool(Evaluator[Model]):
             self._dispatcher.release(model)
 
     async def clear_cache(self) -> None:
+        """Empty the evaluation cache."""
         self._check_open()
         if self._cache is not None:
             self._cache.clear()
         await trio.lowlevel.checkpoint()
 
     def statistics(self) -> Statistics:
-        """A snapshot of the pool and its workers."""
+        """Return a snapshot of the pool's counts, rates, latencies and devices."""
         self._check_process()
         dispatcher = self._dispatcher
         admission, history = dispatcher.admission, dispatcher.history

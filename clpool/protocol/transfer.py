@@ -167,7 +167,7 @@ def unpack(call: Call, data: memoryview, old: Network | None) -> Network | dict[
 
 def _view(stored: _Stored, data: memoryview) -> Array:
     if min(stored.shape, default=0) < 0:
-        raise ValueError(f"{stored.shape} is no shape")
+        raise ValueError(f"{stored.shape} is not a valid shape")
     array = np.frombuffer(data, element_type(stored.dtype), math.prod(stored.shape), stored.offset)
     return array.reshape(stored.shape)
 

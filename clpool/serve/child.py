@@ -106,10 +106,10 @@ class ChildServer:
 
 
 def start_server(networks: Networks, **options: Unpack[Options]) -> ChildServer:
-    """Serve networks from a process of their own: `with start_server(net) as server`. The arguments are open_pool's.
+    """Start a server in a process of its own: `with start_server(net) as server`.
 
-    The server is serving when this returns. Clients connect to `server.address`, and may swap its networks. What it
-    logs and warns of is logged and warned of in this process.
+    It takes the arguments of `open_pool`, and returns once the server is ready. Clients connect to `server.address`,
+    and may swap its networks. The server's log events and warnings appear in this process.
     """
     return ChildServer(networks, options)
 

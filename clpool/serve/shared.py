@@ -56,7 +56,7 @@ class SharedMemory:
     def open_segment(self, flow: Flow) -> Iterator[tuple["Segment", list[int]]]:
         """A segment, and the files to send to its client within the block."""
         if len(self.segments) >= self.service.settings.max_connections:
-            raise PoolFull("the server shares memory with its most clients")
+            raise PoolFull("the server cannot share memory with any more clients")
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as undo:
             try:
                 descriptor, memory = segments.create(self.size)

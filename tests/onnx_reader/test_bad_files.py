@@ -29,7 +29,7 @@ BAD_NODES = {
     "infinite values": lambda m, x: m.Conv(x, np.full((1, 2, 1, 1), np.inf, np.float32)),
     r"weights \[1, 3, 1, 1\] .* do not fit the input \[N, 2, 4, 4\]": lambda m, x: m.Conv(x, m.random(1, 3, 1, 1)),
     "a tensor, not a sequence": lambda m, x: m.Relu(m.SplitToSequence(x, axis=1)),
-    "no sequence with a part 2": lambda m, x: m.SequenceAt(m.SplitToSequence(x, axis=1), 2),
+    "not a sequence with an element 2": lambda m, x: m.SequenceAt(m.SplitToSequence(x, axis=1), 2),
     r"into parts of \[0\]": lambda m, x: m.SplitToSequence(x, 0, axis=1),
     "works across axis 0": lambda m, x: m.SplitToSequence(x),
     "negative variance": lambda m, x: m.BatchNormalization(x, *[[1.0, -1.0]] * 4),
@@ -41,7 +41,7 @@ BAD_NODES = {
     "has no attribute 'slope'": lambda m, x: m.LeakyRelu(x, slope=0.1),
     "'alpha' is not a valid FLOAT": lambda m, x: m.LeakyRelu(x, alpha="small"),
     "cannot have 2 inputs": lambda m, x: m.Relu(x, x),
-    "'nowhere' is no input": lambda m, x: m.Add(x, "nowhere"),
+    "'nowhere' is not an input": lambda m, x: m.Add(x, "nowhere"),
     "cannot take float32 and int64": lambda m, x: m.Add(x, 1),
     "do not broadcast": lambda m, x: m.Add(x, m.random(3)),
     "has no axis 4": lambda m, x: m.Softmax(x, axis=4),
@@ -50,7 +50,7 @@ BAD_NODES = {
     "outside an axis of 2": lambda m, x: m.Gather(x, 2, axis=1),
     "FLOAT8E4M3FN are not supported": lambda m, x: m.Cast(x, to=TensorProto.FLOAT8E4M3FN),
     "training mode": lambda m, x: m.Dropout(x, 0.5, True),
-    "no equation": lambda m, x: m.Einsum(x, equation="ab,cd"),
+    "not an equation": lambda m, x: m.Einsum(x, equation="ab,cd"),
 }
 
 
@@ -220,7 +220,7 @@ def test_external_data_outside_the_folder(folder, location):
         ("link", {"offset": 8}, "'link' is truncated: 28 bytes, of at least 32"),
         ("link", {"offset": -4}, "states 24 at -4"),
         ("link", {"length": 20}, "needs 24 bytes"),
-        ("link", {"offset": "four"}, "no number"),
+        ("link", {"offset": "four"}, "not a number"),
     ],
     ids=lambda value: str(value)[:20],
 )

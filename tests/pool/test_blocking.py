@@ -65,7 +65,7 @@ def test_callbacks_may_call_the_pool_and_join_waits_for_them(open_blocking, capl
         pool.join()
         assert seen == [4, 8, 16, 32]
         assert "ZeroDivisionError" in caplog.text
-        assert "nothing awaits an async callback" in caplog.text
+        assert "must be a plain function" in caplog.text
         with pytest.raises(clpool.RequestError, match="a function as the callback"):
             pool.submit(numbered(1), "default")
 

@@ -179,7 +179,7 @@ class Node:
             scaled = bool((entry != entry[0]).any())
             if scaled and (entry[0] < 1 or (entry != entry[0] * BATCH_SIZES).any()):
                 raise NetworkError(
-                    f"it mixes positions with each other: input {index} depends on the batch size, and is no multiple"
+                    f"it mixes positions with each other: input {index} is not a multiple of the batch size"
                 )
             extents.append(Extent(int(entry[0]), scaled))
         return extents

@@ -87,7 +87,7 @@ class Storage:
         try:
             offset, length = int(entries.get("offset", 0)), int(entries.get("length", needed))
         except ValueError:
-            raise NetworkError(f"the offset or length of its external data is no number: {entries}") from None
+            raise NetworkError(f"the offset or length of its external data is not a number: {entries}") from None
         if offset < 0 or length != needed:
             raise NetworkError(f"it needs {needed:,} bytes of external data, but states {length:,} at {offset:,}")
         try:

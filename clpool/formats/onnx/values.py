@@ -217,7 +217,7 @@ def work(tensor: Tensor) -> int:
 def elements(tensor: Tensor) -> Array:
     """The elements of a static tensor."""
     if work(tensor) > MAX_WORK:
-        raise NetworkError(f"a constant of {tensor} is needed at load, and computing it is past the limit of work")
+        raise NetworkError(f"a constant of {tensor} is needed at load, and the work to compute it is past the limit")
     return static_value(tensor)
 
 

@@ -22,7 +22,7 @@ from clpool.network.graph import FLOAT, constant, evaluate, static_value
 OLDEST_OPSET = 7
 NEWEST_OPSET = min(29, defs.onnx_opset_version())
 MAX_NODES = 100_000
-"""Counted with every call of a local function and every turn of a loop written out."""
+"""Counted with every call of a local function and every iteration of an unrolled loop."""
 MAX_DEPTH = 32
 
 _SMALL = 1 << 12
@@ -98,7 +98,7 @@ class Walk:
             return None
         holder = next((values for values in scope.values.maps if name in values), None)
         if holder is None:
-            raise NetworkError(f"tensor {name!r} is no input, initializer or result of a node")
+            raise NetworkError(f"tensor {name!r} is not an input, initializer or result of a node")
         if isinstance(found := holder[name], TensorProto):
             try:
                 found = self._storage.read(found, str(name))

@@ -18,7 +18,7 @@ __all__ = ["Position", "Rules", "decode", "encode", "evaluate", "read_games"]
 def evaluate(
     pool: AnyPool, positions: Position | Sequence[Position], *, network: str | None = None, **options: Any
 ) -> Any:
-    """An Evaluation for one position, or a list for a list. Await the call if the pool or client is async.
+    """Return an Evaluation for a position, or a list of them for a list. Await the call if the pool is async.
 
     `options`, such as `timeout` and `symmetry`, go to `pool.forward`.
     """
@@ -27,7 +27,7 @@ def evaluate(
 
 
 def encode(network: NetworkInfo, positions: Position | Sequence[Position]) -> dict[str, Array]:
-    """The network's inputs. One position's arrays have no batch axis."""
+    """Return the network's inputs, by name, for a position or a list. A single position gets no batch axis."""
     inputs = _encoding_of(network).encode(as_list(positions, Position, "go.Position"))
     return {name: array[0] for name, array in inputs.items()} if isinstance(positions, Position) else inputs
 
@@ -39,7 +39,7 @@ def decode(network: NetworkInfo, positions: Sequence[Position], result: Arrays) 
 def decode(
     network: NetworkInfo, positions: Position | Sequence[Position], result: Arrays
 ) -> Evaluation | list[Evaluation]:
-    """What the network's outputs say of the positions that were encoded."""
+    """Turn the network's outputs for these positions into Evaluations."""
     evaluations = _encoding_of(network).decode(as_list(positions, Position, "go.Position"), result)
     return evaluations[0] if isinstance(positions, Position) else evaluations
 
@@ -47,7 +47,7 @@ def decode(
 def read_games(
     source: Source, *, rules: str | Rules | None = None, komi: float | None = None
 ) -> Iterator[Game[Position]]:
-    """The games of an SGF file, one at a time, from a path or a binary file. `rules` and `komi` replace the file's."""
+    """Yield each Game of an SGF file, given as a path or a binary file. `rules` and `komi` replace the file's."""
     from clpool.games.go.sgf import read_sgf
 
     Position(rules=rules or Rules(), komi=komi)  # a bad argument is the caller's error, and not each game's

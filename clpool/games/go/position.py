@@ -47,14 +47,17 @@ class Position:
 
     @property
     def rules(self) -> Rules:
+        """The rules of the game."""
         return self._state.rules
 
     @property
     def komi(self) -> float:
+        """The points that are added to White's score."""
         return self._state.komi
 
     @property
     def turn(self) -> Colour:
+        """The side to move: "black" or "white"."""
         return _COLOURS[self._state.turn]
 
     @property
@@ -65,7 +68,7 @@ class Position:
 
     @property
     def legal_moves(self) -> list[str]:
-        """Row by row from the top left, and then "pass"."""
+        """The legal moves, row by row from the top left, and then "pass"."""
         legal = self._state.legal
         return [*(name for point, name in self._state.board.grid.names.items() if point & legal), "pass"]
 

@@ -9,7 +9,7 @@ from clpool.errors import RequestError
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rules:
-    """The defaults are Tromp-Taylor rules."""
+    """The rules of a game of Go. The defaults are Tromp-Taylor rules."""
 
     ko: Literal["simple", "positional", "situational"] = "positional"
     scoring: Literal["area", "territory"] = "area"

@@ -90,7 +90,7 @@ def _numbering(node: Node) -> Value:
     start, limits, step = node.scalar(0), node.extents(1), node.scalar(2)
     dtype = node.maybe_empty(1).dtype
     if start or len(limits) != 1 or step < 1 or limits[0].units % step or limits[0].units > MAX_COUNT:
-        raise NetworkError("it mixes positions with each other: its length is no multiple of the batch size")
+        raise NetworkError("it mixes positions with each other: its length is not a multiple of the batch size")
     first = np.arange(0, limits[0].units, step).astype(dtype)
     return Value(constant(first), Batch(0), drift=constant(np.full(first.shape, limits[0].units).astype(dtype)))
 

@@ -19,7 +19,7 @@ def branch(node: Node) -> list[Known]:
 def _holds(condition: Known) -> bool:
     fixed = isinstance(condition, Value) and condition.tensor.static and condition.batch is None
     if not isinstance(condition, Value) or not fixed or condition.tensor.size != 1:
-        raise NetworkError("its condition must be a constant in every turn, so that the trip count is fixed")
+        raise NetworkError("its condition must be a constant in every iteration, so that the trip count is fixed")
     return bool(elements(condition.tensor).item())
 
 
@@ -31,7 +31,7 @@ def _check_steps(count: int) -> None:
 def _stacked(rows: Sequence[Known], axis: int) -> Value:
     values = [x for x in rows if isinstance(x, Value) and x.by_size is None and x.drift is None]
     if not values or len(values) < len(rows):
-        raise NetworkError("an output that it collects must be a tensor with elements, in at least one turn")
+        raise NetworkError("an output that it collects must be a tensor with elements, in at least one iteration")
     return compose.stack(values, wrap_axis(axis, values[0].rank + 1))
 
 

@@ -46,7 +46,7 @@ def einsum(node: Node) -> Result:
     left, arrow, right = equation.partition("->")
     terms = left.split(",")
     if len(terms) != len(node.inputs) or not all(re.fullmatch(_TERM, term) for term in (*terms, right)):
-        raise NetworkError(f"{equation!r} is no equation for {len(node.inputs)} operand(s)")
+        raise NetworkError(f"{equation!r} is not an equation for {len(node.inputs)} operand(s)")
     operands = [_labelled(node.input(i), term) for i, term in enumerate(terms)]
     unnamed = max(sum(label not in ascii_letters for label in labels) for _, labels in operands)
     if not arrow:

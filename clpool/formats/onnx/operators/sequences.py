@@ -42,7 +42,7 @@ def _place(node: Node, index: int, count: int, last: int) -> int:
     """A position in a sequence of `count` parts, up to `last`, which is also the default."""
     place = node.scalar(index) if node.has(index) else last
     if not isinstance(place, int) or not -count <= place <= last:
-        raise NetworkError(f"input 0 is no sequence with a part {place}")
+        raise NetworkError(f"input 0 is not a sequence with an element {place}")
     return place + count if place < 0 else place
 
 
