@@ -9,7 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer.main
 
+import clpool
+from clpool.cli.app import app
 from tests.cli import command
 from tests.serve.servers import ServerProcess
 
@@ -62,6 +65,14 @@ def test_every_page_with_a_program_has_a_test():
     assert pages == {*OUTPUTS, *RUN_ELSEWHERE, "serve", "http"}
     for page, file in RUN_ELSEWHERE.items():
         assert f"{page}.md" in (ROOT / "tests" / file).read_text("utf-8")
+
+
+def test_every_public_name_and_option_is_in_the_manual():
+    words = {word for page in (ROOT / "docs").glob("*.md") for word in re.findall(r"[-\w]+", page.read_text("utf-8"))}
+    commands = typer.main.get_command(app).commands.values()
+    options = {name for each in commands for option in each.params for name in option.opts if name.startswith("-")}
+    assert "--device" in options
+    assert not {*clpool.__all__, *options} - words
 
 
 @pytest.mark.parametrize("page", [pytest.param(x, marks=POSIX) if x == "reliability" else x for x in OUTPUTS])
