@@ -125,7 +125,8 @@ class Intake(abc.ABC):
             return
         arrivals, self._arrivals = self._arrivals, {}
         now = self.service.dispatcher.clock()
-        for decoded, tags, payloads in arrivals.values():
+        # By priority, since the first may leave for a device before the next has started.
+        for decoded, tags, payloads in sorted(arrivals.values(), key=lambda x: -x[0].head.parameters.priority):
             head = decoded.head
             try:
                 model = self.service.match(head.layout, head.parameters.version or None)

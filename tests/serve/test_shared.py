@@ -111,6 +111,14 @@ def test_a_wrong_payload_fails_alone_and_the_doorbell_goes_on(client):
     assert_scaled(*answers(client, 1), numbered(7, 1))
 
 
+def test_of_requests_that_arrive_together_the_highest_priority_goes_first():
+    with ServerThread(scaler(), max_batch=1) as server, RawClient(server.address) as client:
+        segment = client.share_memory()
+        frames = [client.infer(0, numbered(n, 1), priority=int(n == 5)) for n in range(6)]
+        segment.bell.sendall(b"".join(segment.place(STEP * n, frame) for n, frame in enumerate(frames)))
+        assert [segment.notice() // STEP for _ in frames] == [5, 0, 1, 2, 3, 4]
+
+
 def test_a_client_cannot_resize_its_memory(client):
     for size in (0, 2 * SIZE):
         with pytest.raises(PermissionError):
