@@ -38,6 +38,8 @@ class Threads:
         if self.bridge.pid != system.pid:
             return
         self.bridge.stop(abandon)
+        if self.bridge.interrupted_soon():  # the pool then closes once the handler has returned
+            return
         try:
             self.bridge.thread.join()
         except BaseException:  # Ctrl-C, while waiting for the last requests

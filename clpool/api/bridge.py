@@ -3,6 +3,7 @@
 import contextlib
 import math
 import threading
+import traceback
 from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
@@ -17,7 +18,7 @@ from clpool.api.request import Request
 from clpool.api.result import Result, cancellation
 from clpool.api.statistics import Statistics
 from clpool.errors import PoolClosed, os_errors_as
-from clpool.ipc import system
+from clpool.ipc import signals, system
 from clpool.log import log
 from clpool.network.arrays import Inputs
 
@@ -75,7 +76,7 @@ class Bridge(trio.abc.Instrument):
         self.pool: Evaluator[Any]
         self._nursery: trio.Nursery
         self._inbox: deque[Call] = deque()
-        self._posting = threading.Lock()
+        self._notified = False
         self._running = threading.RLock()
         self._waking = False
         self._lone_calls = 0
@@ -97,7 +98,7 @@ class Bridge(trio.abc.Instrument):
         call = Call(returned.release)
         call.function = function
         try:
-            self.post(call)
+            self.post(call, signals.on_main_thread())
             returned.acquire()
         except BaseException:  # Ctrl-C, at any point of those
             self.cancel(call)
@@ -110,7 +111,7 @@ class Bridge(trio.abc.Instrument):
         call.inputs, call.options = inputs, options
         try:
             if self._lone_calls < _LONE_CALLS or not self._try_directly(call):
-                self.post(call)
+                self.post(call, signals.on_main_thread())
             elif call.value is not None:
                 return cast(Result, call.value)
             returned.acquire()
@@ -123,6 +124,8 @@ class Bridge(trio.abc.Instrument):
 
     def _try_directly(self, call: Call) -> bool:
         """Whether the call has been taken. Then it has its `value`, or trio's thread is about to adopt it."""
+        if signals.may_interrupt():  # a handler that called the pool would wait for ever for the lock taken here
+            return False
         if self._waking or self.closed or self.pid != system.pid or not self._running.acquire(blocking=False):
             return False
         pool, taken = self.pool, False
@@ -151,16 +154,23 @@ class Bridge(trio.abc.Instrument):
                 self._direct_call, call.request.on_end = None, call.ended
                 self.pool._direct.adopt(call.request)
 
-    def post(self, call: Call) -> None:
-        """Returns at once."""
+    def post(self, call: Call, always_wake: bool = False) -> None:
+        """Returns at once. One wake-up serves all the threads that call before the loop gets to it.
+
+        A signal handler may call this in the middle of itself. So it takes no lock, and the handler's thread must
+        `always_wake`, since the wake-up that seems to be on its way may be that of the interrupted call.
+        """
         if system.pid != self.pid:
             raise PoolClosed(self.pool._forked_message)
-        with self._posting:
-            if self.closed:
+        if self.closed:
+            raise PoolClosed("the pool is closed")
+        self._inbox.append(call)
+        if self.closed:  # trio's thread may have looked for the last time
+            with contextlib.suppress(ValueError):  # it has taken the call after all
+                self._inbox.remove(call)
                 raise PoolClosed("the pool is closed")
-            self._inbox.append(call)
-            first = len(self._inbox) == 1
-        if first:  # one wake-up serves all the threads that call before the loop gets to it
+        elif always_wake or not self._notified:
+            self._notified = True
             self.soon(self._take_calls)
 
     def cancel(self, call: Call) -> None:
@@ -179,9 +189,15 @@ class Bridge(trio.abc.Instrument):
             with contextlib.suppress(trio.RunFinishedError):
                 self._token.run_sync_soon(function)
 
+    def interrupted_soon(self) -> bool:
+        """Whether this is a signal handler above `soon`, which holds a lock that trio's thread needs to end."""
+        return any(frame.f_code is Bridge.soon.__code__ for frame, _ in traceback.walk_stack(None))
+
     def _take_calls(self) -> None:
-        with self._posting:
-            calls, self._inbox = self._inbox, deque()
+        self._notified, calls = False, []
+        with contextlib.suppress(IndexError):  # `post` may take one back
+            for _ in range(len(self._inbox)):
+                calls.append(self._inbox.popleft())
         if not calls:
             return
         pool = self.pool
@@ -266,8 +282,7 @@ class Bridge(trio.abc.Instrument):
             except Exception as error:
                 failure = error
             finally:
-                with self._posting:
-                    self.closed = True
+                self.closed = True
                 self._take_calls()
             await trio.lowlevel.checkpoint()  # callers woken by the close take their results
             self._nursery.cancel_scope.cancel()

@@ -15,6 +15,17 @@ from tests.pool.helpers import assert_scaled, numbered, pids, scaled, scaler, wa
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="a client's direct path needs shared memory")
 
 
+@pytest.fixture(autouse=True)
+def no_signal_handlers():
+    """One that another test's library has left would keep this thread off the direct path."""
+    handlers = {number: handler for number in signal.Signals if callable(handler := signal.getsignal(number))}
+    for number in handlers:
+        signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
 def go_direct(pool):
     """Calls until one has been answered on the direct path."""
     direct = pool._threads.bridge.pool._direct
@@ -81,3 +92,45 @@ def test_ctrl_c_at_any_line_loses_nothing_and_confuses_no_answers(open_blocking)
                 break
         assert lines > 30
         assert pool.outstanding == 0
+
+
+def test_a_signal_handler_may_close_the_pool_while_its_thread_is_being_woken(open_blocking):
+    def trace(frame, *_):
+        if frame.f_code.co_name == "wakeup_thread_and_signal_safe":  # trio calls it with a lock held
+            signal.raise_signal(signal.SIGUSR1)
+
+    with open_blocking(scaler()) as pool:
+        tracer, previous = sys.gettrace(), signal.signal(signal.SIGUSR1, lambda *_: pool.close())
+        try:
+            sys.settrace(trace)
+            result = pool.forward(numbered(1))
+        finally:
+            sys.settrace(tracer)
+            signal.signal(signal.SIGUSR1, previous)
+        assert_scaled(result, numbered(1))
+        with pytest.raises(clpool.PoolClosed):
+            pool.forward(numbered(1))
+
+
+def test_a_signal_handler_may_call_the_pool_at_any_line(open_blocking):
+    def handle(*_):
+        answers.append(pool.forward(numbered(5)))
+
+    def trace(frame, event, _):
+        if event == "line" and "clpool" in frame.f_globals["__name__"]:
+            signal.raise_signal(signal.SIGUSR1)
+        return trace
+
+    with open_blocking(scaler()) as pool:
+        go_direct(pool)
+        answers, tracer, previous = [], sys.gettrace(), signal.signal(signal.SIGUSR1, handle)
+        try:
+            sys.settrace(trace)
+            result = pool.forward(numbered(1))
+        finally:
+            sys.settrace(tracer)
+            signal.signal(signal.SIGUSR1, previous)
+    assert_scaled(result, numbered(1))
+    assert len(answers) > 10
+    for answer in answers:
+        assert_scaled(answer, numbered(5))
