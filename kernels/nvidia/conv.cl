@@ -135,8 +135,6 @@ barrier(CLK_LOCAL_MEM_FENCE);
 uint stage = 0, phase = 0, source, taps[M_TILES];
 #if WGMMA
 uint4 left[BURST];
-#define STAGGER 0
-const bool late = from_first_lane(thread / 128 % 2);
 FIND_SOURCE(0u)
 LOAD_BURST(0)
 ROLLED for (uint step = 0; step < STEPS; step++) {
@@ -147,7 +145,7 @@ ROLLED for (uint step = 0; step < STEPS; step++) {
         UNROLL for (int i = 0; i < BURST; i++)
             WGMMA_ADD(sums[(first + i) % M_TILES], left[i], WEIGHTS_AT(weights + SLICE_AT((first + i) / M_TILES), RUN * 16));
         WGMMA_COMMIT;
-        if (STAGGER ? (first == 0 && !late) || (first == SLICES * M_TILES / BURST / 2 * BURST && late) : first == 0) MEET_AND_REFILL
+        if (first == 0) MEET_AND_REFILL
         if (first + BURST < SLICES * M_TILES) {
             WGMMA_AWAIT_PREVIOUS;
             LOAD_BURST(first + BURST)

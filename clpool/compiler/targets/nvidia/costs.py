@@ -1,7 +1,7 @@
 """The cost model that ranks tiles and launch strategies. Times are cycles of one multiprocessor.
 
 The tensor-core rate and the count of multiprocessors come from the device. The constants here differ little between
-NVIDIA's generations, and were fitted on an H100.
+NVIDIA's generations, and were fitted on an H100 and an H200.
 """
 
 from typing import NamedTuple
@@ -10,14 +10,18 @@ from clpool.compiler.ops import ceil_div
 
 LAUNCH = 14_000
 """The host's time for one launch. The device works meanwhile, so this is a floor, and is not added."""
-LAUNCH_GAP = 2_500
-"""From the end of one launch to the start of the next."""
+LAUNCH_GAP = 9_000
+"""What the device loses between two launches, while one drains and the next starts with cold caches."""
+OVERLAP = 0.95
+"""The factor on a strategy's time if it leaves room for a second batch. Two in flight then gain a quarter or more."""
 HAND_OVER = 2_500
 """In a persistent kernel, from the end of a task to the start of one that waited for it."""
 MEMORY_LATENCY = 1_200
 """What a task waits for its first operands."""
 L2_BYTES = 48
 """What one multiprocessor can fetch in a cycle."""
+L2_BYTES_TO_REGISTERS = 36
+"""The same, where each lane loads a short piece of its own."""
 LOCAL_BYTES = 128
 """What local memory can move in a cycle."""
 LANES = 96
@@ -34,12 +38,17 @@ class Task(NamedTuple):
     epilogue: float
 
 
-def spread(task: Task, count: int, units: int, together: int, persistent: bool) -> float:
-    """The time of `count` tasks on `units` multiprocessors, each of which runs up to `together` at once."""
+def spread(task: Task, count: int, batch: int, units: int, together: int, persistent: bool) -> float:
+    """The time of a batch's `count` tasks on `units` multiprocessors, each of which runs up to `together` at once."""
     alone = MEMORY_LATENCY + task.loop + task.stalls + task.epilogue + HAND_OVER * persistent
-    # A persistent kernel fills the last wave with the next op's tasks. After a few waves, other queues mostly do.
-    turns = (
-        max(1, count / units) if persistent else ceil_div(count, units) if count < 3 * units else count / units + 0.25
-    )
-    sharing = max(task.loop + task.epilogue / 2, (alone + task.loop * (together - 1) / 2) / together)
+    if persistent:
+        # The next op's tasks fill the last wave, but only those of positions that are finished. Tasks go to whichever
+        # work-group is free, so even a few of them can meet on one multiprocessor.
+        turns = max(count / units, ceil_div(count, batch * units), together if 4 * count > units else 1)
+    elif count < 3 * units:
+        turns = ceil_div(count, units)
+    else:
+        turns = count / units + 0.25  # other queues mostly fill the last wave
+    hidden_by_half = (task.stalls + task.epilogue) / 2
+    sharing = max(task.loop + hidden_by_half, (alone + task.loop * (together - 1) / 2) / together)
     return alone + (turns - 1) * sharing

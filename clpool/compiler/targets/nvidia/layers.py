@@ -54,7 +54,7 @@ def candidates(layer: Layer, batch: int, caps: DeviceCaps, limits: Limits, allow
                 tasks.append((way, way.task(layer, caps), way.work(layer).groups(batch)))
         for shape, task, count in tasks:
             together = limits.together if persistent else occupancy
-            cycles = costs.spread(task, count, caps.compute_units, together, persistent)
+            cycles = costs.spread(task, count, batch, caps.compute_units, together, persistent)
             found.append(Candidate(cycles, shape, occupancy, room))
     return sorted(found, key=lambda candidate: candidate.cycles)
 

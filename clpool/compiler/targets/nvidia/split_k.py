@@ -37,7 +37,7 @@ class SplitTile(NamedTuple):
     def task(self, layer: Layer, rows: int, caps: DeviceCaps) -> costs.Task:
         slices = layer.k_tiles * layer.window.taps
         fetched = 32 * slices * (self.n + min(rows, self.m))
-        loop = max(32 * slices * self.m * self.n / caps.tensor_rate, fetched / costs.L2_BYTES)
+        loop = max(32 * slices * self.m * self.n / caps.tensor_rate, fetched / costs.L2_BYTES_TO_REGISTERS)
         return costs.Task(loop, (self.rounds - 1) * costs.MEMORY_LATENCY + 40 * self.held, 400)
 
     def __str__(self) -> str:

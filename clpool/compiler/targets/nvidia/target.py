@@ -117,7 +117,7 @@ class Nvidia(Portable):
         for count in range(1, min(_RESIDENT_ROWS // rows, limit, 6) + 1):
             waves = ceil_div(limit, count * units) if limit < 2 * count * units else limit / (count * units)
             cycles = waves * (len(ops) * 1750 + flops * count / (0.7 * self.caps.tensor_rate))
-            cycles += max(0, stretches - 2) * costs.LAUNCH
+            cycles = cycles * costs.OVERLAP + max(0, stretches - 2) * costs.LAUNCH
             for warpgroups in dict.fromkeys((max(2, min(3, ceil_div(count * rows, 64))), ceil_div(count * rows, 128))):
                 yield LaunchStrategy(128 * warpgroups, count, True, room, must_fit=True, rest=rest), cycles
 
@@ -137,7 +137,9 @@ class Nvidia(Portable):
                 rounds = op.work * (4 if op.flops else 1) * limit / (units * threads * 32)
                 cycles = costs.HAND_OVER + max(1, rounds) * 3 * costs.MEMORY_LATENCY + op.flops * limit / (units * 1000)
             total += count * (cycles if strategy.persistent else cycles + costs.LAUNCH_GAP)
-        return total if strategy.persistent else max(total, costs.LAUNCH * len(ops))
+        if not strategy.persistent:
+            return max(total, costs.LAUNCH * len(ops))
+        return total * (costs.OVERLAP if limit > 1 and strategy.together < strategy.occupancy else 1)
 
     def _layer(self, op: FusedOp, context: LaunchContext | None = None) -> Layer | None:
         """The op's shape, if it is a GEMM that the tensor-core kernels can do."""

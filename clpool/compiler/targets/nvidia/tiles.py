@@ -16,6 +16,9 @@ HEADER = 3328
 SWIZZLE_ALIGNMENT = 1024
 _REGISTERS = 65536  # in a multiprocessor
 _OTHER_REGISTERS = 56  # a thread's, for addresses and operands
+_LEAST_OTHER_REGISTERS = 40
+PERSISTENT_REGISTERS = 16
+"""What a tile needs in a persistent kernel, beyond what it needs in a launch of its own, so as not to spill."""
 
 
 class Layer(NamedTuple):
@@ -111,10 +114,12 @@ def registers(threads: int, occupancy: int) -> int:
 
 
 def fitting_tiles(caps: DeviceCaps, threads: int | None, occupancy: int) -> list[Tile]:
+    """`threads` is given for a persistent kernel."""
+    others = _LEAST_OTHER_REGISTERS + (PERSISTENT_REGISTERS if threads else 0)
     return [
         tile
         for tile in (_WGMMA_TILES if caps.wgmma else _MMA_TILES)
-        if threads in (None, tile.threads) and tile.sums + _OTHER_REGISTERS - 16 <= registers(tile.threads, occupancy)
+        if threads in (None, tile.threads) and tile.sums + others <= registers(tile.threads, occupancy)
     ]
 
 

@@ -9,7 +9,7 @@ from clpool.compiler.ops import HALF, Buffer, Gemm, ceil_div, round_up
 from clpool.compiler.plan import DeviceCaps, Work
 from clpool.compiler.targets.base import packed, pad_to
 from clpool.compiler.targets.nvidia import costs
-from clpool.compiler.targets.nvidia.tiles import Layer, in_runs, registers
+from clpool.compiler.targets.nvidia.tiles import PERSISTENT_REGISTERS, Layer, in_runs, registers
 from clpool.network.graph import Array
 
 ZEROS = 640
@@ -76,6 +76,7 @@ def fitting_tiles(
 
     def fits(way: WinogradTile) -> bool:
         needed = way.n + 40 if wgmma else way.n * way.m_tiles + way.n // 2 + 12 * way.m_tiles + 40
+        needed += PERSISTENT_REGISTERS if only_threads else 0
         if only_threads not in (None, way.threads) or needed > registers(way.threads, occupancy):
             return False
         lines_in_round = way.threads // (layer.shape[1] * 2 * way.k_tiles)
