@@ -50,7 +50,16 @@ def patch_counts(places: Pair, side: int = 4) -> dict[str, int]:
 
 def transform_weights(weights: Array, side: int = 4) -> Array:
     """(1, 9, depth, columns) to (products of a patch, depth, columns)."""
+    line = _weight_transform(side)
+    return np.asarray(np.kron(line, line).astype(FLOAT) @ weights.reshape(9, -1)).reshape(-1, *weights.shape[2:])
+
+
+def half_transform_weights(weights: Array) -> Array:
+    """(1, 9, depth, columns) to (6 x 3, depth, columns): transformed along y, and not along x."""
+    return np.asarray(_weight_transform(4).astype(FLOAT) @ weights.reshape(3, -1)).reshape(18, *weights.shape[2:])
+
+
+def _weight_transform(side: int) -> Array:
     points = _POINTS[: side + 1]
     rows = [[p**power / np.prod([p - q for q in points if q != p]) for power in range(3)] for p in points]
-    line = np.array([*rows[:5], [0, 0, 1], *rows[5:]])
-    return np.asarray(np.kron(line, line).astype(FLOAT) @ weights.reshape(9, -1)).reshape(-1, *weights.shape[2:])
+    return np.array([*rows[:5], [0, 0, 1], *rows[5:]])

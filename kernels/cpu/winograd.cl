@@ -3,6 +3,9 @@
 // It transforms BLOCK patches of ELEMENT, counted on through the positions. Then, for each panel of VECTORS
 // vectors in one of PARTS ranges of the columns, it does the 36 products and transforms them back.
 // The planes of both scratch arrays lie one vector more than their size apart, or they would share cache sets.
+//
+// With few patches, the time goes in reading weights, which the transform makes four times as large. With
+// HALF_TRANSFORMED, they are stored transformed along y only, as 6 x 3 taps, and transformed along x in registers.
 #define DEEP CEIL(DEPTH, LANES)
 #define PANELS CEIL(CHUNKS, VECTORS)
 #define FACTOR_PLANE (BLOCK * DEEP + 1)
@@ -30,6 +33,35 @@ for (int tile = group; tile < CEIL(rows * PATCHES, BLOCK) * PARTS; tile += group
     }
     ROLLED for (int panel = part * PANELS / PARTS; panel < (part + 1) * PANELS / PARTS; panel++) {
         const int chunk = panel * VECTORS;
+#if HALF_TRANSFORMED
+        // BLOCK is HELD. A pass takes three points: 0, 1 and -1, or 2, -2 and infinity.
+        ROLLED for (int y = 0; y < 6; y++) UNROLL for (int pass = 0; pass < 2; pass++) {
+            vector sums[3][HELD][VECTORS];
+            UNROLL for (int x = 0; x < 3; x++) CLEAR(sums[x]);
+            const int e = y * 6 + pass * 3;
+            local const float *const left = (local const float *)(factors + e * FACTOR_PLANE);
+            ROLLED for (int k = 0; k < DEPTH; k++) {
+                vector right[VECTORS][3];
+                UNROLL for (int v = 0; v < VECTORS; v++) {
+                    vector g[3];
+                    UNROLL for (int x = 0; x < 3; x++) RIGHT(g[x], 0, 0, y * 3 + x, k, chunk + v);
+                    const vector even = pass ? g[0] + 4.0f * g[2] : g[0] + g[2];
+                    right[v][0] = pass ? even + 2.0f * g[1] : g[0];
+                    right[v][1] = pass ? even - 2.0f * g[1] : even + g[1];
+                    right[v][2] = pass ? g[2] : even - g[1];
+                }
+                UNROLL for (int x = 0; x < 3; x++) UNROLL for (int r = 0; r < HELD; r++) {
+                    const float factor = left[(x * FACTOR_PLANE + r * DEEP) * LANES + k];
+                    UNROLL for (int v = 0; v < VECTORS; v++) sums[x][r][v] += factor * right[v][x];
+                }
+            }
+            UNROLL for (int x = 0; x < 3; x++) {
+                const float scale = pass ? (x < 2 ? 1.0f / 24 : 1.0f) : (x ? -1.0f / 6 : 0.25f);
+                UNROLL for (int r = 0; r < HELD; r++) UNROLL for (int v = 0; v < VECTORS; v++)
+                    products[(e + x) * PRODUCT_PLANE + r * VECTORS + v] = scale * sums[x][r][v];
+            }
+        }
+#else
         ROLLED for (int e = 0; e < 36; e++) {
             ROLLED for (int top = 0; top < count; top += HELD) {
                 vector sums[HELD][VECTORS];
@@ -40,6 +72,7 @@ for (int tile = group; tile < CEIL(rows * PATCHES, BLOCK) * PARTS; tile += group
                     products[e * PRODUCT_PLANE + (top + r) * VECTORS + v] = sums[r][v];
             }
         }
+#endif
         ROLLED for (int p = 0; p < count; p++) {
             const uint number = first + p, position = number / PATCHES, patch = number % PATCHES;
             const int top = patch / ACROSS * 4, side = patch % ACROSS * 4;

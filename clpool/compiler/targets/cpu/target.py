@@ -14,6 +14,8 @@ from clpool.compiler.targets.portable.target import Portable
 from clpool.network.graph import FLOAT, Array, DType
 
 _LAUNCH_FLOPS = 12_000_000  # a layer with less work than this gains less from more cores than a launch costs
+_TRANSFORM_BYTES = 72 * 64  # a vector of padding after each plane of Winograd's two scratch arrays
+_FEW_PATCHES = 4  # with no more, a Winograd layer waits for its weights, and three rows of sums fit in registers
 _CACHED_WEIGHTS = 24 << 20  # bytes that every core may stream through again and again, from the shared cache
 
 
@@ -39,7 +41,7 @@ class Cpu(Target):
 
     def batch_limits(self, ops: Sequence[FusedOp], max_batch: int) -> list[int]:
         cores = self.caps.compute_units
-        return [limit for limit in dict.fromkeys((1, max(1, cores // 2))) if limit < max_batch] + [max_batch]
+        return [limit for limit in dict.fromkeys((1, max(1, cores // 2), cores)) if limit < max_batch] + [max_batch]
 
     def strategies(self, ops: Sequence[FusedOp], limit: int) -> Sequence[LaunchStrategy]:
         cores, local = self.caps.compute_units, self.caps.local_bytes // 2
@@ -48,7 +50,7 @@ class Cpu(Target):
         heaviest = max((op for op, _ in products), key=lambda op: op.flops, default=None)
         # A work-group needs about 16 rows or patches to hide the time that the weights take to arrive.
         units = 16 if heaviest is None else heaviest.m // (16 if self._transforms(heaviest) else 1)
-        best = min(4, ceil_div(16, max(1, units)))
+        best = min(4, ceil_div(16, max(1, units)), ceil_div(limit, cores))
         counts = dict.fromkeys((best, 1, 2, 4, 8))
         whole = [LaunchStrategy(1, positions, True, local) for positions in counts]
         layered = [LaunchStrategy(1, 1, False, local)]
@@ -67,24 +69,30 @@ class Cpu(Target):
             return Portable(self.caps, self.real, self.quick).heavy_function(op, context)
         geometry = anchor.geometry if self._transforms(op) else None
         units = winograd.patches(geometry.places) if geometry else op.m
-        vectors = self._vectors(op)
+        half = geometry is not None and units * context.batch <= _FEW_PATCHES
+        half = half and _FEW_PATCHES * self._row_bytes(op, anchor) + _TRANSFORM_BYTES <= context.scratch
+        if half:
+            vectors = min(self._registers // 16, self._vectors(op))
+            block = Block(units * context.batch, units * context.batch)
+        else:
+            vectors = self._vectors(op)
+            block = self._block(op, anchor, context, units, vectors)
         blocks = ceil_div(op.n, vectors * self.width)
-        block = self._block(op, anchor, context, units, vectors)
         stride = units if shares_right(anchor) else round_up(units, block.rows)
         tiles = ceil_div(context.batch * stride, block.rows) * op.groups
         parts = 1 if context.multilayer else min(blocks, ceil_div(self.caps.compute_units, tiles))
         template = "cpu/winograd.cl" if geometry else "cpu/gemm.cl"
         function = DeviceFunction(op, context, template, 1, Work(stride, block.rows, op.groups * parts))
         function.headers = ("cpu/multiply.cl", "winograd.cl")
-        function.scratch = block.rows * self._row_bytes(op, anchor) + 72 * 64
+        function.scratch = block.rows * self._row_bytes(op, anchor) + _TRANSFORM_BYTES
         if geometry:
             element = winograd.patch_element(geometry, variable("k", anchor.k))
             function.reader("ELEMENT", element, "yx", ("k", anchor.k), self.width)
             function.saving = winograd.saving(op)
-            function.define(**winograd.patch_counts(geometry.places))
+            function.define(HALF_TRANSFORMED=half, **winograd.patch_counts(geometry.places))
         else:
             function.reader("LEFT", anchor.left, "gmt", ("k", anchor.k), self.width)
-        right, columns = self._right(op, anchor, vectors * self.width)
+        right, columns = self._right(op, anchor, vectors * self.width, half)
         function.reader("RIGHT", right, "gtd", ("n", columns), self.width)
         function.epilogue(self.width)
         function.define(
@@ -123,7 +131,7 @@ class Cpu(Target):
     def _block(self, op: FusedOp, anchor: Gemm, context: LaunchContext, units: int, vectors: int) -> Block:
         total = units * (context.batch if shares_right(anchor) else 1)
         cores = 1 if context.multilayer else self.caps.compute_units
-        room = (context.scratch - 72 * 64) // self._row_bytes(op, anchor)
+        room = (context.scratch - _TRANSFORM_BYTES) // self._row_bytes(op, anchor)
         most_held = min(4 if self.quick else 12, (self._registers - vectors - 1) // vectors)
 
         def cost(block: Block) -> float:
@@ -142,18 +150,22 @@ class Cpu(Target):
         ]
         return context.choose(tuning_key(op), sorted(options, key=cost)[:6])
 
-    def _right(self, op: FusedOp, anchor: Gemm, panel: int) -> tuple[Node, int]:
+    def _right(self, op: FusedOp, anchor: Gemm, panel: int, half: bool) -> tuple[Node, int]:
         """Weights lie in the order that they are read: by panel of columns, then by tap and depth."""
         if isinstance(anchor.right, Node):
             return anchor.right, op.n
         transforms, columns = self._transforms(op), round_up(op.n, panel)
-        shape = (op.groups, columns // panel, 36 if transforms else anchor.taps, anchor.k, panel)
+        taps = 18 if half else 36 if transforms else anchor.taps
+        together = 3 if half else 1  # taps that are read for one depth
+        shape = (op.groups, columns // panel, taps // together, anchor.k, together, panel)
 
         def pack(weights: Array) -> Array:
             weights = pad_to(weights, columns)
-            weights = winograd.transform_weights(weights)[None] if transforms else weights
-            return weights.reshape(*weights.shape[:3], -1, panel).transpose(0, 3, 1, 2, 4)
+            if transforms:
+                weights = winograd.half_transform_weights(weights) if half else winograd.transform_weights(weights)
+            return weights.reshape(op.groups, -1, together, anchor.k, shape[1], panel).transpose(0, 4, 1, 3, 2, 5)
 
         block, inside = divmod(variable("n", columns), panel)
-        at = [variable("g", op.groups), block, variable("t", shape[2]), variable("d", anchor.k), inside]
-        return packed(anchor, "panels", math.prod(shape), FLOAT, pack).load(flatten(at, shape)), columns
+        line, tap = divmod(variable("t", taps), together)
+        at = [variable("g", op.groups), block, line, variable("d", anchor.k), tap, inside]
+        return packed(anchor, ("panels", half), math.prod(shape), FLOAT, pack).load(flatten(at, shape)), columns
