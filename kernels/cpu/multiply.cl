@@ -13,3 +13,10 @@
             UNROLL for (int v = 0; v < VECTORS; v++) sums[r][v] += factor * right[v];  \
         }                                                                              \
     }
+
+// OpenCL's own prefetch gains nothing on PoCL or Intel's runtime. Clang's needs a compiler that targets a CPU.
+#if defined(__x86_64__) || defined(__aarch64__) || defined(cl_intel_vec_len_hint)
+#define PREFETCH(at) __builtin_prefetch((const void *)(size_t)(at), 0, 2)
+#else
+#define PREFETCH(at)
+#endif

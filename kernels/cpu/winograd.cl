@@ -41,6 +41,9 @@ for (int tile = group; tile < CEIL(rows * PATCHES, BLOCK) * PARTS; tile += group
             const int e = y * 6 + pass * 3;
             local const float *const left = (local const float *)(factors + e * FACTOR_PLANE);
             ROLLED for (int k = 0; k < DEPTH; k++) {
+                // Each pass prefetches half of the next line's weights, so that memory is busy during both.
+                const int ahead = (((panel * 6 + y + 1) * 2 + pass) * DEPTH + k) * (3 * VECTORS * LANES / 2);
+                UNROLL for (int i = 0; i < 3 * VECTORS * LANES / 2; i += 16) PREFETCH(WEIGHTS + ahead + i);
                 vector right[VECTORS][3];
                 UNROLL for (int v = 0; v < VECTORS; v++) {
                     vector g[3];

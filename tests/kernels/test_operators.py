@@ -11,12 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from clpool.compiler.compile import Compiler
 from clpool.compiler.targets.portable.target import Portable
 from clpool.network import layers
 from clpool.network.graph import Operator
 from clpool.network.operators import NAMES
 from tests.kernels.cases import SHEETS, Sheet, convolutions, products, sheet, tower
-from tests.runtimes import Target, assert_close, run_on
+from tests.runtimes import Target, assert_close, run_on, runtime_for
 
 NO_WGMMA = (("wgmma", False),)
 LESSER_CARD = (("wgmma", False), ("local_bytes", 47 << 10))
@@ -79,6 +80,16 @@ def test_winograd_on_a_ragged_board(target):
     x = s.conv(s.input(3, 7, 11), 98, (1, 1))
     s["y"] = layers.apply("relu", layers.add(s.conv(x, 98), x))
     check(s, target, "fp32")
+
+
+@pytest.mark.parametrize("target", [Target("pocl", "cpu"), Target("intel", "cpu", (("vector_width", 8),))], ids=str)
+def test_a_lone_position_on_a_small_board_reads_half_the_winograd_weights(target):
+    s = Sheet()
+    s["y"] = s.conv(layers.apply("relu", s.conv(s.input(37, 6, 7), 70)), 40)
+    compiler = Compiler(s.network()._graph, runtime_for(target).caps, "fp32", "cpu")
+    lone, many = (compiler.plan([limit], {}).schedules[0].launches for limit in (1, 256))
+    assert sum(launch.weight_bytes for launch in lone) < 0.7 * sum(launch.weight_bytes for launch in many)
+    check(s, target, "fp32", rows=1)
 
 
 @pytest.mark.parametrize("target", [Target("intel", "cpu"), Target("gpu")], ids=str)

@@ -1,4 +1,4 @@
-"""Hopper's 3x3 layers in pairs: when they are chosen, and what they compute."""
+"""Winograd's F(2, 3) on tensor cores: when it is chosen, and what it computes."""
 
 from dataclasses import replace
 
@@ -64,9 +64,10 @@ def test_a_buffer_holds_every_line_that_a_tile_reads(width):
     ],
     ids=str,
 )
-def test_winograd_tiles_on_tensor_cores(monkeypatch, board, depth, columns):
-    target = Target("gpu", "nvidia")
-    if not (caps := runtime_for(target).caps).wgmma:
+@pytest.mark.parametrize("wgmma", [True, False])
+def test_winograd_tiles_on_tensor_cores(monkeypatch, board, depth, columns, wgmma):
+    target = Target("gpu", "nvidia", () if wgmma else (("wgmma", False),))
+    if (caps := runtime_for(target).caps).wgmma != wgmma:
         pytest.skip("needs a Hopper GPU")
     monkeypatch.setattr(nvidia, "_MOST_CANDIDATES", 500)
     s = Sheet()

@@ -41,7 +41,7 @@ class Cpu(Target):
 
     def batch_limits(self, ops: Sequence[FusedOp], max_batch: int) -> list[int]:
         cores = self.caps.compute_units
-        return [limit for limit in dict.fromkeys((1, max(1, cores // 2), cores)) if limit < max_batch] + [max_batch]
+        return [limit for limit in dict.fromkeys((1, max(1, cores // 2))) if limit < max_batch] + [max_batch]
 
     def strategies(self, ops: Sequence[FusedOp], limit: int) -> Sequence[LaunchStrategy]:
         cores, local = self.caps.compute_units, self.caps.local_bytes // 2
@@ -94,6 +94,8 @@ class Cpu(Target):
             function.reader("LEFT", anchor.left, "gmt", ("k", anchor.k), self.width)
         right, columns = self._right(op, anchor, vectors * self.width, half)
         function.reader("RIGHT", right, "gtd", ("n", columns), self.width)
+        if half:
+            function.define(WEIGHTS=function.pointer(right.args[0]).name)
         function.epilogue(self.width)
         function.define(
             vector=f"float{self.width}",
