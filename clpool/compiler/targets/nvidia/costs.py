@@ -12,6 +12,8 @@ LAUNCH = 14_000
 """The host's time for one launch. The device works meanwhile, so this is a floor, and is not added."""
 LAUNCH_GAP = 9_000
 """What the device loses between two launches, while one drains and the next starts with cold caches."""
+LONG_LAUNCH = 60_000
+"""The cost of a longer launch already counts its last wave, so it is charged only a quarter of that gap."""
 OVERLAP = 0.95
 """The factor on a strategy's time if it leaves room for a second batch. Two in flight then gain a quarter or more."""
 HAND_OVER = 2_500
@@ -36,6 +38,11 @@ class Task(NamedTuple):
     stalls: float
     """Waits within that loop, which another work-group could fill."""
     epilogue: float
+
+
+def launched(cycles: float) -> float:
+    """The time of an op that has a launch to itself."""
+    return cycles + (LAUNCH_GAP if cycles < LONG_LAUNCH else LAUNCH_GAP / 4)
 
 
 def spread(task: Task, count: int, batch: int, units: int, together: int, persistent: bool) -> float:

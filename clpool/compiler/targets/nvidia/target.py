@@ -136,7 +136,7 @@ class Nvidia(Portable):
                 threads = strategy.threads * strategy.together if strategy.persistent else 1024
                 rounds = op.work * (4 if op.flops else 1) * limit / (units * threads * 32)
                 cycles = costs.HAND_OVER + max(1, rounds) * 3 * costs.MEMORY_LATENCY + op.flops * limit / (units * 1000)
-            total += count * (cycles if strategy.persistent else cycles + costs.LAUNCH_GAP)
+            total += count * (cycles if strategy.persistent else costs.launched(cycles))
         if not strategy.persistent:
             return max(total, costs.LAUNCH * len(ops))
         return total * (costs.OVERLAP if limit > 1 and strategy.together < strategy.occupancy else 1)
