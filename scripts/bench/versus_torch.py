@@ -35,7 +35,7 @@ TOLERANCE = 1e-2
 
 
 def positions(net: torch.nn.Module, loads: Loads) -> Array:
-    count = max(rows for _, rows in loads)
+    count = max(32, *(rows for _, rows in loads))  # `error` needs the spread of several
     return (np.random.default_rng(0).random((count, *net.shape)) < 0.3).astype(np.uint8)
 
 

@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
+import clpool
 from clpool.compiler.compile import Compiler
 from clpool.compiler.persistent import Dependencies, interleave
 from clpool.compiler.targets.nvidia.retarget import retarget
+from clpool.device.tuning import database
 from clpool.network import layers
 from clpool.network.reductions import Attention, Normalize
-from tests.compiler.test_plans import HOPPER, launched_as, launches
+from tests.compiler.test_plans import HOPPER, launched_as, launches, plan_of
 from tests.kernels.cases import sheet, tower
 from tests.runtimes import Target, assert_close, run_on, runtime_for
 
@@ -82,3 +84,27 @@ def test_each_launch_strategy_on_tensor_cores(fill, strategy):
         {name: np.resize(x, (101, *x.shape[1:])) for name, x in arrays.items()} for arrays in (few, net.reference(few))
     )
     assert_close(run_on(target, net, inputs, "fp16", limit=128, tuning=tuning), expected, "fp16")
+
+
+@pytest.mark.parametrize(
+    ("name", "limit", "strategy"),
+    [
+        ("go-6x96", 256, "all steps"),
+        ("go-6x96", 32, "persistent, 256 threads, 1 of 2"),
+        ("go-20x256", 1, "persistent"),
+        ("go-20x256", 256, "small steps"),
+    ],
+)
+def test_the_cost_model_picks_what_was_measured_to_be_fastest(name, limit, strategy):
+    choices = plan_of(clpool.load(f"builtin:{name}"), HOPPER, limit).choices
+    assert next(names[0] for key, names in choices.items() if "launches" in key).startswith(strategy)
+
+
+def test_shipped_tunings_name_candidates_that_the_compiler_offers():
+    shipped = database.shipped(database.Key("NVIDIA H200", "nvidia", "fp16", "", ""))
+    offered = {
+        **plan_of(clpool.load("builtin:chess-1x256"), HOPPER, 32).choices,
+        **plan_of(sheet(encoder, 1024, 32, 1).network(), HOPPER, 64).choices,
+    }
+    assert shipped
+    assert all(name in offered[key] for key, name in shipped.items())

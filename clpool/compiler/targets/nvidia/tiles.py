@@ -115,12 +115,13 @@ def registers(threads: int, occupancy: int) -> int:
 
 def fitting_tiles(caps: DeviceCaps, threads: int | None, occupancy: int) -> list[Tile]:
     """`threads` is given for a persistent kernel."""
-    others = _LEAST_OTHER_REGISTERS + (PERSISTENT_REGISTERS if threads else 0)
-    return [
-        tile
-        for tile in (_WGMMA_TILES if caps.wgmma else _MMA_TILES)
-        if threads in (None, tile.threads) and tile.sums + others <= registers(tile.threads, occupancy)
-    ]
+
+    def fits(tile: Tile) -> bool:
+        operands = 0 if caps.wgmma else 4 * tile.m_tiles + tile.warp_n // 4
+        needed = tile.sums + operands + _LEAST_OTHER_REGISTERS + (PERSISTENT_REGISTERS if threads else 0)
+        return threads in (None, tile.threads) and needed <= registers(tile.threads, occupancy)
+
+    return list(filter(fits, _WGMMA_TILES if caps.wgmma else _MMA_TILES))
 
 
 def spare_registers(tile: Tile, occupancy: int) -> int:
