@@ -18,7 +18,7 @@ STEP_SECONDS = 60.0
 """How long a driver may take to list its devices, or to build and run one small kernel."""
 
 if sys.platform == "win32":
-    _NONE_LISTED = "no runtime is registered with a display driver, in the registry or in OCL_ICD_FILENAMES, or loads"
+    _NONE_LISTED = "no runtime could be loaded from a display driver, the registry or OCL_ICD_FILENAMES"
     INSTALL_ADVICE = (
         'For a GPU, install the driver from its vendor. For the CPU, run `pip install "clpool[cpu]"` on x86-64;'
         " a process that runs as administrator does not see that runtime."
@@ -27,7 +27,7 @@ elif sys.platform == "darwin":
     _NONE_LISTED = "the system's OpenCL framework lists none"
     INSTALL_ADVICE = "macOS has its own OpenCL runtime, but a virtual machine may have no device for it."
 else:
-    _NONE_LISTED = "no runtime is registered in /etc/OpenCL/vendors, $OCL_ICD_VENDORS or $OCL_ICD_FILENAMES, or loads"
+    _NONE_LISTED = "no runtime could be loaded from /etc/OpenCL/vendors, $OCL_ICD_VENDORS or $OCL_ICD_FILENAMES"
     INSTALL_ADVICE = (
         "For a GPU, install its vendor's driver with OpenCL support (in a container, also its file in"
         " /etc/OpenCL/vendors). For the CPU, run `pip install 'clpool[cpu]'` on x86-64, or install PoCL"
