@@ -28,6 +28,7 @@ OUTPUTS = {
 }
 RUN_ELSEWHERE = {
     "adding-an-operator": "kernels/test_operators.py",
+    "architecture": "kernels/test_new_target.py",
     "builder": "test_builder.py",
     "deploy": "engines/test_ray_serve.py",
     "engines": "games/test_docs.py",

@@ -70,7 +70,7 @@ class Compiler:
                 fresh = list(self._offsets.items())[len(self._weights) + len(jobs) :]
                 jobs += [(at, packers.submit(buffer.contents)) for buffer, at in fresh if buffer.contents]
         self._weights += tuple((at, job.result()) for at, job in jobs)
-        # The subjects that hold the most work come first.
+        # The tuning keys that hold the most work come first.
         flops = flops_by_key(lowered.ops)
         shares = {key: max((n for name, n in flops.items() if name in key), default=0) for key in choices}
         choices = dict(sorted(choices.items(), key=lambda item: -shares[item[0]]))

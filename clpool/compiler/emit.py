@@ -27,7 +27,7 @@ def c_type(dtype: DType, width: int = 1) -> str:
 
 @dataclass(frozen=True)
 class Pointer:
-    """How a stage's code names a buffer."""
+    """How a device function names a buffer."""
 
     name: str
     space: str

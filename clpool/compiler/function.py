@@ -1,8 +1,8 @@
-"""One step as an OpenCL C function: a template from kernels/, and the macros that fit it to the step.
+"""One fused op as an OpenCL C function: a template from kernels/, and the macros that fit it to the op.
 
-Every stage has one calling convention. It gets its buffers, local `scratch`, a count of positions `rows`, and
-`group` of `groups`: this work-group's share of the work. So a stage runs as well spread over a whole launch
-as inside a chain, where each work-group takes a few positions through many stages by itself.
+Every function has one calling convention. It gets its buffers, local `scratch`, a count of positions `rows`, and
+`group` of `groups`: this work-group's share of the work. So a function runs as well spread over a whole launch
+as inside a multi-layer kernel, where each work-group takes a few positions through many ops by itself.
 """
 
 import re
@@ -28,12 +28,12 @@ class Chooser(Protocol):
 
 
 class DoesNotFit(Exception):
-    """A way of running some steps needs more local memory than there is."""
+    """A launch strategy needs more local memory than there is."""
 
 
 @dataclass(frozen=True)
 class LaunchContext:
-    """Where a stage will run."""
+    """Where a device function will run."""
 
     batch: int
     """The most positions that it will be given."""
@@ -41,7 +41,7 @@ class LaunchContext:
     """The bytes of local memory that it may use."""
     choose: Chooser
     threads: int | None = None
-    """The work-group size, where it shares a launch with other stages."""
+    """The work-group size, where it shares a launch with other functions."""
     multilayer: bool = False
     """Whether one work-group does all of it."""
     resident: Collection[Buffer] = ()
@@ -198,7 +198,7 @@ def pointer_type(buffer: Buffer, space: str, written: bool) -> str:
 
 
 def widest_store(op: FusedOp, limit: int) -> int:
-    """The widest vector, up to `limit`, that one of the step's stores can write."""
+    """The widest vector, up to `limit`, that one of the op's stores can write."""
     for width in (16, 8, 4, 2):
         if width <= limit and width < 2 * op.n:
             emitter = Emitter(lambda _: Pointer("", ""), "n", op.n, width)

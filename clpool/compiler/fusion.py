@@ -1,7 +1,7 @@
-"""Decides where each tensor lives, and which step writes it.
+"""Decides where each tensor lives, and which fused op writes it.
 
 A view or a pointwise result is only an expression until something needs it in memory. It is then stored by the
-step that computes its operands, if each element needs just that step's element; failing that, by a step of its own.
+op that computes its operands, if each element needs just that op's element; failing that, by an op of its own.
 """
 
 import math
@@ -69,7 +69,7 @@ class Fuser:
         self._read: set[FusedOp] = set()
 
     def ops(self) -> list[FusedOp]:
-        """The steps in a valid order, less the stores that nothing reads."""
+        """The ops in a valid order, less the stores that nothing reads."""
         needed: set[Buffer] = set()
         kept = []
         for op in sorted(self._order, key=self._order.__getitem__, reverse=True):
@@ -110,12 +110,12 @@ class Fuser:
         self._note(op)
 
     def add_anchor(self, op: FusedOp, tensor: Tensor, at: Point, placement: Placement) -> None:
-        """Add a step whose core computes the tensor's element at that point."""
+        """Add an op whose anchor computes the tensor's element at that point."""
         self.add(op)
         self._store(op, tensor, at, placement, result(tensor.dtype))
 
     def add_store(self, op: FusedOp, buffer: Buffer, index: Index) -> None:
-        """Add a step whose core's result is no tensor of the graph."""
+        """Add an op whose anchor's result is no tensor of the graph."""
         op.stores.append(Store(buffer, index, result()))
         self.add(op)
 
@@ -202,7 +202,7 @@ class Fuser:
         return self._constants[tensor, axis]
 
     def _find_homes(self, tensor: Tensor) -> Iterator[tuple[FusedOp, Point]]:
-        """Steps that visit each of the tensor's elements once, with the point that they visit."""
+        """Ops that visit each of the tensor's elements once, with the point that they visit."""
         if tensor in self._placements or tensor.static:
             yield from [self._homes[tensor]] if tensor in self._homes else []
         elif isinstance(tensor.op, Transpose):
@@ -214,7 +214,7 @@ class Fuser:
                     yield op, reshaped(at, x, tensor)
 
     def _inside(self, op: FusedOp, value: Node) -> Node | None:
-        """The value as the step would compute it, or None if it cannot. May move the step later."""
+        """The value as the op would compute it, or None if it cannot. May move the op later."""
         own = {store.buffer.load(store.index): store.value for store in op.stores}
         writers = [self._writers.get(load.args[0]) for load in loads(value) if load not in own]
         fused = Substitution({}, own).value(value)

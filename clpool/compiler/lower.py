@@ -1,4 +1,4 @@
-"""Turns a graph into steps."""
+"""Turns a graph into fused ops."""
 
 import math
 from collections.abc import Mapping
@@ -209,7 +209,7 @@ def _matmul(fuser: Fuser, tensor: Tensor) -> None:
 
 
 def _in_memory_order(fuser: Fuser, a: Tensor, weights: Array) -> tuple[Tensor, Array]:
-    """A flattened map is multiplied in the order that it lies in memory, with the weights' rows moved to match."""
+    """A flattened feature map is multiplied in the order of its memory, with the weights' rows moved to match."""
     source = a
     while isinstance(source.op, Reshape):
         source = source.inputs[0]

@@ -1,4 +1,4 @@
-"""Reuses memory by lifetime: between the stages of one chain, and between launches."""
+"""Reuses memory by lifetime: between the ops of one multi-layer kernel, and between launches."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -17,7 +17,7 @@ def pack_inner(
 ) -> tuple[dict[Buffer, int], int]:
     """Offsets for the inner buffers of one work-group, and the bytes that they span.
 
-    `overwritable` names the buffer, if any, that a step's core has finished reading before its first store.
+    `overwritable` names the buffer, if any, that an op's anchor has finished reading before its first store.
     """
     last_reader = {buffer: op for op in ops for buffer in reads[op]}
     sizes = {buffer: round_up(buffer.bytes * positions, ALIGNMENT) for buffer in inner}

@@ -1,7 +1,7 @@
-"""The lowered form of a graph: buffers, and steps that each fill some of them.
+"""The lowered form of a graph: buffers, and fused ops that each fill some of them.
 
-A step visits every (`m`, `n`) of one position, and every `g` too if it is a grouped product. `n` runs along the
-axis that kernels put in vector lanes. The step's core, if it has one, computes RESULT there; its stores then write
+An op visits every (`m`, `n`) of one position, and every `g` too if it is a grouped GEMM. `n` runs along the
+axis that kernels put in vector lanes. The op's anchor, if it has one, computes RESULT there; its stores then write
 expressions of RESULT and of other buffers. Bias, skip connections and activations are all just such expressions.
 """
 
@@ -65,7 +65,7 @@ class Buffer:
 
 
 def result(dtype: DType = FLOAT) -> Node:
-    """What the step's core computed."""
+    """What the op's anchor computed."""
     return node("result", dtype)
 
 
@@ -92,7 +92,7 @@ class Reduction:
 
 @dataclass(frozen=True)
 class Geometry:
-    """How the rows of a product's result slide over the rows of its source buffer."""
+    """How the rows of a GEMM's result slide over the rows of its source buffer."""
 
     source: Buffer
     offset: int
@@ -109,7 +109,7 @@ class Geometry:
 class Gemm:
     """RESULT sums left(g, m, t, k) * right(g, t, k, n) over the taps `t` and the depth `k`.
 
-    `right` is an expression, or weights of shape (groups, taps, depth, columns) that each family packs its own way.
+    `right` is an expression, or weights of shape (groups, taps, depth, columns) that each target packs its own way.
     """
 
     taps: int

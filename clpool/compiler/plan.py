@@ -98,4 +98,4 @@ class Plan:
     weight_bytes: int
     schedules: tuple[Schedule, ...]
     choices: Mapping[str, tuple[str, ...]]
-    """What a tuner may vary: for each subject, the candidate in use and then the others. Weightiest first."""
+    """What a tuner may vary: for each tuning key, the candidate in use and then the others. Most work first."""

@@ -1,4 +1,4 @@
-"""Orders steps, and gathers them into launches."""
+"""Orders fused ops, and gathers them into launches."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +17,7 @@ _MAX_PERSISTENT_OPS = 400  # their table must fit in the 64 KB of constant memor
 
 @dataclass
 class Kernel:
-    """The stages of one launch. With `share` set, a work-group takes its share of the positions through them all."""
+    """One launch's device functions. With `share` set, a work-group takes its own positions through them all."""
 
     functions: list[DeviceFunction]
     share: Work | None = None
@@ -62,7 +62,7 @@ def schedule(ops: Sequence[FusedOp], target: Target, limit: int, choose: Chooser
             ]
         except DoesNotFit:
             continue
-    raise AssertionError("a family's last way to chain always fits")
+    raise AssertionError("every target has a launch strategy that always fits")
 
 
 def _runs(
@@ -98,7 +98,7 @@ def _runs(
 
 
 def _may_be_inner(buffer: Buffer, target: Target) -> bool:
-    """No barrier parts a CPU's stages, so there one address must not change its type."""
+    """No barrier separates a CPU's device functions, so there one address must not change its type."""
     return buffer.role == "temporary" and (not target.caps.is_cpu or buffer.dtype in (FLOAT, target.real))
 
 

@@ -43,7 +43,7 @@ def kernel_source(kernel: Kernel, target: Target, constants: Constants) -> str:
     written = {kernel.workspace, *(buffer for function in functions for buffer in function.op.writes())}
     parameters = ["const int batch", "global const char *restrict weights"]
     parameters += [f"const uint base{i}" for i in range(len(constants.bases))]
-    # A compiler may move accesses through a restrict pointer past a barrier, so what stages hand on has none.
+    # A compiler may move accesses through a restrict pointer past a barrier, so what one op hands on has none.
     handed = written & {kernel.workspace, *(buffer for function in functions for buffer in function.op.reads())}
     for i, buffer in enumerate(outer):
         parameters.append(
@@ -84,7 +84,7 @@ def kernel_source(kernel: Kernel, target: Target, constants: Constants) -> str:
 
 
 def _in_turn(kernel: Kernel, numbers: Sequence[int], constants: Constants) -> list[str]:
-    """A lone stage spread over the launch, or a chain of them for each work-group's own positions."""
+    """One function spread over the launch, or several in turn for each work-group's own positions."""
     if kernel.share is None:
         lines = ["const int first = 0, rows = batch, group = get_group_id(0), groups = get_num_groups(0);"]
     elif kernel.share.per_group == 1:

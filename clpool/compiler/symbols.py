@@ -24,7 +24,7 @@ class Node:
     args: tuple[Any, ...]
     dtype: DType
     free: frozenset[str]
-    """The variables that it depends on, and "result" if it depends on what a step's core computed."""
+    """The variables that it depends on, and "result" if it depends on what an op's anchor computed."""
     rank: int
     """Orders the terms of a sum alike in every process, so that equal graphs give equal source."""
 

@@ -108,8 +108,8 @@ def variants(device: Device, graph: Graph, precision: Precision, kernels: str, h
     ways: list[tuple[str, str, DeviceCaps, bool]] = []
     for family in dict.fromkeys([best, "portable" if kernels == "auto" else best]):
         ways.append((family, f"fused {family} kernels", caps, False))
-        if family == "nvidia" and caps.wgmma:
-            ways.append((family, "fused nvidia kernels without wgmma", replace(caps, wgmma=False), False))
+        for words, lesser in choose_target(caps, precision, family, False).fallbacks().items():
+            ways.append((family, f"fused {family} kernels {words}", lesser, False))
         ways.append((family, f"per-layer {family} kernels", caps, True))
     if ways[-1][0] == "portable" and caps.max_threads > 1:
         ways.append(("portable", "plain kernels", replace(caps, max_threads=1), True))

@@ -1,4 +1,4 @@
-"""The kernel families: each knows which templates suit a kind of device, and with which tiles."""
+"""The targets: each knows which templates suit a kind of device, and with which tiles."""
 
 from clpool.compiler.ops import HALF
 from clpool.compiler.plan import DeviceCaps
@@ -12,7 +12,7 @@ from clpool.network.graph import FLOAT
 
 
 def choose_target(caps: DeviceCaps, precision: Precision, wanted: str, quick: bool) -> Target:
-    """The family that was asked for or, for "auto", the best one that the device can run."""
+    """The target that was asked for or, for "auto", the best one that the device can run."""
     usable: dict[str, type[Target]] = {}
     if caps.mma and precision == "fp16":
         usable["nvidia"] = Nvidia

@@ -1,4 +1,4 @@
-"""What all families share: the questions that the compiler asks them, and the map and reduction stages."""
+"""What all targets share: the questions that the compiler asks them, and elementwise ops and reductions."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -18,14 +18,14 @@ from clpool.network.windows import Pair
 
 @dataclass(frozen=True)
 class LaunchStrategy:
-    """A way to run consecutive steps in one launch: each work-group takes `positions` through all of them."""
+    """A way to run consecutive ops in one launch: each work-group takes `positions` through all of them."""
 
     threads: int
     positions: int
     gemms: bool
     """Whether convolutions and matrix products join in."""
     local_bytes: int
-    """Local memory for the buffers between the steps; the rest is scratch. If persistent, the scratch."""
+    """Local memory for the buffers between the ops; the rest is scratch. If persistent, the scratch."""
     must_fit: bool = False
     """Whether the way is worth nothing if those buffers spill to global memory."""
     persistent: bool = False
@@ -49,10 +49,10 @@ class Target(ABC):
     persistent_headers: tuple[str, ...] = ()
     skew_up_to = 0
     width: int
-    """Floats in the widest vector that maps and reductions use."""
+    """Floats in the widest vector that elementwise ops and reductions use."""
     threads: int
     span: int
-    """Vectors for one work-group of a map."""
+    """Vectors for one work-group of an elementwise op."""
 
     def __init__(self, caps: DeviceCaps, real: DType, quick: bool) -> None:
         self.caps = caps
@@ -67,24 +67,29 @@ class Target(ABC):
 
     @abstractmethod
     def strategies(self, ops: Sequence[FusedOp], limit: int) -> Sequence[LaunchStrategy]:
-        """The ways to chain, best first. One of them must not have `must_fit`."""
+        """Best first. One of them must not have `must_fit`."""
 
     @abstractmethod
     def joins(self, op: FusedOp, strategy: LaunchStrategy, limit: int) -> bool: ...
 
     @abstractmethod
     def heavy_function(self, op: FusedOp, context: LaunchContext) -> DeviceFunction:
-        """The stage for a step that is neither a map nor a reduction."""
+        """The device function for an op that is neither elementwise nor a reduction."""
 
     def has_kernel(self, tensor: Tensor) -> bool:
         """Whether an attention or a normalisation runs as one op, and need not be spelled out."""
         return False
 
+    def fallbacks(self) -> dict[str, DeviceCaps]:
+        """Lesser capabilities to try if this target's best kernels fail, by the words that describe them."""
+        return {}
+
     def joins_projections(self) -> bool:
+        """Whether an attention's Q, K and V come from one GEMM."""
         return False
 
     def splits_winograd(self, op: FusedOp) -> bool:
-        """Whether a convolution should become three steps: a transform, products, and a transform back."""
+        """Whether a convolution should become three ops: a transform, GEMMs, and a transform back."""
         return False
 
     def winograd_side(self, places: Pair) -> int:
@@ -92,21 +97,21 @@ class Target(ABC):
         return 4
 
     def overwritable(self, op: FusedOp) -> Buffer | None:
-        """A buffer that the step, in a chain, has finished reading before it stores anything."""
+        """A buffer that the op, in a multi-layer kernel, has finished reading before it stores anything."""
         return None
 
     def link(self, functions: Sequence[DeviceFunction]) -> None:
-        """Let the stages of one chain help each other."""
+        """Let the functions of one multi-layer kernel help each other."""
         return
 
     def function(self, op: FusedOp, context: LaunchContext) -> DeviceFunction:
         if op.anchor is None:
-            return self._map(op, context)
+            return self._elementwise(op, context)
         if isinstance(op.anchor, Reduction):
             return self._reduction(op, op.anchor, context)
         return self.heavy_function(op, context)
 
-    def _map(self, op: FusedOp, context: LaunchContext) -> DeviceFunction:
+    def _elementwise(self, op: FusedOp, context: LaunchContext) -> DeviceFunction:
         width, threads = widest_store(op, self.width), context.threads or self.threads
         items = op.m * ceil_div(op.n, width)
         span = items * context.batch if context.multilayer else self.span * threads // self.threads
@@ -114,7 +119,7 @@ class Target(ABC):
             span = round_up(ceil_div(items * context.batch, self.caps.compute_units * context.together), threads)
         function = DeviceFunction(op, context, "portable/elementwise.cl", threads, Work(items, span))
         function.epilogue(width)
-        # A transposing map reads best with neighbouring work-items on neighbouring rows.
+        # A transpose reads best with neighbouring work-items on neighbouring rows.
         strides = [
             factor
             for load in loads(*(store.value for store in op.stores))
@@ -167,7 +172,7 @@ class Target(ABC):
 
 
 def packed(anchor: Gemm, packing: object, size: int, dtype: DType, pack: Callable[[Array], Array]) -> Buffer:
-    """The product's weights as the `size` elements that `pack` arranges, made once for each packing."""
+    """The GEMM's weights as the `size` elements that `pack` arranges, made once for each packing."""
     weights = anchor.right
     assert isinstance(weights, np.ndarray)
 
@@ -194,7 +199,7 @@ def shares_right(anchor: Gemm) -> bool:
 
 
 def tuning_key(op: FusedOp) -> str:
-    """Names a step's shape for the tuner: steps of one name get one tile."""
+    """Names an op's shape for the tuner: ops of one name get one tile."""
     return f"{op.label}, {op.groups} x {op.m} rows"
 
 

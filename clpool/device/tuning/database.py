@@ -1,6 +1,6 @@
 """Where tuned choices are kept: those shipped in config/, and those that `clpool tune` found on this machine.
 
-A tuning maps a subject to the name of a candidate. The compiler ignores a name that it does not offer, so no
+A tuning maps a tuning key to the name of a candidate. The compiler ignores a name that it does not offer, so no
 tuning, however stale or edited, can make a network compute anything else.
 """
 

@@ -112,7 +112,7 @@ class Cpu(Target):
         return function
 
     def _transforms(self, op: FusedOp) -> bool:
-        """Whether the step is done by Winograd's method: its transforms must be paid for by the products saved."""
+        """Whether the op is done by Winograd's method: its transforms must be paid for by the products saved."""
         anchor = op.anchor
         if self.quick or not isinstance(anchor, Gemm) or (saving := winograd.saving(op)) < 1.5 or anchor.k > 768:
             return False

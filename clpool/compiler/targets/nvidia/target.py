@@ -41,6 +41,9 @@ class Nvidia(Portable):
     def batch_limits(self, ops: Sequence[FusedOp], max_batch: int) -> list[int]:
         return [limit for limit in (1, 4, 8, 16, 32, 64, 128) if limit < max_batch] + [max_batch]
 
+    def fallbacks(self) -> dict[str, DeviceCaps]:
+        return {"without wgmma": replace(self.caps, wgmma=False)} if self.caps.wgmma else {}
+
     def joins_projections(self) -> bool:
         return True
 

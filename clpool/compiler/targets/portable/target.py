@@ -69,7 +69,7 @@ class Portable(Target):
         return [LaunchStrategy(threads, 1, False, room) for threads in (self.threads, self.threads // 2) if threads]
 
     def joins(self, op: FusedOp, strategy: LaunchStrategy, limit: int) -> bool:
-        """One work-group to a position is too few for a large step, unless the batch brings many."""
+        """One work-group to a position is too few for a large op, unless the batch brings many."""
         most = 1 << 18 if limit >= self.caps.compute_units else 1 << 16
         return isinstance(op.anchor, Reduction | None) and op.work <= most
 
@@ -115,7 +115,7 @@ class Portable(Target):
         function = DeviceFunction(op, context, "portable/gemm.cl", tile.threads, work(tile), tile.scratch)
         function.saving = op.flops / (2 * op.groups * op.m * op.n * anchor.taps * anchor.k)
         function.reader("LEFT", anchor.left, "gmt", ("k", anchor.k), 4)
-        function.reader("RIGHT", self._right(op, anchor), "gtd", ("n", op.n), 4)
+        function.reader("RIGHT", self.right_operand(op, anchor), "gtd", ("n", op.n), 4)
         function.epilogue(4)
         function.define(
             STRIDE=work(tile).units,
@@ -129,7 +129,7 @@ class Portable(Target):
         )
         return function
 
-    def _right(self, op: FusedOp, anchor: Gemm) -> Node:
+    def right_operand(self, op: FusedOp, anchor: Gemm) -> Node:
         if isinstance(anchor.right, Node):
             return anchor.right
         shape = (op.groups, anchor.taps, anchor.k, round_up(op.n, 4))
