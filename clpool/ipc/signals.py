@@ -7,7 +7,8 @@ import threading
 from _signal import getsignal  # type: ignore[import-not-found]
 
 _SIGINT = int(signal.SIGINT)
-_OTHERS = [int(number) for number in signal.Signals if number != _SIGINT]
+# On Windows, `Signals` also has CTRL_C_EVENT, which `getsignal` refuses.
+_OTHERS = [int(number) for number in signal.valid_signals().intersection(signal.Signals) if number != _SIGINT]
 
 
 def on_main_thread() -> bool:
