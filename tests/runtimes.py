@@ -35,6 +35,11 @@ class Target:
 TARGETS = [Target("pocl"), Target("intel"), Target("gpu")]
 
 
+def long_case(*values):
+    """A test's parameters, for a case that the default run leaves out."""
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
 @pytest.fixture(params=TARGETS, ids=str)
 def target(request):
     runtime_for(request.param)

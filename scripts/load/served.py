@@ -29,7 +29,7 @@ class Served:
     """`settings` are lines for the [server] table, and may go on to other tables."""
 
     def __init__(
-        self, network: str, device: str, transport: str, settings: str = "", log_level: str = "warning"
+        self, network: str, device: str, transport: str = "shared", settings: str = "", log_level: str = "warning"
     ) -> None:
         self.network = clpool.load(network)
         self._folder = tempfile.TemporaryDirectory()

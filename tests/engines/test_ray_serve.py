@@ -25,6 +25,7 @@ from tests.runtimes import assert_close
 from tests.serve.servers import ServerThread
 
 pytestmark = [
+    pytest.mark.long,
     pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra"),
     pytest.mark.filterwarnings("ignore"),  # Ray leaves files and processes to the garbage collector
 ]

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from clpool.formats import load
-from tests.runtimes import TARGETS, Target, assert_close, run_on, runtime_for
+from tests.runtimes import TARGETS, Target, assert_close, long_case, run_on, runtime_for
 from tests.shared import golden, network_path
 
 TRAINED = [
@@ -33,8 +33,15 @@ def real(name):
     return net, *golden(name, net)
 
 
-@pytest.mark.parametrize("name", TRAINED + UNTRAINED)
-@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        long_case(name, target) if target.device == "pocl" and name != TRAINED[0] else (name, target)
+        for target in TARGETS
+        for name in TRAINED + UNTRAINED
+    ],
+    ids=str,
+)
 def test_fp32(name, target):
     runtime_for(target)
     net, inputs, expected = real(name)

@@ -61,6 +61,7 @@ def test_operators_match_the_reference(fill, target, precision):
     check(sheet(fill), target, precision)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fill", [convolutions, products])
 def test_portable_kernels_run_on_pocl(fill):
     check(sheet(fill), Target("pocl", "portable"), "fp16")

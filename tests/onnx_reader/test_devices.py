@@ -14,7 +14,7 @@ from tests.onnx_reader.exports import EXPORTS
 from tests.onnx_reader.light import LIGHT_MODELS, light_case
 from tests.onnx_reader.models import Model, assert_close, onnx_runtime, random_inputs, read
 from tests.onnx_reader.node_cases import agrees, as_position, cases, excluded
-from tests.runtimes import run_on, target  # noqa: F401
+from tests.runtimes import TARGETS, Target, long_case, run_on, runtime_for, target  # noqa: F401
 
 GROUPS = 16
 
@@ -30,16 +30,26 @@ def merged(mappings):
     return {f"{key}/{name}": value for key, mapping in mappings.items() for name, value in mapping.items()}
 
 
+def test_one_node_case_of_each_operator(quick_target):
+    last = {case.operator: name for name, case in cases().items() if not excluded(name)}
+    check_node_cases(quick_target, last.values())
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("group", range(GROUPS))
 def test_node_cases(quick_target, group):
     names = [name for name in cases() if not excluded(name)]
+    check_node_cases(quick_target, names[len(names) * group // GROUPS : len(names) * (group + 1) // GROUPS])
+
+
+def check_node_cases(where, names):
     nets, inputs, expected = {}, {}, {}
-    for name in names[len(names) * group // GROUPS : len(names) * (group + 1) // GROUPS]:
+    for name in names:
         nets[name], inputs[name], expected[name] = as_position(cases()[name])
     sides = (merged({name: getattr(net._graph, side) for name, net in nets.items()}) for side in ("inputs", "outputs"))
     # The case is the second position, after one with its elements in reverse.
     rows = {name: np.concatenate([np.flip(array), array]) for name, array in merged(inputs).items()}
-    actual = run_on(quick_target, Network(Graph(*sides), "node cases"), rows)
+    actual = run_on(where, Network(Graph(*sides), "node cases"), rows)
     wrong = [
         name
         for name, outputs in expected.items()
@@ -56,8 +66,10 @@ def run_export(where, export, precision):
 
 
 @pytest.mark.parametrize("export", EXPORTS)
-def test_exports(target, export):  # noqa: F811
-    assert_close(*run_export(target, export, "fp32"))
+@pytest.mark.parametrize("where", [long_case(x) if x == Target("pocl") else x for x in TARGETS], ids=str)
+def test_exports(where, export):
+    runtime_for(where)
+    assert_close(*run_export(where, export, "fp32"))
 
 
 @pytest.mark.parametrize("export", EXPORTS)
@@ -67,7 +79,7 @@ def test_exports_in_fp16(quick_target, export):
     assert_close(*({name: a for name, a in each.items() if a.dtype.kind == "f"} for each in results), "fp16")
 
 
-@pytest.mark.parametrize("name", LIGHT_MODELS)
+@pytest.mark.parametrize("name", [LIGHT_MODELS[0], *map(long_case, LIGHT_MODELS[1:])])
 def test_light_models(quick_target, name):
     net, inputs, expected = light_case(name)
     assert_close(run_on(quick_target, net, inputs), expected)
