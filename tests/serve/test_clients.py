@@ -123,7 +123,7 @@ async def test_what_a_draining_server_turns_away_goes_to_its_successor(address, 
 
 
 async def test_without_a_server_requests_end_and_later_ones_may_succeed(address):
-    with pytest.raises(clpool.PoolClosed, match="cannot connect to unix:.*s: No such file"):
+    with pytest.raises(clpool.PoolClosed, match=r"cannot connect to unix:.*s: No such file"):
         clpool.BlockingClient(address)
     with ServerThread(scaler(), listen=[address]) as server:
         async with clpool.connect(address, reconnect=0.1) as pool:
