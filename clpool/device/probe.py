@@ -7,18 +7,13 @@ import pyopencl as cl
 
 from clpool.compiler.compile import Compiler
 from clpool.compiler.plan import DeviceCaps
+from clpool.compiler.targets.nvidia import capabilities
 from clpool.device.executor import Loaded
 from clpool.device.programs import Programs
 from clpool.errors import DeviceError
 from clpool.network import layers
 from clpool.network.accuracy import TOLERANCE, error
 from clpool.network.graph import Graph, evaluate, placeholder
-
-_LARGE_LOCAL_KB = {(7, 5): 62, (8, 0): 162, (8, 7): 162, (9, 0): 226, (10, 0): 226}
-_USUAL_LARGE_LOCAL_KB = 98
-# Operations a cycle with mma.sync and fp32 sums. GeForce cards, which do those at half rate, have the usual one.
-_MMA_RATE = {(8, 0): 2048, (8, 7): 2048, (9, 0): 2700, (10, 0): 2700}
-_USUAL_MMA_RATE = 512
 
 _INTEL = 0x8086
 INTEL_GPU_ACCUMULATORS = 32
@@ -49,17 +44,12 @@ def probe(context: cl.Context, programs: Programs) -> DeviceCaps:
         return replace(caps, max_accumulators=INTEL_GPU_ACCUMULATORS)
     if "cl_nv_device_attribute_query" not in device.extensions.split():
         return caps
-    capability = device.compute_capability_major_nv, device.compute_capability_minor_nv
-    if capability < (7, 5):
+    generation = device.compute_capability_major_nv, device.compute_capability_minor_nv
+    if generation < capabilities.FIRST_GENERATION:
         return caps
-    # NVIDIA reports 48 KB, but a static array may be nearly as large as the multiprocessor's whole memory.
-    large = _LARGE_LOCAL_KB.get(capability, _USUAL_LARGE_LOCAL_KB) << 10
+    large = capabilities.local_bytes(generation)
     caps = replace(caps, local_bytes=large if _holds(context, programs, large) else caps.local_bytes - 1024)
-    attempts = [
-        replace(caps, mma=True, async_copy=capability >= (8, 0), tensor_rate=_MMA_RATE.get(capability, _USUAL_MMA_RATE))
-    ]
-    if capability == (9, 0):
-        attempts.insert(0, replace(caps, mma=True, wgmma=True))
+    attempts = capabilities.with_tensor_cores(caps, generation)
     return next((attempt for attempt in attempts if _multiplies(context, programs, attempt)), caps)
 
 
@@ -82,7 +72,7 @@ def _multiplies(context: cl.Context, programs: Programs, caps: DeviceCaps) -> bo
     y = layers.conv(x, rng.standard_normal((32, 32, 3, 3)))
     given, got = rng.random((1, *x.shape), np.float32), np.zeros((1, *y.shape), np.float32)
     try:
-        plan = Compiler(Graph({"x": x}, {"y": y}), caps, "fp16", "nvidia").plan([1], {})
+        plan = Compiler(Graph({"x": x}, {"y": y}), caps, "fp16", "auto").plan([1], {})
         executor = Loaded(context, programs, plan).executor()
         executor.start([given], [got])
         executor.wait()

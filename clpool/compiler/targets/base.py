@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,6 +42,15 @@ class LaunchStrategy:
         if self.persistent:
             return f"persistent, {self.threads} threads, {self.together} of {self.occupancy} work-groups"
         return f"{'all' if self.gemms else 'small'} steps, {self.positions} positions, {self.threads} threads"
+
+
+class PeakKernel(NamedTuple):
+    """How to build kernels/limits.cl so that it measures a target's best arithmetic rate."""
+
+    headers: list[str]
+    macros: Mapping[str, object]
+    flops: int
+    """For one work-item in one round."""
 
 
 class Target(ABC):
@@ -83,6 +93,10 @@ class Target(ABC):
     def fallbacks(self) -> dict[str, DeviceCaps]:
         """Lesser capabilities to try if this target's best kernels fail, by the words that describe them."""
         return {}
+
+    def peak_kernel(self) -> PeakKernel:
+        width = max(4, min(16, self.caps.vector_width)) if self.caps.is_cpu else 4
+        return PeakKernel([], {"vector": f"float{width}"}, 2 * 12 * width)  # twelve independent multiply-adds
 
     def joins_projections(self) -> bool:
         """Whether an attention's Q, K and V come from one GEMM."""

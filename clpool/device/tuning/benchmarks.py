@@ -88,7 +88,7 @@ class Benchmarks:
         ]
 
     def limits(self) -> tuple[float, float]:
-        return measure_roofline(self._runtime, tensor_cores=self._compiler.target.name == "nvidia")
+        return measure_roofline(self._runtime, self._compiler.target)
 
     def _batch(self, first: int, rows: int) -> list[Array]:
         """Planes of whole numbers travel as bytes, as an engine would send them."""

@@ -6,26 +6,26 @@ import numpy as np
 import pyopencl as cl
 
 from clpool.compiler.function import kernel_text
-from clpool.compiler.targets.nvidia.layers import wgmma_macros
+from clpool.compiler.targets.base import Target
 from clpool.device.runtime import Runtime
 
 _SECONDS = 0.3  # long enough for a GPU to settle at its power limit
 
 
-def measure_roofline(runtime: Runtime, *, tensor_cores: bool) -> tuple[float, float]:
+def measure_roofline(runtime: Runtime, target: Target) -> tuple[float, float]:
     """Floating-point operations a second, and bytes read plus bytes written a second."""
     caps, queue = runtime.caps, cl.CommandQueue(runtime.context)
     size = min(256 << 20, 1 << runtime.device.max_mem_alloc_size.bit_length() - 2)
     noise = np.resize(np.random.default_rng(0).random(1 << 16, np.float32), size // 4)
     source = cl.Buffer(runtime.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=noise)
-    target = cl.Buffer(runtime.context, cl.mem_flags.READ_WRITE, size)
+    destination = cl.Buffer(runtime.context, cl.mem_flags.READ_WRITE, size)
     threads = 1 if caps.is_cpu else min(256, 1 << caps.max_threads.bit_length() - 1)
 
     def runs_a_second(items: int, headers: list[str], **macros: object) -> float:
         lines = [f"#define {name} {value}" for name, value in {"THREADS": threads, **macros}.items()]
         text = "\n".join([*lines, *map(kernel_text, ["common.cl", *headers, "limits.cl"])])
         kernel = cl.Kernel(runtime.programs[text], "run")
-        kernel.set_args(source, target)
+        kernel.set_args(source, destination)
         cl.enqueue_nd_range_kernel(queue, kernel, (items,), (threads,)).wait()
         started, runs = time.perf_counter(), 0
         while time.perf_counter() < started + _SECONDS:
@@ -36,25 +36,7 @@ def measure_roofline(runtime: Runtime, *, tensor_cores: bool) -> tuple[float, fl
         return runs / (time.perf_counter() - started)
 
     items, rounds = 16 * caps.compute_units * threads, 1 << 14 if caps.is_cpu else 1 << 11
-    if tensor_cores:
-        macros = wgmma_macros(128) if caps.wgmma else {}
-        flops = (
-            2
-            * 16
-            * 128
-            * 16
-            / 32
-            * runs_a_second(
-                items,
-                ["nvidia/ptx.cl", "nvidia/common.cl"],
-                SM=80 if caps.async_copy else 75,
-                TENSOR_CORES=1,
-                ROUNDS=rounds,
-                **macros,
-            )
-        )
-    else:
-        width = max(4, min(16, caps.vector_width)) if caps.is_cpu else 4
-        flops = 2 * 12 * width * runs_a_second(items, [], vector=f"float{width}", ROUNDS=rounds)
+    peak = target.peak_kernel()
+    flops = peak.flops * runs_a_second(items, peak.headers, ROUNDS=rounds, **peak.macros)
     span = 1 << 12 if caps.is_cpu else 1
     return flops * items * rounds, 2 * size * runs_a_second(size // 16 // span, [], COPY=1, ROUNDS=span)

@@ -9,7 +9,7 @@ from clpool.compiler.function import DeviceFunction, LaunchContext
 from clpool.compiler.ops import Buffer, FusedAttention, FusedOp, Gemm, RowNorm, ceil_div
 from clpool.compiler.plan import DeviceCaps
 from clpool.compiler.symbols import find, loads
-from clpool.compiler.targets.base import LaunchStrategy, tuning_key
+from clpool.compiler.targets.base import LaunchStrategy, PeakKernel, tuning_key
 from clpool.compiler.targets.nvidia import costs, layers, tiles, transformer
 from clpool.compiler.targets.nvidia.layers import Candidate, Limits
 from clpool.compiler.targets.nvidia.tiles import Layer, Tile
@@ -43,6 +43,10 @@ class Nvidia(Portable):
 
     def fallbacks(self) -> dict[str, DeviceCaps]:
         return {"without wgmma": replace(self.caps, wgmma=False)} if self.caps.wgmma else {}
+
+    def peak_kernel(self) -> PeakKernel:
+        macros = {**self.macros, "TENSOR_CORES": 1, **(layers.wgmma_macros(128) if self.caps.wgmma else {})}
+        return PeakKernel(list(self.headers[1:]), macros, 2 * 16 * 128 * 16 // 32)  # a warp's 16 x 128 x 16 product
 
     def joins_projections(self) -> bool:
         return True

@@ -1,0 +1,29 @@
+"""What each generation of NVIDIA's cards should be able to do. The device layer tries each claim before it is used."""
+
+from dataclasses import replace
+
+from clpool.compiler.plan import DeviceCaps
+
+Generation = tuple[int, int]
+"""A compute capability."""
+
+FIRST_GENERATION: Generation = 7, 5
+"""Turing, the first with ldmatrix."""
+
+_LOCAL_KB = {(7, 5): 62, (8, 0): 162, (8, 7): 162, (9, 0): 226, (10, 0): 226}
+_USUAL_LOCAL_KB = 98
+# Operations a cycle with mma.sync and fp32 sums. GeForce cards, which do those at half rate, have the usual one.
+_MMA_RATE = {(8, 0): 2048, (8, 7): 2048, (9, 0): 2700, (10, 0): 2700}
+_USUAL_MMA_RATE = 512
+
+
+def local_bytes(generation: Generation) -> int:
+    """The driver reports 48 KB, but a static array may be nearly as large as the multiprocessor's whole memory."""
+    return _LOCAL_KB.get(generation, _USUAL_LOCAL_KB) << 10
+
+
+def with_tensor_cores(caps: DeviceCaps, generation: Generation) -> list[DeviceCaps]:
+    """Best first."""
+    rate = _MMA_RATE.get(generation, _USUAL_MMA_RATE)
+    mma = replace(caps, mma=True, async_copy=generation >= (8, 0), tensor_rate=rate)
+    return [replace(caps, mma=True, wgmma=True), mma] if generation == (9, 0) else [mma]
