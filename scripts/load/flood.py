@@ -12,7 +12,9 @@ from clpool.client.client import Client
 
 async def main() -> dict[str, bool]:
     arguments = parser(__doc__, seconds=10)
-    arguments.add_argument("--polite", type=int, default=4, help="each light client's requests of 32 in flight")
+    arguments.add_argument(
+        "--light", "--polite", type=int, default=4, help="each light client's requests of 32 in flight"
+    )
     arguments.add_argument("--connections", type=int, default=2, help="the flooding client and the light ones")
     args = arguments.parse_args()
     reports: dict[str, Report] = {}
@@ -22,7 +24,7 @@ async def main() -> dict[str, bool]:
         describe(name, reports[name])
 
     with Served(args.network, args.device, args.transport) as server:
-        light = server.plan(32, seconds=args.seconds, concurrency=args.polite * (args.connections - 1))
+        light = server.plan(32, seconds=args.seconds, concurrency=args.light * (args.connections - 1))
         async with Clients(server.address, connections=args.connections).connected() as (flooder, *others):
             await run("the peak", others, replace(light, concurrency=max(32, light.concurrency)))
             async with trio.open_nursery() as nursery:

@@ -186,20 +186,20 @@ def test_a_client_that_disappears_gives_back_its_room_and_its_pins():
             pool.forward(numbered(0), version=1)
 
 
-async def test_a_flood_leaves_a_polite_client_its_half():
+async def test_a_flood_leaves_a_light_client_its_half():
     with ServerThread(scaler(), max_batch=4) as server:
-        async with clpool.connect(server.address) as flooding, clpool.connect(server.address) as polite:
+        async with clpool.connect(server.address) as flooding, clpool.connect(server.address) as light:
             with frozen(server):
                 for _ in range(4):
                     flooding.submit_nowait(numbered(0, 500), priority=1000)
                 await until(lambda: server.statistics().backlog > 1900)
-                tickets = [polite.submit_nowait(numbered(number)) for number in range(400)]
+                tickets = [light.submit_nowait(numbered(number)) for number in range(400)]
                 await until(lambda: server.statistics().backlog > 2380)
                 order = []  # taken in the server, where it does not depend on when this thread runs
                 server.server.service.observe = lambda _, count, rows, *__: order.extend([rows // count] * count)
-            await polite.join()
+            await light.join()
             await flooding.join()
-            assert order.index(500) >= 400  # the flood has had fewer than 500 positions when the polite 400 are done
+            assert order.index(500) >= 400  # the flood has had fewer than 500 positions when the light 400 are done
             assert_scaled(await tickets[-1].result(), numbered(399))
 
 
