@@ -19,6 +19,7 @@ _CREDIT_SECONDS = 0.05  # of device time, which a flow may make up after a pause
 _DRIFT = 0.1  # virtual time moves by this much of any work, or a stream of new connections could hold it still
 _LEARNING_RATE = 0.1
 _MARGIN = 1.5  # times the usual stay in the pool, which a request that has waited must have left
+_TRANSIT = 0.25  # the part of a timeout that is kept for the way to and from the client, under overload
 
 
 class Admission(Generic[M]):
@@ -157,6 +158,9 @@ class Admission(Generic[M]):
                 flow.heap.clear()
             elif (request := flow.heap[0][2]) not in self.waiting:
                 heapq.heappop(flow.heap)
+            elif flows[0][0] < flow.clock and not (request.admitted and self._is_overloaded(request)):
+                # The next flow's turn, unless taking turns by the chunk would let every request expire half done.
+                heapq.heapreplace(flows, (flow.clock, next(self._serial), flow))
             elif (rows := self._allowance(request)) <= 0:
                 break
             elif self._is_hopeless(request):
@@ -166,18 +170,25 @@ class Admission(Generic[M]):
                 self.backlog -= rows
                 request.admitted_at = self._clock()
                 self._admit(request, rows)
-                heapq.heapreplace(flows, (flow.clock, next(self._serial), flow))
                 if request.admitted == request.rows:
                     self._stop_waiting(request)
                     request.notify_admitted()
         self._admitting = False
 
+    def _is_overloaded(self, request: Request[M]) -> bool:
+        """Whether more work waits in a server than could be done within this request's whole timeout."""
+        timeout = request.deadline - request.arrived
+        return request.flow is not None and self.backlog * request.model.target.row_seconds > timeout
+
     def _is_hopeless(self, request: Request[M]) -> bool:
         """Under overload, every request would otherwise be admitted just in time to expire."""
         if request.flow is None or request.deadline == math.inf or self.backlog <= request.rows:
             return False
-        now = self._clock()
-        return request.deadline - now < min(_MARGIN * self._stay, 4 * (now - request.arrived))
+        now, needed = self._clock(), _MARGIN * self._stay
+        if not request.admitted and self._is_overloaded(request):
+            # The server cannot see a result reach its client too late. With work to spare, a wide margin costs nothing.
+            needed += request.rows * request.model.target.row_seconds + _TRANSIT * (request.deadline - request.arrived)
+        return request.deadline - now < min(needed, 4 * (now - request.arrived))
 
     def _stop_waiting(self, request: Request[M]) -> None:
         del self.waiting[request]

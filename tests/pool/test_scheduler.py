@@ -314,12 +314,42 @@ def test_under_overload_a_request_that_would_expire_in_the_pool_is_shed():
     assert (scheduler.admission.shed, requests[3].admitted, scheduler.admission.backlog) == ([requests[2]], 1, 1)
 
 
+@pytest.mark.parametrize("count", [8, 30])
+def test_a_backlog_longer_than_the_timeout_is_shed_early_but_only_down_to_that_length(count):
+    clock, queue, flow = [0.0], ModelQueue(), Flow()
+    scheduler = Scheduler(1000, 1 << 40, lambda: clock[0])
+    scheduler.attach(queue, DeviceState(), linear(1, 0, 1), 0)
+    requests = [request_for(queue, flow=flow) for _ in range(count)]
+    for request in requests:
+        request.deadline = 10
+        scheduler.admission.submit(request)
+    waiting = scheduler.admission.backlog
+    clock[0] = 8
+    end(scheduler, requests[0])
+    assert len(scheduler.admission.shed) == max(0, waiting - 10)
+    assert scheduler.admission.backlog == min(waiting, 10) - 1
+
+
+@pytest.mark.parametrize(("timeout", "whole"), [(50, 9), (1000, 0)], ids=["overloaded", "in time"])
+def test_connections_take_turns_by_the_chunk_unless_their_requests_would_expire_half_done(timeout, whole):
+    queue = ModelQueue()
+    scheduler = Scheduler(1000, 1 << 40, lambda: 0.0)
+    scheduler.attach(queue, DeviceState(), linear(1, 0, 1), 0)
+    requests = [request_for(queue, 4, flow=Flow()) for _ in range(30)]
+    for request in requests:
+        request.deadline = timeout
+        scheduler.admission.submit(request)
+    while sum(request.admitted for request in requests) < 40:
+        scheduler.admission.answer(next(request for request in requests if request.held), 1)
+    assert sum(request.admitted == 4 for request in requests) == whole
+
+
 @pytest.mark.parametrize(("deadline", "shed"), [(2, True), (60, False)], ids=["expired", "cancelled"])
 def test_requests_that_expire_in_the_pool_show_how_long_it_takes(deadline, shed):
     clock, queue, flow = [0.0], ModelQueue(), Flow()
     scheduler = Scheduler(1000, 1 << 40, lambda: clock[0])
     scheduler.attach(queue, DeviceState(), linear(1, 0, 1), 0)
-    requests = [request_for(queue, flow=flow) for _ in range(5)]
+    requests = [request_for(queue, flow=flow) for _ in range(4)]
     requests[0].deadline, requests[2].deadline = deadline, 2.1
     for request in requests:
         scheduler.admission.submit(request)
