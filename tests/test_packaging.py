@@ -81,6 +81,7 @@ def test_a_dependency_stays_in_its_packages(module, allowed):
     assert [file for file, layer, name in imports() if name[: len(parts)] == parts and layer not in allowed] == []
 
 
+@pytest.mark.long
 def test_a_wheel_installed_elsewhere_finds_its_kernels_and_runs(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in ("clpool", "kernels", "config"):

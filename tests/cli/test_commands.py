@@ -135,6 +135,7 @@ def test_a_failed_run_names_the_cause_and_changes_no_file(tmp_path, source, targ
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+@pytest.mark.long
 def test_check_covers_every_working_device():
     verdicts = clpool_json("check", NET)
     assert [v["device_index"] for v in verdicts] == [d["index"] for d in clpool_json("devices") if d["working"]]

@@ -1,6 +1,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.cli.command import clpool, clpool_json
 
 NET = "builtin:go4-1x16"
@@ -19,6 +21,7 @@ def test_tune_needs_an_opencl_device():
     assert "NumPy has no kernels" in clpool("tune", NET, "-d", "numpy", status=1).stderr
 
 
+@pytest.mark.long
 def test_a_profile_accounts_for_all_the_work():
     (profile,) = clpool_json("bench", NET, "--profile", "--batch", "3")
     ((batch, launches),) = (one.values() for one in profile["batches"])

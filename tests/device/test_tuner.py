@@ -76,6 +76,7 @@ def net(monkeypatch, tmp_path):
     return s.network()
 
 
+@pytest.mark.long
 def test_a_tuner_outlives_bad_candidates_and_a_pool_uses_what_it_kept(net, tmp_path):
     with BenchmarkRunner(net, Job(device(), "fp32", "auto", 4), f"{__name__}:rigged") as bench:
         *_, outcome = tune(bench, 120, False, lambda _: None, patience=6)

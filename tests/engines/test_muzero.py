@@ -10,6 +10,7 @@ import pytest
 from tests.engines.scripts import ENGINES
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 def test_each_round_plays_trains_and_swaps():
     sizes = ["--rounds=2", "--games=4", "--steps=10", "--visits=4", "--channels=4", "--devices=numpy"]

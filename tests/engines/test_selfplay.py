@@ -29,18 +29,21 @@ def check_run(done, folder):
     assert not torch.allclose(before["policy.weight"], after["policy.weight"])
 
 
+@pytest.mark.long
 def test_it_trains_on_a_local_pool_and_keeps_an_earlier_run(tmp_path):
     check_run(selfplay("--out", tmp_path, "--minutes=0.001"), tmp_path)  # less than its first round takes
     again = selfplay("--out", tmp_path)
     assert (again.returncode, "holds an earlier run" in again.stderr) == (2, True)
 
 
+@pytest.mark.long
 def test_it_trains_on_a_server_and_leaves_it_as_it_was(tmp_path):
     with ServerThread("builtin:go5-1x8", allow_swap=True) as server:
         check_run(selfplay("--out", tmp_path, "--connect", server.address), tmp_path)
         assert server.statistics().versions == {"default": 1}
 
 
+@pytest.mark.long
 def test_the_benchmark_gets_right_outputs_from_clpool_and_each_peer():
     sizes = ["--blocks=1", "--channels=8", "--games=8", "--visits=8", "--leaves=2", "--processes=2"]
     command = [sys.executable, SCRIPTS / "bench" / "self_play.py", *sizes, "--seconds=0.1", "--turns=1", "--json"]

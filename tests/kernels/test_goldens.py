@@ -36,7 +36,7 @@ def real(name):
 @pytest.mark.parametrize(
     ("name", "target"),
     [
-        long_case(name, target) if target.device == "pocl" and name != TRAINED[0] else (name, target)
+        long_case(name, target) if target.device == "pocl" else (name, target)
         for target in TARGETS
         for name in TRAINED + UNTRAINED
     ],

@@ -10,6 +10,7 @@ import trio
 import clpool
 from clpool.network.accuracy import TOLERANCE, worst_error
 from tests.pool.helpers import assert_scaled, numbered, pids, scaled, scaler
+from tests.runtimes import long_case
 from tests.shared import golden, network_path
 
 listed = functools.cache(clpool.devices)
@@ -27,7 +28,7 @@ async def assert_golden(pool, name, inputs, expected):
         assert error <= TOLERANCE["fp32"], (name, rows, output)
 
 
-@pytest.fixture(params=["pocl", "two pocl", "intel", "gpu"])
+@pytest.fixture(params=[long_case("pocl"), long_case("two pocl"), "intel", "gpu"])
 def way(request, monkeypatch):
     """Skips here: a skip inside a trio test loses its reason."""
     if request.param == "gpu" and not any(device.working and device.type == "gpu" for device in listed()):

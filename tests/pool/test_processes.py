@@ -180,6 +180,7 @@ async def test_swaps_and_restarts_leak_no_files_or_mappings():
         await until(lambda: held(os.getpid()) <= before[0] and held(*pids(pool)) <= before[1], 10)
 
 
+@pytest.mark.long
 def test_the_short_fault_run():
     script = Path(__file__).parents[2] / "scripts" / "load" / "fault_run.py"
     if not any(device.working and "Portable" in device.platform for device in clpool.devices()):
