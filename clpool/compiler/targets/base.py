@@ -45,9 +45,8 @@ class LaunchStrategy:
 
 
 class PeakKernel(NamedTuple):
-    """How to build kernels/limits.cl so that it measures a target's best arithmetic rate."""
+    """How to build kernels/limits.cl, after the target's headers, so that it measures the best arithmetic rate."""
 
-    headers: list[str]
     macros: Mapping[str, object]
     flops: int
     """For one work-item in one round."""
@@ -96,7 +95,7 @@ class Target(ABC):
 
     def peak_kernel(self) -> PeakKernel:
         width = max(4, min(16, self.caps.vector_width)) if self.caps.is_cpu else 4
-        return PeakKernel([], {"vector": f"float{width}"}, 2 * 12 * width)  # twelve independent multiply-adds
+        return PeakKernel({"vector": f"float{width}"}, 2 * 12 * width)  # twelve independent multiply-adds
 
     def joins_projections(self) -> bool:
         """Whether an attention's Q, K and V come from one GEMM."""

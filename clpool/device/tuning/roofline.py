@@ -1,6 +1,7 @@
 """Measures a device's best arithmetic and memory rates, to set a profile against."""
 
 import time
+from collections.abc import Sequence
 
 import numpy as np
 import pyopencl as cl
@@ -21,9 +22,9 @@ def measure_roofline(runtime: Runtime, target: Target) -> tuple[float, float]:
     destination = cl.Buffer(runtime.context, cl.mem_flags.READ_WRITE, size)
     threads = 1 if caps.is_cpu else min(256, 1 << caps.max_threads.bit_length() - 1)
 
-    def runs_a_second(items: int, headers: list[str], **macros: object) -> float:
+    def runs_a_second(items: int, headers: Sequence[str], **macros: object) -> float:
         lines = [f"#define {name} {value}" for name, value in {"THREADS": threads, **macros}.items()]
-        text = "\n".join([*lines, *map(kernel_text, ["common.cl", *headers, "limits.cl"])])
+        text = "\n".join([*lines, *map(kernel_text, [*headers, "limits.cl"])])
         kernel = cl.Kernel(runtime.programs[text], "run")
         kernel.set_args(source, destination)
         cl.enqueue_nd_range_kernel(queue, kernel, (items,), (threads,)).wait()
@@ -37,6 +38,6 @@ def measure_roofline(runtime: Runtime, target: Target) -> tuple[float, float]:
 
     items, rounds = 16 * caps.compute_units * threads, 1 << 14 if caps.is_cpu else 1 << 11
     peak = target.peak_kernel()
-    flops = peak.flops * runs_a_second(items, peak.headers, ROUNDS=rounds, **peak.macros)
+    flops = peak.flops * runs_a_second(items, target.headers, ROUNDS=rounds, **peak.macros)
     span = 1 << 12 if caps.is_cpu else 1
-    return flops * items * rounds, 2 * size * runs_a_second(size // 16 // span, [], COPY=1, ROUNDS=span)
+    return flops * items * rounds, 2 * size * runs_a_second(size // 16 // span, ["common.cl"], COPY=1, ROUNDS=span)

@@ -46,7 +46,7 @@ class Nvidia(Portable):
 
     def peak_kernel(self) -> PeakKernel:
         macros = {**self.macros, "TENSOR_CORES": 1, **(layers.wgmma_macros(128) if self.caps.wgmma else {})}
-        return PeakKernel(list(self.headers[1:]), macros, 2 * 16 * 128 * 16 // 32)  # a warp's 16 x 128 x 16 product
+        return PeakKernel(macros, 2 * 16 * 128 * 16 // 32)  # a warp's 16 x 128 x 16 product
 
     def joins_projections(self) -> bool:
         return True
