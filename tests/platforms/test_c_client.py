@@ -1,5 +1,6 @@
 """The C and C++ clients as Windows and macOS have them. CI's `wine` and `portable` jobs build them."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -31,8 +32,9 @@ def test_the_example_prints_the_networks_outputs(listen, tmp_path, monkeypatch):
         planes = (np.arange(2 * 18 * 9) % (2 + int(number)) == 0).reshape(2, 18, 3, 3)
         assert float(value) == pytest.approx(net.reference(planes)[name][int(row), 0], abs=1e-4)
     gone = subprocess.run(command, capture_output=True, text=True)
-    assert gone.returncode == 1
-    assert gone.stderr.startswith(f"{server.address}: {'no server is listening' if sys.platform == 'win32' else ''}")
+    number = errno.ENOENT if listen.startswith("unix:") else errno.ECONNREFUSED
+    reason = "no server is listening there" if sys.platform == "win32" else os.strerror(number)
+    assert (gone.returncode, gone.stderr) == (1, f"{server.address}: {reason}\n")
 
 
 def test_the_threaded_search_finds_the_win_and_reports_a_lost_server():

@@ -99,8 +99,7 @@ BUSY = {
 @pytest.mark.parametrize("style", BUSY)
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
 def test_no_process_outlives_its_parent_even_a_stopped_one(style, ending):
-    program = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n" + textwrap.dedent(BUSY[style])
-    with start(program) as process:
+    with start(BUSY[style]) as process:
         worker = int(process.stdout.readline())
         shared = [line for line in Path(f"/proc/{worker}/maps").read_text().splitlines() if "clpool-" in line]
         assert shared

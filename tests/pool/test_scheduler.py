@@ -299,10 +299,15 @@ def test_priorities_order_the_waiting_requests_of_one_connection():
     assert served_order(bench, 10) == requests[:2] + requests[9:] + requests[2:9]
 
 
-def test_under_overload_a_request_that_would_expire_in_the_pool_is_shed():
-    clock, queue, flow = [0.0], ModelQueue(), Flow()
-    scheduler = Scheduler(1000, 1 << 40, lambda: clock[0])
+def one_row_a_second(clock):
+    scheduler, queue = Scheduler(1000, 1 << 40, clock), ModelQueue()
     scheduler.attach(queue, DeviceState(), linear(1, 0, 1), 0)
+    return scheduler, queue
+
+
+def test_under_overload_a_request_that_would_expire_in_the_pool_is_shed():
+    clock, flow = [0.0], Flow()
+    scheduler, queue = one_row_a_second(lambda: clock[0])
     requests = [request_for(queue, flow=flow) for _ in range(5)]
     requests[2].deadline, requests[3].deadline = 3.5, 60
     for request in requests:
@@ -316,9 +321,8 @@ def test_under_overload_a_request_that_would_expire_in_the_pool_is_shed():
 
 @pytest.mark.parametrize("count", [8, 30])
 def test_a_backlog_longer_than_the_timeout_is_shed_early_but_only_down_to_that_length(count):
-    clock, queue, flow = [0.0], ModelQueue(), Flow()
-    scheduler = Scheduler(1000, 1 << 40, lambda: clock[0])
-    scheduler.attach(queue, DeviceState(), linear(1, 0, 1), 0)
+    clock, flow = [0.0], Flow()
+    scheduler, queue = one_row_a_second(lambda: clock[0])
     requests = [request_for(queue, flow=flow) for _ in range(count)]
     for request in requests:
         request.deadline = 10
@@ -332,9 +336,7 @@ def test_a_backlog_longer_than_the_timeout_is_shed_early_but_only_down_to_that_l
 
 @pytest.mark.parametrize(("timeout", "whole"), [(50, 9), (1000, 0)], ids=["overloaded", "in time"])
 def test_connections_take_turns_by_the_chunk_unless_their_requests_would_expire_half_done(timeout, whole):
-    queue = ModelQueue()
-    scheduler = Scheduler(1000, 1 << 40, lambda: 0.0)
-    scheduler.attach(queue, DeviceState(), linear(1, 0, 1), 0)
+    scheduler, queue = one_row_a_second(lambda: 0.0)
     requests = [request_for(queue, 4, flow=Flow()) for _ in range(30)]
     for request in requests:
         request.deadline = timeout
@@ -346,10 +348,9 @@ def test_connections_take_turns_by_the_chunk_unless_their_requests_would_expire_
 
 @pytest.mark.parametrize(("deadline", "shed"), [(2, True), (60, False)], ids=["expired", "cancelled"])
 def test_requests_that_expire_in_the_pool_show_how_long_it_takes(deadline, shed):
-    clock, queue, flow = [0.0], ModelQueue(), Flow()
-    scheduler = Scheduler(1000, 1 << 40, lambda: clock[0])
-    scheduler.attach(queue, DeviceState(), linear(1, 0, 1), 0)
-    requests = [request_for(queue, flow=flow) for _ in range(4)]
+    clock, flow = [0.0], Flow()
+    scheduler, queue = one_row_a_second(lambda: clock[0])
+    requests = [request_for(queue, flow=flow) for _ in range(4)]  # a backlog shorter than the timeout
     requests[0].deadline, requests[2].deadline = deadline, 2.1
     for request in requests:
         scheduler.admission.submit(request)
