@@ -82,6 +82,9 @@ def cases():
             )
             name = case.name.removeprefix("test_")
             chosen[name] = Case(name, case.model, inputs, outputs, case.rtol, case.atol)
+    if onnx.__version__.startswith("1.23."):  # it divides by a length that is not whole, unlike runtimes and 1.24
+        for mode in "linear", "cubic":
+            del chosen[f"resize_downsample_scales_{mode}_align_corners"]
     return chosen
 
 
