@@ -41,6 +41,8 @@ class Evaluator(abc.ABC, Generic[M]):
 
     _direct: DirectPath
     _forked_message: str
+    _most_polling = 1
+    """With more requests than this under way, `forward` sleeps without calling `_poll`."""
 
     def __init__(self, lifecycle: Lifecycle[M]) -> None:
         self._lifecycle = lifecycle
@@ -102,7 +104,7 @@ class Evaluator(abc.ABC, Generic[M]):
         request = self._prepare(inputs, options)
         self._start(request)
         try:
-            if request.ended or len(lifecycle.requests) == 1:
+            if request.ended or len(lifecycle.requests) <= self._most_polling:
                 await self._poll(request)
             if not request.ended:
                 request.task = trio.lowlevel.current_task()

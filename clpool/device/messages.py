@@ -16,8 +16,9 @@ from clpool.network.accuracy import Precision
 
 Opener = Callable[[DeviceInfo], tuple[Backend, type[Exception]]]
 
-RUN = struct.Struct("<IHHIf")
-"""Run a batch: the instance's key, the input slot, the output slot, the rows, and how long to spin for the next."""
+RUN = struct.Struct("<IHHIf?")
+"""Run a batch: the instance's key, the input slot, the output slot, the rows, how long to poll for the next, and
+whether it is a short batch of a lone caller, so that no other is expected before it ends."""
 
 DONE = struct.Struct("<d?i")
 """A batch has ended: its share of the device's time in seconds, False if an output has a NaN or an infinity that

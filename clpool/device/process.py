@@ -14,7 +14,7 @@ from clpool.device.checks import Auditor
 from clpool.device.disk import isolate_pocl
 from clpool.device.loader import Loader
 from clpool.device.messages import Connect, Load, Ready, Refused, SelfTest, SelfTested, Start, Unload
-from clpool.device.queues import Meter, Queue
+from clpool.device.queues import Meter, Queue, multiplex
 from clpool.device.reference import ReferenceProcesses
 from clpool.errors import DeviceError, Error, NetworkError
 from clpool.ipc.child import Channel, unpack
@@ -65,7 +65,7 @@ class _Process:
         self._channel = channel
         backend, out_of_memory = start.opener(start.device)
         queues = backend.default_queues if start.queues == "auto" else start.queues
-        self._sleeps = start.device.type in ("gpu", "accelerator")
+        self._multiplexes = start.device.type in ("gpu", "accelerator")
         self._loader = Loader(backend, out_of_memory, queues, channel.send)
         self._references = ReferenceProcesses()
         self._instances = self._loader.instances
@@ -80,10 +80,7 @@ class _Process:
             reply: Ready | Refused | SelfTested | None = None
             match command:
                 case Connect():
-                    meter = Meter()
-                    for index, file in enumerate(files):
-                        connection = socket.socket(fileno=file)
-                        _start_thread(Queue(index, connection, self._instances, meter, self._auditor, self._sleeps).run)
+                    self._serve([socket.socket(fileno=file) for file in files])
                 case Load():
                     reply = self._load(command, *files)
                 case Unload(key):
@@ -93,6 +90,15 @@ class _Process:
             self._channel.send(reply)
             if isinstance(command, Load):
                 self._loader.start_upgrade(command.key)
+
+    def _serve(self, connections: list[socket.socket]) -> None:
+        meter = Meter()
+        queues = [Queue(index, end, self._instances, meter, self._auditor) for index, end in enumerate(connections)]
+        if self._multiplexes:
+            _start_thread(lambda: multiplex(queues, meter))
+        else:
+            for queue in queues:
+                _start_thread(queue.run)
 
     def _load(self, command: Load, packed: int, slots: int) -> Ready | Refused:
         try:

@@ -1,10 +1,11 @@
-"""The threads of a device process that run batches, one for each queue."""
+"""Runs the batches of a device process. A CPU's queues have a thread each, and a GPU's share one."""
 
 import random
 import socket
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from clpool.device.backend import Executor
 from clpool.device.checks import Auditor
@@ -13,7 +14,9 @@ from clpool.device.messages import DONE, RUN
 from clpool.ipc import system
 from clpool.network.graph import Array
 
-_SHORT_SECONDS = 400e-6  # a sleep overshoots by a good part of this, so a shorter batch is waited for outright
+_OVERSHOOT_SECONDS = 60e-6  # of any sleep
+_EARLY_SECONDS = 200e-6  # a sleep ends so long before its batch should
+_LOCK_SECONDS = 200e-6  # between attempts on an executor that is in use
 
 
 class Meter:
@@ -35,8 +38,18 @@ class Meter:
             return self._reading
 
 
+class _Batch(NamedTuple):
+    instance: ModelInstance
+    executor: Executor
+    rows: int
+    inputs: list[Array]
+    outputs: list[Array | None]
+    started: float
+    reading: float
+
+
 class Queue:
-    """`sleeps` is for drivers whose blocking wait spins a core."""
+    """Takes notices from one socket, and runs their batches one at a time."""
 
     def __init__(
         self,
@@ -45,58 +58,73 @@ class Queue:
         instances: Mapping[int, ModelInstance],
         meter: Meter,
         auditor: Auditor,
-        sleeps: bool,
     ) -> None:
+        self.connection = connection
+        self.notice = b""
+        """One that has been read, and whose batch has not started."""
+        self.batch: _Batch | None = None
+        self.spin = 0.0
+        """How long the pool wants it to poll."""
+        self.lone = False
+        """Whether the pool expects no other batch until this one has ended."""
         self._index = index
-        self._connection = connection
         self._instances = instances
         self._meter = meter
         self._auditor = auditor
-        self._sleeps = sleeps
         connection.setblocking(True)
 
     def run(self) -> None:
-        spin = 0.0
-        while notice := self._receive(spin):
-            key, input_slot, output_slot, rows, spin = RUN.unpack(notice)
-            instance = self._instances[key]
-            with instance.locks[self._index]:
-                self._run_batch(instance, input_slot, output_slot, rows)
+        """Serve until the pool is gone, waiting for each batch in the driver."""
+        while True:
+            _poll([self.connection], self.spin, self._meter)
+            self.receive()
+            self.start(wait=True)
+            self.finish()
 
-    def _receive(self, spin: float) -> bytes:
-        """A notice, or nothing once the pool is gone. Notices are written whole, so they are read whole."""
-        if spin:
-            until = time.perf_counter() + spin
-            while time.perf_counter() < until and not self._meter.running:
-                try:
-                    return system.receive_nowait(self._connection, RUN.size)
-                except BlockingIOError:
-                    system.yield_core()  # the pool's thread may be waiting for this very core
-        return self._connection.recv(RUN.size)
+    def receive(self) -> None:
+        """Notices are written whole, so they are read whole."""
+        self.notice = self.connection.recv(RUN.size)
+        if not self.notice:
+            raise EOFError
 
-    def _run_batch(self, instance: ModelInstance, input_slot: int, output_slot: int, rows: int) -> None:
+    def start(self, *, wait: bool) -> None:
+        """Unless it may `wait`, this does nothing while a self-test or an upgrade holds the queue's executor."""
+        key, input_slot, output_slot, rows, self.spin, self.lone = RUN.unpack(self.notice)
+        instance = self._instances[key]
+        if not instance.locks[self._index].acquire(wait):
+            return
         slots, executor = instance.slots, instance.executors[self._index]
         header = slots.headers[input_slot]
         inputs = [typed[code][:rows] for typed, code in zip(slots.inputs[input_slot], header, strict=False)]
         wanted = header[len(inputs) :]
         outputs = [x[:rows] if want else None for x, want in zip(slots.outputs[output_slot], wanted, strict=True)]
-
         started = time.perf_counter()
-        reading = self._meter.read(started, 1)
         executor.start(inputs, outputs)
-        self._auditor.check_indices(instance.key, inputs)
-        if self._sleeps:
-            sleep_until_done(executor, instance.usual_seconds.get(rows), started, self._meter.running == 1)
+        self.notice = b""
+        self.batch = _Batch(instance, executor, rows, inputs, outputs, started, self._meter.read(started, 1))
+        self._auditor.check_indices(key, inputs)
+
+    def patience(self) -> float:
+        """How long a busy queue can be left alone."""
+        if (batch := self.batch) is None:
+            return _LOCK_SECONDS
+        return nap(batch.instance.usual_seconds.get(batch.rows, 0), time.perf_counter() - batch.started, self.spin)
+
+    def finish(self) -> None:
+        """Wait for the batch, check it, and tell the pool."""
+        assert self.batch is not None
+        instance, executor, rows, inputs, outputs, started, reading = self.batch
         executor.wait()
         ended = time.perf_counter()
         seconds = self._meter.read(ended, -1) - reading
-
         finite = not instance.suspect(outputs)
         audited = random.randrange(rows) if ended >= self._auditor.due and finite else -1
         if audited >= 0:
             self._offer(instance, inputs, outputs, audited)
-        self._connection.send(DONE.pack(seconds, finite, audited))
+        self.connection.send(DONE.pack(seconds, finite, audited))
         instance.usual_seconds[rows] = min(ended - started, 1.05 * instance.usual_seconds.get(rows, ended - started))
+        self.batch = None
+        instance.locks[self._index].release()
 
     def _offer(
         self, instance: ModelInstance, inputs: Sequence[Array], outputs: Sequence[Array | None], row: int
@@ -109,14 +137,43 @@ class Queue:
         )
 
 
-def sleep_until_done(executor: Executor, usual: float | None, started: float, alone: bool) -> None:
-    """Return when the batch is done or nearly so. `usual` is about the least that such a batch takes."""
-    if usual is not None:
-        if usual < _SHORT_SECONDS:
-            return
-        if (nap := started + 0.9 * usual - _SHORT_SECONDS / 2 - time.perf_counter()) > 0:
-            time.sleep(nap)
-        if alone and usual < 10 * _SHORT_SECONDS:
-            return
-    while not executor.done():
-        time.sleep((time.perf_counter() - started) / 64)
+def multiplex(queues: Sequence[Queue], meter: Meter) -> None:
+    """Serve all of a GPU's queues until the pool is gone.
+
+    With a thread each, they would hand the GIL to each other at every call into the driver, and each handover takes
+    about as long as a small batch.
+    """
+    by_connection = {queue.connection: queue for queue in queues}
+    connections, spin = list(by_connection), 0.0
+    while True:
+        if busy := [queue for queue in queues if queue.batch or queue.notice]:
+            seconds = min([queue.patience() for queue in busy])
+            ready = system.readable([queue.connection for queue in queues if queue not in busy], seconds)
+            if not (ready or seconds):
+                system.yield_core()
+        else:
+            ready = _poll(connections, spin, meter) or system.readable(connections, None)
+        for connection in ready:
+            by_connection[connection].receive()
+        for queue in queues:
+            if queue.notice:
+                queue.start(wait=False)
+            if queue.batch and ((queue.lone and not busy) or queue.batch.executor.done()):
+                queue.finish()
+                spin = queue.spin
+
+
+def _poll(connections: list[socket.socket], seconds: float, meter: Meter) -> list[socket.socket]:
+    """Those that get a notice within this time, while the device is idle."""
+    until = time.perf_counter() + seconds
+    while time.perf_counter() < until and not meter.running:
+        if ready := system.readable(connections, 0):
+            return ready
+        system.yield_core()  # the pool's thread may be waiting for this very core
+    return []
+
+
+def nap(usual: float, elapsed: float, spin: float) -> float:
+    """How long to sleep before looking at a batch again. `usual` is about the least that such a batch takes, or 0."""
+    seconds = max(0.9 * usual - _EARLY_SECONDS - elapsed, elapsed / 64)
+    return 0 if max(usual, elapsed) < spin or (spin and seconds < _OVERSHOOT_SECONDS) else seconds

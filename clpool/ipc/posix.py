@@ -132,11 +132,6 @@ def read_socket_into(number: int, space: memoryview) -> int:
     return os.readv(number, [space])
 
 
-def receive_nowait(connection: socket.socket, size: int) -> bytes:
-    """Raises BlockingIOError where a blocking socket would wait."""
-    return connection.recv(size, socket.MSG_DONTWAIT)
-
-
 def yield_core() -> None:
     os.sched_yield()
 

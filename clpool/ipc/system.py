@@ -7,6 +7,7 @@ import select
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -28,7 +29,6 @@ map_file = native.map_file
 private_folder = native.private_folder
 read_socket = native.read_socket
 read_socket_into = native.read_socket_into
-receive_nowait = native.receive_nowait
 socket_pair = native.socket_pair
 write_socket = native.write_socket
 yield_core = native.yield_core
@@ -70,6 +70,15 @@ def wait_readable(connection: socket.socket, seconds: float) -> bool:
     waiter = select.poll()  # `select` fails on descriptors past 1,023
     waiter.register(connection, select.POLLIN)
     return bool(waiter.poll(1000 * seconds))
+
+
+def readable(connections: list[socket.socket], seconds: float | None) -> list[socket.socket]:
+    """Those that can be read, after a wait of at most so long, timed finely. For a process with few descriptors."""
+    if sys.platform == "win32" and seconds is not None:  # its `select` needs a socket, and waits in ticks of 16 ms
+        if seconds:
+            time.sleep(min(seconds, 1e-3))
+        return select.select(connections, [], [], 0)[0] if connections else []
+    return select.select(connections, [], [], seconds)[0]
 
 
 class _Socket(Protocol):

@@ -6,7 +6,6 @@ import functools
 import math
 import mmap
 import os
-import select
 import socket
 import subprocess
 import sys
@@ -112,12 +111,6 @@ def keep_alive(number: int, idle: int, interval: int) -> None:
     """Both are seconds. Wine, and Windows before version 1709 of Windows 10, lack TCP_KEEPIDLE."""
     with _borrowed(number) as connection:
         connection.ioctl(socket.SIO_KEEPALIVE_VALS, (1, 1000 * idle, 1000 * interval))
-
-
-def receive_nowait(connection: socket.socket, size: int) -> bytes:
-    if not select.select([connection], [], [], 0)[0]:
-        raise BlockingIOError
-    return connection.recv(size)
 
 
 def yield_core() -> None:

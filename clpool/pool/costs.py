@@ -26,13 +26,20 @@ _LEAST_SECONDS = 0.02  # of work in a server's pool, however fast the network: r
 class Costs:
     """Seconds by batch size for one network on one device: straight lines between powers of two."""
 
-    def __init__(self, timings: Mapping[int, float], max_batch: int) -> None:
+    def __init__(self, timings: Mapping[int, float], max_batch: int, *, overlaps: bool = False) -> None:
         self.max_batch = max_batch
         self._rows = [1 << power for power in range((max_batch - 1).bit_length())] + [max_batch]
         sizes = sorted(timings)
         known = np.interp(self._rows, sizes, [timings[rows] for rows in sizes])
         beyond = np.maximum(1, np.divide(self._rows, sizes[-1]))
         self._seconds: list[float] = np.maximum.accumulate(np.maximum(known * beyond, 1e-7)).tolist()
+        self.overlapped: Costs | None = None
+        """On a device that `overlaps` batches, the share of each one that has company.
+
+        Until that is measured, two halves are taken to cost as much as the whole, so that splitting is tried.
+        """
+        if overlaps:
+            self.overlapped = Costs({rows: self.seconds(2 * rows) / 2 for rows in self._rows}, max_batch)
 
     def seconds(self, rows: float) -> float:
         """More than `max_batch` rows take several batches."""
@@ -145,7 +152,8 @@ def _batch_size(costs: Costs, rows: int, requests: float, row_bytes: float, host
         each = costs.seconds(rows / batches)
         queueing = (batches - 1) * host.batch / 2 if host.remote else 0  # for the host, behind the other batches
         alone = each + max(serving / batches, think) + host.batch + host.wake_up + queueing
-        return max(batches * each, serving + batches * host.batch, alone)
+        busy = min(each, costs.overlapped.seconds(rows / batches)) if costs.overlapped else each
+        return max(batches * busy, serving + batches * host.batch, alone)
 
     if rows >= 2 * costs.max_batch:
         return costs.max_batch

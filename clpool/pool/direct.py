@@ -66,7 +66,7 @@ class DirectPath:
         attempt = self._attempt = _Attempt(device, device.link, instance, instance.next_slots(), [], [])
         instance.gather(attempt.slots[0], batch.chunks, rows)
         spin = device.spin if batch.expected < device.spin else 0
-        notice = RUN.pack(instance.key, *attempt.slots, rows, spin)
+        notice = RUN.pack(instance.key, *attempt.slots, rows, spin, bool(spin))
         try:
             attempt.sent.extend(map(worker.connection.send, [notice], [system.SEND_FLAGS]))
             if not (notice := _peek(worker.connection, spin)):

@@ -12,13 +12,13 @@ from clpool.api.lifecycle import Lifecycle
 from clpool.api.request import Flow, Request
 from clpool.api.result import Result, out_of_memory
 from clpool.errors import DeadlineExceeded, DeviceError, Error
-from clpool.ipc import system
 from clpool.pool.batches import Chunk
 from clpool.pool.health import blame_for_crash
 from clpool.pool.history import History
 from clpool.pool.instance import ModelInstance
-from clpool.pool.link import InFlightBatch
+from clpool.pool.link import InFlightBatch, Link, Wait
 from clpool.pool.model import Model
+from clpool.pool.polling import Polling
 from clpool.pool.retries import Retries
 from clpool.pool.scheduler import Scheduler
 from clpool.pool.settings import Settings
@@ -26,8 +26,6 @@ from clpool.pool.supervisor import Supervisor
 
 _TIMER_SECONDS = 1e-3  # trio's timers are no finer than this, so the end of a hold is polled for
 _NAP_SECONDS = 1e-4
-_SLOW_YIELD_SECONDS = 1e-3  # another program has had a whole time slice, so the machine has no core to spare
-_CROWDED_SECONDS = 0.1
 
 
 class Dispatcher(Lifecycle[Model]):
@@ -43,15 +41,16 @@ class Dispatcher(Lifecycle[Model]):
         """Set and replaced when a device's state or networks change."""
         self.lone: Supervisor | None = None
         """The device with the latest batch, if that held the only request in the pool."""
-        self.spins = bool(settings.spin)
-        """Whether to poll for callers and devices that are about to be heard from. A nap lets go of the GIL."""
+        self.polled: Link | None = None
+        """The link that has the latest batch, if that should end soon enough to poll for."""
+        self.polling = Polling(bool(settings.spin))
         self.answered_at = -math.inf
         """When a batch last answered a position at its first attempt."""
         self.clear_cache: Callable[[], object] = tuple
         self._retries = Retries(self, nursery)
         self._alarm = Alarm()
         self._wanted = self._answered = self._delivering = False
-        self._poll_until = self._crowded_until = -math.inf
+        self._poll_until = -math.inf
         nursery.start_soon(self._run)
 
     def track(self, request: Request[Model]) -> None:
@@ -110,8 +109,8 @@ class Dispatcher(Lifecycle[Model]):
                 await trio.lowlevel.checkpoint()
             elif self.scheduler.held_until < math.inf:
                 await self._hold(self.scheduler.held_until - self.clock())
-            elif self._crowded_until < self.clock() < self._poll_until:
-                await self._hold(0)
+            elif self.polling.go_on(self._poll_until):
+                await trio.lowlevel.checkpoint()
             else:
                 await self._alarm.wait()
             if self._answered:
@@ -125,12 +124,8 @@ class Dispatcher(Lifecycle[Model]):
             with trio.move_on_after(seconds - _TIMER_SECONDS):
                 await self._alarm.wait()
             return
-        if self.spins and (now := self.clock()) > self._crowded_until:
-            system.yield_core()
-            if self.clock() - now > _SLOW_YIELD_SECONDS:  # a thread that sleeps gets its core back sooner
-                self._crowded_until = self.clock() + _CROWDED_SECONDS
-        else:
-            time.sleep(_NAP_SECONDS)
+        if not self.polling.go_on(math.inf):
+            time.sleep(_NAP_SECONDS)  # which lets go of the GIL
         await trio.lowlevel.checkpoint()
 
     def _pump(self, more_coming: bool) -> None:
@@ -147,31 +142,32 @@ class Dispatcher(Lifecycle[Model]):
             assert device.link is not None
             lone = batch.rows == admission.rows and batch.queue.callers == len(batch.chunks) == 1
             self.lone = device if lone else None
-            spin = device.spin if lone and batch.expected < device.spin else 0
-            if self._polls_for(device, batch.rows):
-                spin = device.spin
-                self._poll_until = now + spin if batch.expected < spin else now
-            started = time.perf_counter()
-            device.link.send(batch, device.instances[cast(Model, batch.queue)], spin, now)
+            soon, started = device.free_at - now < device.spin, time.perf_counter()
+            spin = device.spin if (lone and soon) or self._polls_for(device, batch.rows) else 0
+            if soon and spin:
+                self.polled, wait = device.link, Wait(spin, started + 2 * spin, lone and batch.queue.peak_callers <= 1)
+            else:
+                self.polled, wait = None, Wait(spin, -math.inf, False)
+            self._poll_until = -math.inf
+            device.link.send(batch, device.instances[cast(Model, batch.queue)], now, wait)
             self.history.host_seconds += time.perf_counter() - started
 
     def _polls_for(self, device: Supervisor, rows: int) -> bool:
-        """When all of a server's callers wait for one batch, every wake-up on its way is time that the device idles."""
-        return rows == self.admission.rows and self.scheduler.host.remote and self.spins and device.spin > 0
-
-    def poll_lone(self) -> None:
-        """Poll for the answer to the only request in the pool, if it should come sooner than a sleep would end."""
-        device = self.lone
-        if device is None or device.link is None or not len(self.requests) == len(device.batches) == 1:
-            return
-        if device.batches[0].expected < device.spin:
-            device.link.spin(device.spin)
+        """Polling takes a core from a CPU device. There, it pays only if all of a server's callers wait for a batch."""
+        return device.info.type != "cpu" or (
+            rows == self.admission.rows and self.scheduler.host.remote and self.polling.enabled
+        )
 
     def on_batch_done(self, device: Supervisor, sent: InFlightBatch, seconds: float, finite: bool) -> None:
         now = self.clock()
         self.scheduler.finish(sent.batch, seconds, now)
-        if self._polls_for(device, sent.batch.rows):
-            self._poll_until = now + device.spin
+        if (
+            self.scheduler.host.remote
+            and device.spin
+            and not device.batches
+            and self._polls_for(device, sent.batch.rows)
+        ):
+            self._poll_until = time.perf_counter() + device.spin  # for the callers, while the device idles
             self.wake()
         if sent.batch is not self._retries.batch:
             self._hand_out(sent, seconds, finite, now)
@@ -300,6 +296,7 @@ class Dispatcher(Lifecycle[Model]):
         """Run a dead process's batches again. Returns whether a request took the blame, and so failed."""
         now, alone = self.clock(), device.reserved
         chunks: list[Chunk] = []
+        self.polled = None
         for sent in in_flight:
             self.scheduler.finish(sent.batch, None, now)
             if sent.batch is self._retries.batch:

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import socket
-import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,11 +11,13 @@ from typing import Any, NamedTuple, Protocol
 import trio
 
 from clpool.api.alarm import Alarm
+from clpool.api.request import Request
 from clpool.device.messages import DONE, RUN, Connect, Load, Mismatch, Notice, Upgraded
 from clpool.ipc import system
 from clpool.ipc.child import Child, Files
 from clpool.pool.batches import Batch
 from clpool.pool.instance import ModelInstance
+from clpool.pool.polling import Polling
 
 _PATIENCE = 10  # times what the batches in flight should take, on top of batch_timeout
 _LOADING_PATIENCE = 10  # times batch_timeout: a driver may hold up batches while it compiles another network's kernels
@@ -31,6 +32,20 @@ class InFlightBatch(NamedTuple):
     sent: float
 
 
+class Wait(NamedTuple):
+    """How the two processes wait for a batch."""
+
+    spin: float
+    """How long the device polls for the next one."""
+    poll_until: float
+    """Until when the pool polls for this one."""
+    lone: bool
+    """Whether its caller is the only one, so that neither process need attend to anything else meanwhile."""
+
+
+_SLEEP = Wait(0, -math.inf, False)
+
+
 @dataclass(eq=False)
 class Worker:
     """One queue of a device. Its counts outlive the device's processes."""
@@ -38,6 +53,9 @@ class Worker:
     connection: socket.socket | None = None
     in_flight: deque[InFlightBatch] = field(default_factory=deque)
     started: Alarm = field(default_factory=Alarm)
+    wait: Wait = _SLEEP
+    stand_ins: int = 0
+    """The callers that are polling in its place."""
     batches: int = 0
     rows: int = 0
 
@@ -53,7 +71,9 @@ class Owner(Protocol):
 class Link:
     """Any fault, wherever it is noticed, goes to `fail`, which cancels the nursery's tasks."""
 
-    def __init__(self, child: Child, owner: Owner, nursery: trio.Nursery, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, child: Child, owner: Owner, nursery: trio.Nursery, clock: Callable[[], float], polling: Polling
+    ) -> None:
         self.child = child
         self.failed = False
         self.fault: str | None = None
@@ -63,7 +83,9 @@ class Link:
         self._owner = owner
         self._nursery = nursery
         self._clock = clock
+        self._polling = polling
         self._workers: list[Worker] = []
+        self._latest = Worker()
         self._idle: trio.Event | None = None
         self._reply, self._replies = trio.open_memory_channel[Any](math.inf)
         child.channel.socket.settimeout(_MESSAGE_SECONDS)
@@ -117,15 +139,17 @@ class Link:
             await self.ask(Connect(), start_timeout, "starting", theirs)
         self._nursery.start_soon(self._watch, batch_timeout)
 
-    def send(self, batch: Batch, instance: ModelInstance, spin: float, now: float) -> None:
+    def send(self, batch: Batch, instance: ModelInstance, now: float, wait: Wait = _SLEEP) -> None:
         worker = self._workers[0]
         if worker.in_flight:
             worker = min(self._workers, key=lambda worker: len(worker.in_flight))
+        self._latest, worker.wait = worker, wait
         input_slot, output_slot = instance.next_slots()
         instance.gather(input_slot, batch.chunks, batch.rows)
         assert worker.connection is not None
+        notice = RUN.pack(instance.key, input_slot, output_slot, batch.rows, wait.spin, wait.lone)
         with contextlib.suppress(ConnectionError):  # the worker's task is about to find the process dead
-            worker.connection.send(RUN.pack(instance.key, input_slot, output_slot, batch.rows, spin), system.SEND_FLAGS)
+            worker.connection.send(notice, system.SEND_FLAGS)
         self.expect(worker, InFlightBatch(batch, instance, input_slot, output_slot, now))
 
     def expect(self, worker: Worker, sent: InFlightBatch) -> None:
@@ -140,17 +164,32 @@ class Link:
     async def _work(self, worker: Worker, connection: socket.socket) -> None:
         """It leaves the socket alone while nothing is in flight, so that the direct path wakes nobody."""
         while True:
-            if worker.in_flight:
+            if worker.stand_ins or not worker.in_flight:
+                await worker.started.wait()
+            elif self._polling.go_on(worker.wait.poll_until):
+                self._drain(worker)
+                if worker.in_flight:
+                    await trio.lowlevel.checkpoint()
+            else:
                 await trio.lowlevel.wait_readable(connection)
                 self._drain(worker)
-            else:
-                await worker.started.wait()
 
-    def spin(self, seconds: float) -> None:
-        """Poll for the answer to a lone batch, without returning to the event loop."""
-        worker, until = self._workers[0], time.perf_counter() + seconds
-        while worker.in_flight and not self._drain(worker) and time.perf_counter() < until:
-            system.yield_core()  # the queue's thread may be waiting for this very core
+    async def poll(self, request: Request[Any]) -> None:
+        """Poll for the latest batch in its worker's place, so that the caller need not be woken.
+
+        The event loop has a turn between two polls. With a lone request, it has only one, at the start.
+        """
+        worker = self._latest
+        worker.stand_ins += 1
+        try:
+            await trio.lowlevel.checkpoint()
+            while worker.in_flight and not request.ended and self._polling.go_on(worker.wait.poll_until):
+                if not self._drain(worker) and not worker.wait.lone:
+                    await trio.lowlevel.checkpoint()
+        finally:
+            worker.stand_ins -= 1
+            if worker.in_flight:
+                worker.started.ring()
 
     def _drain(self, worker: Worker) -> bool:
         """Report the batches that have ended. False if there was no news."""

@@ -97,7 +97,7 @@ class ModelLoader:
         for instance in self.in_use():
             if (ready := upgrades.get(instance.key)) is not None:
                 self._report(instance.model, [x for x in ready.compromises if x not in instance.ready.compromises])
-                instance.ready, instance.costs = ready, Costs(ready.timings, ready.max_batch)
+                instance.ready, instance.costs = ready, self._new_costs(ready)
                 if self.instances.get(instance.model) is instance:
                     self._attach(instance)
 
@@ -216,7 +216,10 @@ class ModelLoader:
             return model.kind, ready.precision, ready.max_batch, ready.building
 
         same = (old.costs for old in self.instances.values() if kind(old.model, old.ready) == kind(model, ready))
-        return next(same, None) or Costs(ready.timings, ready.max_batch)
+        return next(same, None) or self._new_costs(ready)
+
+    def _new_costs(self, ready: Ready) -> Costs:
+        return Costs(ready.timings, ready.max_batch, overlaps=self._info.type == "gpu" and self._device.queues > 1)
 
     def _report(self, model: Model, compromises: list[str]) -> None:
         for compromise in compromises:

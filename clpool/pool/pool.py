@@ -31,6 +31,8 @@ class Pool(Evaluator[Model]):
         " processes, run `clpool.start_server` or `clpool serve`, and use clpool.BlockingClient or clpool.connect"
     )
 
+    _most_polling = 3
+
     def __init__(self, core: Core) -> None:
         super().__init__(core.dispatcher)
         self._core = core
@@ -69,15 +71,15 @@ class Pool(Evaluator[Model]):
         self._core.start(request, wait)
 
     async def _poll(self, request: Request[Model]) -> None:
-        """The event loop has its turn while the device works, so that the result can be returned as it arrives."""
-        if request.ended or (self._dispatcher.lone is not None and not request.queued):
+        dispatcher = self._dispatcher
+        if request.ended:
             await trio.lowlevel.checkpoint()
-            if not request.ended:
-                self._dispatcher.poll_lone()
+        elif dispatcher.polled is not None and not dispatcher.scheduler.active:
+            await dispatcher.polled.poll(request)
 
     def _expect_threads(self) -> None:
         self._dispatcher.scheduler.host = costs.THREADS
-        self._dispatcher.spins = False
+        self._dispatcher.polling.enabled = False
 
     async def wait_ready(self) -> None:
         """Wait until the fastest kernels are in use. Until then, simpler ones that build quickly may be serving."""

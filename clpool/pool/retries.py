@@ -162,7 +162,7 @@ class Retries:
         queue.costs[device] = costs
         self.batch = self._dispatcher.scheduler.book(queue, device, [Chunk(merged, 0, rows, 0)], rows, now)
         assert device.link is not None
-        device.link.send(self.batch, instance, 0, now)
+        device.link.send(self.batch, instance, now)
 
     def on_batch_done(self, sent: InFlightBatch, seconds: float, now: float) -> None:
         """For `self.batch`, which the scheduler has finished."""

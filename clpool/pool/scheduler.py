@@ -263,6 +263,8 @@ class Scheduler:
         queue.peak_callers = max(queue.callers, _PEAK_DECAY * queue.peak_callers)
         if seconds is not None and (costs := queue.costs.get(device)):
             (costs.observe if batch.chunks else costs.rescale)(batch.rows, seconds)
+            if device.batches and costs.overlapped:
+                costs.overlapped.observe(batch.rows, seconds)
         if self.host.remote:
             queue.answered_at = now
             last = [chunk.request.callers for chunk in batch.chunks if chunk.first + chunk.rows == chunk.request.rows]

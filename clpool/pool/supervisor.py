@@ -21,6 +21,7 @@ from clpool.pool.health import DeviceHealth, Limits
 from clpool.pool.instance import ModelInstance
 from clpool.pool.link import InFlightBatch, Link, Worker
 from clpool.pool.model import Model
+from clpool.pool.polling import Polling
 from clpool.pool.settings import Settings
 
 _EXIT_SECONDS = 2.0
@@ -31,6 +32,8 @@ _MAX_SELF_TEST_GAP = 10.0
 
 
 class Owner(loading.Owner, Protocol):
+    polling: Polling
+
     def on_batch_done(self, device: "Supervisor", sent: InFlightBatch, seconds: float, finite: bool) -> None: ...
     def lost(self, device: "Supervisor", in_flight: list[InFlightBatch]) -> bool: ...
     def device_proved_wrong(self) -> None: ...
@@ -116,7 +119,7 @@ class Supervisor(DeviceState):
             return f"its process cannot be started: {error}"
         with contextlib.ExitStack() as afterwards:
             async with trio.open_nursery() as nursery:
-                link = self.link = Link(child, self, nursery, self._owner.clock)
+                link = self.link = Link(child, self, nursery, self._owner.clock, self._owner.polling)
                 afterwards.callback(link.close)
                 try:
                     await self._serve(link)

@@ -1,7 +1,6 @@
 import pytest
 
-from clpool.device import queues
-from clpool.device.queues import Meter, sleep_until_done
+from clpool.device.queues import Meter, nap
 
 
 def test_overlapping_batches_divide_the_time_between_them():
@@ -10,32 +9,26 @@ def test_overlapping_batches_divide_the_time_between_them():
     assert (meter.read(13, -1) - first, meter.read(16, -1) - second) == (2, 4)
 
 
-class Clock:
-    """Stands for both the time module and an executor whose batch ends at `end`."""
-
-    def __init__(self, end):
-        self.now, self.end, self.sleeps = 0.0, end, 0
-
-    def perf_counter(self):
-        return self.now
-
-    def sleep(self, seconds):
-        self.now += seconds + 60e-6
-        self.sleeps += 1
-
-    def done(self):
-        return self.now >= self.end
+def wait_for(actual, usual, spin):
+    """When a batch is noticed to have ended, after how many sleeps, and after how much polling."""
+    now = sleeps = polling = 0
+    while now < actual:
+        if seconds := nap(usual, now, spin):
+            now, sleeps = now + seconds + 60e-6, sleeps + 1
+        else:
+            now, polling = now + 5e-6, polling + 5e-6
+    return now, sleeps, polling
 
 
-@pytest.mark.parametrize(("usual", "actual", "alone"), [(None, 0.1, True), (0.1, 0.1, True), (0.007, 0.021, False)])
-def test_a_long_batch_is_slept_through_and_noticed_soon(usual, actual, alone, monkeypatch):
-    monkeypatch.setattr(queues, "time", clock := Clock(actual))
-    sleep_until_done(clock, usual, 0, alone)
-    assert actual <= clock.now < 1.03 * actual
-    assert clock.sleeps < 250
+@pytest.mark.parametrize("spin", [0, 0.001])
+@pytest.mark.parametrize(("usual", "actual"), [(0, 0.1), (0.1, 0.1), (0.007, 0.021)])
+def test_a_long_batch_is_slept_through_and_noticed_soon(usual, actual, spin):
+    noticed, sleeps, polling = wait_for(actual, usual, spin)
+    assert noticed < 1.03 * actual
+    assert sleeps < 250
+    assert polling < (0.004 if spin else 1e-5)
 
 
-def test_a_short_batch_is_not_slept_through(monkeypatch):
-    monkeypatch.setattr(queues, "time", clock := Clock(100e-6))
-    sleep_until_done(clock, 100e-6, 0, True)
-    assert clock.sleeps == 0
+@pytest.mark.parametrize("seconds", [100e-6, 900e-6])
+def test_a_short_batch_is_not_slept_through(seconds):
+    assert wait_for(seconds, seconds, 0.001)[1] == 0

@@ -26,10 +26,10 @@ def test_messages_and_arrays_of_any_size_cross():
 def test_memory_and_sockets_are_shared():
     ours, theirs = system.socket_pair()
     with Child(SERVE) as child, system.anonymous_file("test") as file, ours, theirs:
-        with pytest.raises(BlockingIOError):
-            system.receive_nowait(ours, 7)
+        assert system.readable([ours], 0.001) == system.readable([], 0) == []
         child.send("share", [file.fileno(), theirs])
         assert child.receive(60) is False, "the child's own children would inherit the socket"
+        assert system.readable([ours], None) == [ours]
         assert ours.recv(7) == b"written"
         assert system.map_file(file.fileno(), 1 << 20)[-5:] == b"hello"
 

@@ -34,7 +34,7 @@ class Faults:
     def __init__(self, folder, name="faulty", type="cpu", fp16=False, max_rows=None, two_variants=False):
         self.folder = folder / name
         self.folder.mkdir()
-        self.info = clpool.DeviceInfo(index=0, name=name, type=type)
+        self.info = clpool.DeviceInfo(index=0, name=name, type=type, compute_units=2 if type == "gpu" else 1)
         self.fp16, self.max_rows, self.two_variants = fp16, max_rows, two_variants
 
     def loads(self):
@@ -161,4 +161,4 @@ class _Executor(NumpyExecutor):
 
 
 def _serving():
-    return any(frame.f_code is Queue.run.__code__ for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_code is Queue.start.__code__ for frame, _ in traceback.walk_stack(None))

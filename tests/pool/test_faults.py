@@ -24,7 +24,9 @@ def device(tmp_path):
 @pytest.mark.parametrize(
     ("action", "fault"), [("crash", "signal 6"), ("hang", "hung"), ("error", "the driver says OUT_OF_RESOURCES")]
 )
-async def test_a_fault_in_a_batch_is_hidden(device, action, fault, clock, caplog):
+@pytest.mark.parametrize("kind", ["cpu", "gpu"])
+async def test_a_fault_in_a_batch_is_hidden(tmp_path, kind, action, fault, clock, caplog):
+    device = Faults(tmp_path, type=kind)
     async with open_faulty(scaler(), device, max_batch=8) as pool:
         first = worker(pool).pid
         device.arm("batch", action)
@@ -218,6 +220,17 @@ async def test_polling_for_a_lone_request_changes_no_outcome(tmp_path):
         await assert_serves(pool)
         (pid,) = pids(pool)
     assert not alive(pid)
+
+
+async def test_a_caller_that_is_cancelled_while_it_polls_leaves_its_queue_attended(tmp_path):
+    async with open_faulty(scaler(), Faults(tmp_path, type="gpu"), spin=0.01) as pool:
+        with frozen(pool):
+            earlier = pool.submit_nowait(numbered(1))
+            with trio.CancelScope() as scope:
+                scope.cancel()
+                await pool.forward(numbered(2))
+        assert_scaled(await earlier.result(), numbered(1))
+        await assert_serves(pool)
 
 
 async def test_a_notice_is_logged_once_for_a_network(device, caplog):

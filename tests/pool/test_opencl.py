@@ -1,5 +1,6 @@
 """The pool on the machine's real OpenCL runtimes."""
 
+import dataclasses
 import functools
 import shutil
 
@@ -8,7 +9,10 @@ import pytest
 import trio
 
 import clpool
+from clpool.device.backend import open_backend
 from clpool.network.accuracy import TOLERANCE, worst_error
+from clpool.pool.opening import run_pool
+from clpool.pool.settings import read_settings
 from tests.pool.helpers import assert_scaled, numbered, pids, scaled, scaler
 from tests.runtimes import long_case
 from tests.shared import golden, network_path
@@ -65,6 +69,26 @@ async def test_options_reach_the_device_and_a_swap_builds_nothing(monkeypatch, t
         for rows in range(1, 12):
             assert_scaled(await pool.forward(numbered(0, rows).astype(np.uint8)), numbered(0, rows), 4)
         assert sorted(tmp_path.rglob("*")) == built
+
+
+@pytest.mark.parametrize("spin", [0.01, 0])
+async def test_one_thread_serves_all_the_queues_of_a_gpu_through_swaps(spin):
+    """Any device will do, once it is called a GPU."""
+    info = dataclasses.replace(next(device for device in listed() if not device.unused), type="gpu")
+
+    async def call(pool, rows):
+        for number in range(100):
+            result = await pool.forward(numbered(number, rows))
+            assert_scaled(result, numbered(number, rows), 1 + result.version)
+
+    settings = read_settings({"queues": 3, "max_batch": 4, "precision": "fp32", "spin": spin})
+    async with run_pool(scaler(), settings, [(info, open_backend)]) as pool:
+        for version, sizes in enumerate([[1], [2, 2], [4, 4, 4], [1, 3, 30, 4, 4]], 2):
+            async with trio.open_nursery() as nursery:
+                for rows in sizes:
+                    nursery.start_soon(call, pool, rows)
+                await pool.swap(scaled(1 + version))
+        assert all(worker.batches and not worker.restarts for worker in pool.statistics().workers)
 
 
 async def test_a_cache_folder_may_be_shared_damaged_or_unusable(monkeypatch, tmp_path):

@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from clpool.api.deadlines import Deadlines
 from clpool.api.request import Flow
 from clpool.pool.batches import DeviceState, ModelQueue
-from clpool.pool.costs import CONNECTIONS, Costs, HostCosts
+from clpool.pool.costs import CONNECTIONS, Costs, HostCosts, share_out
 from clpool.pool.scheduler import Scheduler
 from tests.pool import simulation
 from tests.pool.simulation import DEVICES, THREADED, end, request_for, simulate
@@ -392,6 +392,21 @@ def test_costs_follow_measurements_but_not_one_stall():
     assert costs.seconds(50) == pytest.approx(0.02, rel=0.01)
     assert costs.rows_within(costs.seconds(50)) == pytest.approx(50)
     assert [costs.seconds(rows) for rows in range(1, 300)] == sorted(costs.seconds(rows) for rows in range(1, 300))
+
+
+@pytest.mark.parametrize(("overlapped", "batch"), [(250e-6, 32), (500e-6, 64)], ids=["overlaps", "takes turns"])
+def test_two_callers_are_tried_in_two_batches_and_stay_so_if_the_device_overlaps_them(overlapped, batch):
+    timings = {1: 450e-6, 32: 500e-6, 64: 550e-6}
+
+    def planned(costs):
+        return share_out({"device": costs}, 64, 2, 10_000, HostCosts())["device"].batch
+
+    assert planned(Costs(timings, 256)) == 64
+    costs = Costs(timings, 256, overlaps=True)
+    assert planned(costs) == 32
+    for _ in range(20):
+        costs.overlapped.observe(32, overlapped)
+    assert planned(costs) == batch
 
 
 LOADS = [(8, 1), (64, 1), (1, 256), (4, 256), (16, 32), (64, 64)]
