@@ -1,6 +1,5 @@
 """Finds the machine's OpenCL devices, without loading a driver into this process, and chooses among them."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
@@ -8,6 +7,7 @@ from typing import Literal, NamedTuple
 from clpool.device.drivers import start_driver_process
 from clpool.errors import DeviceError
 from clpool.ipc.child import Child
+from clpool.ipc.opencl import INSTALL_ADVICE, NONE_LISTED
 
 DeviceType = Literal["gpu", "accelerator", "cpu", "numpy"]
 Selector = int | str
@@ -16,23 +16,6 @@ ENUMERATOR = "clpool.device.enumeration:main"
 
 STEP_SECONDS = 60.0
 """How long a driver may take to list its devices, or to build and run one small kernel."""
-
-if sys.platform == "win32":
-    _NONE_LISTED = "no runtime could be loaded from a display driver, the registry or OCL_ICD_FILENAMES"
-    INSTALL_ADVICE = (
-        'For a GPU, install the driver from its vendor. For the CPU, run `pip install "clpool[cpu]"` on x86-64;'
-        " a process that runs as administrator does not see that runtime."
-    )
-elif sys.platform == "darwin":
-    _NONE_LISTED = "the system's OpenCL framework lists none"
-    INSTALL_ADVICE = "macOS has its own OpenCL runtime, but a virtual machine may have no device for it."
-else:
-    _NONE_LISTED = "no runtime could be loaded from /etc/OpenCL/vendors, $OCL_ICD_VENDORS or $OCL_ICD_FILENAMES"
-    INSTALL_ADVICE = (
-        "For a GPU, install its vendor's driver with OpenCL support (in a container, also its file in"
-        " /etc/OpenCL/vendors). For the CPU, run `pip install 'clpool[cpu]'` on x86-64, or install PoCL"
-        " (`apt install pocl-opencl-icd`). With OCL_ICD_DEBUG=7, `clinfo` tells why an installed runtime is skipped."
-    )
 
 _TYPES: tuple[DeviceType, ...] = ("gpu", "accelerator", "cpu")
 _POCL = "Portable Computing Language"
@@ -98,7 +81,7 @@ class Enumeration(NamedTuple):
     def why_none(self) -> str:
         """What was looked for, why it failed and what to install, for an enumeration with no working device."""
         reasons = [*self.complaints, *(f"device {device}: {device.unused}" for device in self.devices)]
-        return f"No working OpenCL device was found: {'; '.join(reasons) or _NONE_LISTED}. {INSTALL_ADVICE}"
+        return f"No working OpenCL device was found: {'; '.join(reasons) or NONE_LISTED}. {INSTALL_ADVICE}"
 
 
 def devices() -> list[DeviceInfo]:

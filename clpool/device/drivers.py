@@ -1,15 +1,14 @@
 """Starts child processes with the environment that OpenCL drivers need."""
 
 import os
-import sys
 from importlib import metadata
 
 from clpool.device.disk import writable_folder
+from clpool.ipc import opencl
 from clpool.ipc.child import Child, working_folder
 
 _PATH_VARIABLES = ("CLPOOL_CACHE", "POCL_CACHE_DIR", "XDG_CACHE_HOME", "CUDA_CACHE_PATH", "TMPDIR")
 _SEARCH_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "OCL_ICD_VENDORS", "OCL_ICD_FILENAMES")
-_INTEL_LIBRARY = "intelocl64.dll" if sys.platform == "win32" else "libintelocl.so"
 
 
 def start_driver_process(function: str) -> Child:
@@ -21,8 +20,7 @@ def start_driver_process(function: str) -> Child:
     # To sort platforms, the loader starts every driver: one that crashes there would hide all the others.
     variables["OCL_ICD_PLATFORM_SORT"] = os.environ.get("OCL_ICD_PLATFORM_SORT", "none")
     variables["PYTHONWARNINGS"] = "ignore"  # the host's setting may turn a library's warning into an error
-    # PoCL aborts without `ld`, and Intel's runtime for Windows loads its other libraries by name.
-    tools = os.path.dirname(_intel_runtime() or "") if sys.platform == "win32" else os.defpath
+    tools = opencl.tools_path(_intel_runtime())
     variables["PATH"] = os.pathsep.join(filter(None, [variables.get("PATH"), tools]))
     return Child(function, variables, folder=os.sep)
 
@@ -70,4 +68,4 @@ def _intel_runtime() -> str | None:
         files = metadata.files("intel-opencl-rt") or []
     except metadata.PackageNotFoundError:
         return None
-    return next((os.path.normpath(str(file.locate())) for file in files if file.name == _INTEL_LIBRARY), None)
+    return next((os.path.normpath(str(file.locate())) for file in files if file.name == opencl.INTEL_LIBRARY), None)

@@ -6,10 +6,8 @@ Each step is announced before it is taken, so that the parent knows whom to blam
 import contextlib
 import ctypes
 import hashlib
-import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
@@ -18,6 +16,7 @@ from clpool.device.discovery import Address, DeviceInfo, DeviceType, Step
 from clpool.device.disk import isolate_pocl, writable_folder
 from clpool.device.programs import BUILD_OPTIONS
 from clpool.errors import DeviceError
+from clpool.ipc import opencl
 from clpool.ipc.child import Channel
 
 _DEVICE_UUID_KHR = 0x106A
@@ -115,17 +114,9 @@ def _describe(device: cl.Device, address: Address) -> DeviceInfo:
     )
 
 
-def _loader() -> ctypes.CDLL:
-    """The OpenCL library that pyopencl is linked to. Windows does not look for a name in a library's dependencies."""
-    if sys.platform == "win32":
-        bundled = Path(cl.__file__).parents[1].glob("pyopencl.libs/opencl-*.dll")
-        return ctypes.WinDLL(str(next(bundled, "OpenCL.dll")))
-    return ctypes.CDLL(cl._cl.__file__)
-
-
 def _query(device: cl.Device, name: int) -> bytes | None:
     """A 16-byte property that pyopencl has no name for."""
-    get_info = _loader().clGetDeviceInfo
+    get_info = opencl.loader(cl._cl.__file__).clGetDeviceInfo
     get_info.argtypes = (ctypes.c_void_p, ctypes.c_uint, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_void_p)
     value = ctypes.create_string_buffer(16)
     return None if get_info(device.int_ptr, name, len(value), value, None) else value.raw

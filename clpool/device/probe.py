@@ -1,23 +1,17 @@
 """Finds out what a device can do. Whatever its documents do not promise is tried, and checked, before it is used."""
 
-from dataclasses import replace
-
 import numpy as np
 import pyopencl as cl
 
 from clpool.compiler.compile import Compiler
 from clpool.compiler.plan import DeviceCaps
-from clpool.compiler.targets.nvidia import capabilities
+from clpool.compiler.targets import probe_capabilities
 from clpool.device.executor import Loaded
 from clpool.device.programs import Programs
 from clpool.errors import DeviceError
 from clpool.network import layers
 from clpool.network.accuracy import TOLERANCE, error
 from clpool.network.graph import Graph, evaluate, placeholder
-
-_INTEL = 0x8086
-INTEL_GPU_ACCUMULATORS = 32
-"""A work-item has 128 registers at most, and larger tiles spill; scripts/platforms/compile.py shows it."""
 
 _LOCAL_PROBE = """
 kernel void run(global uint *sums) {
@@ -40,42 +34,39 @@ def probe(context: cl.Context, programs: Programs) -> DeviceCaps:
         max_threads=device.max_work_group_size,
         vector_width=device.native_vector_width_float,
     )
-    if device.vendor_id == _INTEL and not caps.is_cpu:
-        return replace(caps, max_accumulators=INTEL_GPU_ACCUMULATORS)
-    if "cl_nv_device_attribute_query" not in device.extensions.split():
-        return caps
-    generation = device.compute_capability_major_nv, device.compute_capability_minor_nv
-    if generation < capabilities.FIRST_GENERATION:
-        return caps
-    large = capabilities.local_bytes(generation)
-    caps = replace(caps, local_bytes=large if _holds(context, programs, large) else caps.local_bytes - 1024)
-    attempts = capabilities.with_tensor_cores(caps, generation)
-    return next((attempt for attempt in attempts if _multiplies(context, programs, attempt)), caps)
+    return probe_capabilities(caps, _Probes(context, programs))
 
 
-def _holds(context: cl.Context, programs: Programs, size: int) -> bool:
-    try:
-        kernel = cl.Kernel(programs[f"#define WORDS {size // 4}\n{_LOCAL_PROBE}"], "run")
-        queue, sums = cl.CommandQueue(context), np.zeros(32, np.uint32)
-        buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE, sums.nbytes)
-        kernel.set_arg(0, buffer)
-        cl.enqueue_nd_range_kernel(queue, kernel, (32,), (32,))
-        cl.enqueue_copy(queue, sums, buffer)
-    except (cl.Error, DeviceError):
-        return False
-    return int(sums.sum()) == size // 4
+class _Probes:
+    def __init__(self, context: cl.Context, programs: Programs) -> None:
+        self._context = context
+        self._programs = programs
 
+    def query(self, name: str, extension: str | None = None) -> int | None:
+        (device,) = self._context.devices
+        return int(getattr(device, name)) if extension in (None, *device.extensions.split()) else None
 
-def _multiplies(context: cl.Context, programs: Programs, caps: DeviceCaps) -> bool:
-    """Whether a small convolution comes out right on the tensor cores that `caps` claims."""
-    rng, x = np.random.default_rng(0), placeholder((32, 5, 5))
-    y = layers.conv(x, rng.standard_normal((32, 32, 3, 3)))
-    given, got = rng.random((1, *x.shape), np.float32), np.zeros((1, *y.shape), np.float32)
-    try:
-        plan = Compiler(Graph({"x": x}, {"y": y}), caps, "fp16", "auto").plan([1], {})
-        executor = Loaded(context, programs, plan).executor()
-        executor.start([given], [got])
-        executor.wait()
-    except DeviceError:
-        return False
-    return error(got, evaluate([y], {x: given})[0], "fp16") < TOLERANCE["fp16"]
+    def holds(self, local_bytes: int) -> bool:
+        try:
+            kernel = cl.Kernel(self._programs[f"#define WORDS {local_bytes // 4}\n{_LOCAL_PROBE}"], "run")
+            queue, sums = cl.CommandQueue(self._context), np.zeros(32, np.uint32)
+            buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, sums.nbytes)
+            kernel.set_arg(0, buffer)
+            cl.enqueue_nd_range_kernel(queue, kernel, (32,), (32,))
+            cl.enqueue_copy(queue, sums, buffer)
+        except (cl.Error, DeviceError):
+            return False
+        return int(sums.sum()) == local_bytes // 4
+
+    def multiplies(self, caps: DeviceCaps) -> bool:
+        rng, x = np.random.default_rng(0), placeholder((32, 5, 5))
+        y = layers.conv(x, rng.standard_normal((32, 32, 3, 3)))
+        given, got = rng.random((1, *x.shape), np.float32), np.zeros((1, *y.shape), np.float32)
+        try:
+            plan = Compiler(Graph({"x": x}, {"y": y}), caps, "fp16", "auto").plan([1], {})
+            executor = Loaded(self._context, self._programs, plan).executor()
+            executor.start([given], [got])
+            executor.wait()
+        except DeviceError:
+            return False
+        return error(got, evaluate([y], {x: given})[0], "fp16") < TOLERANCE["fp16"]

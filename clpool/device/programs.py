@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pyopencl as cl
 
-from clpool.compiler.targets.nvidia.retarget import retarget
+from clpool.compiler.targets import finish_binary
 from clpool.device.disk import cache_folder, prune, writable_folder, write_atomically
 from clpool.errors import DeviceError
 
@@ -78,7 +78,7 @@ class Programs:
             binary = bytes(program.binaries[0])
         except cl.Error as error:
             raise DeviceError(f"{self._device.name} could not build a kernel: {error}") from None
-        if (changed := retarget(binary)) != binary:
+        if (changed := finish_binary(binary)) != binary:
             binary = changed
             self.adopt(source, binary)
         else:

@@ -21,7 +21,7 @@ from compilers import CompileError, Usage
 import clpool
 from clpool.compiler.compile import Compiler
 from clpool.compiler.plan import DeviceCaps, Launch
-from clpool.device.probe import INTEL_GPU_ACCUMULATORS
+from clpool.compiler.targets.portable.capabilities import INTEL_GPU_ACCUMULATORS
 from clpool.ipc.system import usable_cores
 from clpool.network.graph import Graph
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,6 +15,19 @@ from clpool.compiler.plan import DeviceCaps, Work
 from clpool.compiler.symbols import literal, loads
 from clpool.network.graph import BOOL, FLOAT, Array, DType, Tensor
 from clpool.network.windows import Pair
+
+
+class Probes(Protocol):
+    """What a target can find out about a device, beyond the limits that every device reports."""
+
+    def query(self, name: str, extension: str | None = None) -> int | None:
+        """A property, by pyopencl's name. None if the device lacks the extension that defines it."""
+
+    def holds(self, local_bytes: int) -> bool:
+        """Whether a static local array of this size works."""
+
+    def multiplies(self, caps: DeviceCaps) -> bool:
+        """Whether a small convolution in fp16 comes out right with these capabilities."""
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,32 @@
-"""What each generation of NVIDIA's cards should be able to do. The device layer tries each claim before it is used."""
+"""What each generation of NVIDIA's cards should be able to do. Each claim is tried before it is used."""
 
 from dataclasses import replace
 
 from clpool.compiler.plan import DeviceCaps
+from clpool.compiler.targets.base import Probes
 
 Generation = tuple[int, int]
 """A compute capability."""
 
-FIRST_GENERATION: Generation = 7, 5
+_FIRST_GENERATION: Generation = 7, 5
 """Turing, the first with ldmatrix."""
 
+_EXTENSION = "cl_nv_device_attribute_query"
 _LOCAL_KB = {(7, 5): 62, (8, 0): 162, (8, 7): 162, (9, 0): 226, (10, 0): 226}
 _USUAL_LOCAL_KB = 98
 # Operations a cycle with mma.sync and fp32 sums. GeForce cards, which do those at half rate, have the usual one.
 _MMA_RATE = {(8, 0): 2048, (8, 7): 2048, (9, 0): 2700, (10, 0): 2700}
 _USUAL_MMA_RATE = 512
+
+
+def probe(caps: DeviceCaps, device: Probes) -> DeviceCaps:
+    """Another vendor's device keeps the capabilities that it came with."""
+    major, minor = (device.query(f"compute_capability_{part}_nv", _EXTENSION) or 0 for part in ("major", "minor"))
+    if (generation := (major, minor)) < _FIRST_GENERATION:
+        return caps
+    large = local_bytes(generation)
+    caps = replace(caps, local_bytes=large if device.holds(large) else caps.local_bytes - 1024)
+    return next(filter(device.multiplies, with_tensor_cores(caps, generation)), caps)
 
 
 def local_bytes(generation: Generation) -> int:
