@@ -17,6 +17,7 @@ from clpool.network.graph import Array, Shape, TensorSpec
 Tensors = Iterable[str] | Mapping[str, ArrayLike | None]
 
 _SMALL_POSITION = 512  # elements. Up to this, an index for each one costs less than a call for each position
+_LARGE_BATCH = 100_000  # elements. From this on, packing planes into bits saves more than its calls cost
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +104,8 @@ def _checked(name: str, shape: Shape, table: Array, count: int) -> Array:
 def permute(array: Array, table: Array, choices: Array) -> Array:
     """A new array, with each position permuted by the row of `table` that `choices` has for it."""
     flat = array.reshape(len(array), -1, table.shape[1])
+    if flat.dtype == np.uint8 and flat.shape[1] >= 8 and flat.size >= _LARGE_BATCH and flat.max() <= 1:
+        return _permute_bits(flat, table, choices).reshape(array.shape)
     if len(array) > 1 and flat[0].size <= _SMALL_POSITION:
         starts = np.arange(0, flat.size, table.shape[1]).reshape(len(flat), -1, 1)
         return np.reshape(flat.take(starts + table[choices, None]), array.shape)
@@ -110,3 +113,19 @@ def permute(array: Array, table: Array, choices: Array) -> Array:
     for source, target, choice in zip(flat, result, choices.tolist(), strict=True):
         source.take(table[choice], axis=1, out=target, mode="clip")  # the default mode would copy `out`
     return result.reshape(array.shape)
+
+
+def _permute_bits(planes: Array, table: Array, choices: Array) -> Array:
+    """NumPy gathers one element at a time. So planes of zeros and ones go eight at once, as the bits of a byte."""
+    step = math.ceil(planes.shape[1] / 8)
+    groups = [slice(first, first + step) for first in range(0, planes.shape[1], step)]
+    packed = planes[:, groups[0]].copy()
+    for bit, group in enumerate(groups[1:], 1):
+        shifted = planes[:, group] * np.uint8(1 << bit)
+        packed[:, : shifted.shape[1]] |= shifted
+    packed, result = permute(packed, table, choices), np.empty_like(planes)
+    for group in groups:
+        target = result[:, group]
+        np.bitwise_and(packed[:, : target.shape[1]], 1, out=target)
+        packed >>= 1
+    return result

@@ -3,6 +3,7 @@ import onnx
 import pytest
 
 import clpool
+from clpool.network.symmetry import permute
 from tests.formats.katago_file import KataGoFile
 from tests.shared import golden, network_path
 
@@ -149,3 +150,12 @@ async def test_a_swapped_file_keeps_the_board_size_and_the_symmetries(open_pool,
         await pool.swap(save("other"), "own")
         with pytest.raises(clpool.RequestError, match="no symmetries"):
             await pool.forward(np.zeros((3, 3)), network="own", symmetry=2)
+
+
+@pytest.mark.parametrize(("planes", "largest"), [(8, 1), (9, 1), (18, 1), (112, 1), (112, 0), (18, 2)])
+def test_large_batches_of_byte_planes_are_turned_like_any_others(planes, largest):
+    rng = np.random.default_rng(0)
+    boards, choices = rng.integers(0, largest + 1, (200, planes, 9, 9), np.uint8), rng.integers(8, size=200)
+    table = np.stack([turn(np.arange(81).reshape(9, 9), transform).ravel() for transform in range(8)])
+    expected = [[turn(plane, choice) for plane in board] for board, choice in zip(boards, choices, strict=True)]
+    np.testing.assert_array_equal(permute(boards, table, choices), expected)
