@@ -73,6 +73,7 @@ class Loaded:
 
     def __init__(self, context: cl.Context, programs: Programs, plan: Plan) -> None:
         self.context, self.plan = context, plan
+        self.launched = programs.launched
         self.family = plan.target
         self.batch_limits = tuple(schedule.limit for schedule in plan.schedules)
         self.rows_at_once = self.batch_limits[-1]
@@ -117,9 +118,11 @@ class _Bound:
             *map(np.uint32, bases),
             *(buffers[i] for i in launch.buffers),
         ]
+        self.counters = None
         if launch.counter_bytes:
             flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-            self._arguments.append(cl.Buffer(loaded.context, flags, hostbuf=np.zeros(launch.counter_bytes, np.uint8)))
+            self.counters = cl.Buffer(loaded.context, flags, hostbuf=np.zeros(launch.counter_bytes, np.uint8))
+            self._arguments.append(self.counters)
         for place, value in enumerate(self._arguments, 1):  # kept, since a kernel does not keep its arguments alive
             self.kernel.set_arg(place, value)
 
@@ -151,20 +154,31 @@ class Executor:
         self._events: list[cl.Event] = []
 
     def warm_up(self) -> None:
-        """Make the driver allocate every buffer and prepare every kernel now."""
-        queue, zero = self._queue, np.zeros(1, np.uint8)
+        """Make the driver allocate every buffer and prepare every kernel now.
+
+        On a GPU that is serving, each launch or fill waits for its turn behind whole batches, so a swap makes none.
+        """
+        queue, zero, launched = self._queue, np.zeros(1, np.uint8), self._loaded.launched
+        bounds = [bound for schedule in self._schedules for bound in schedule]
+        new = {bound.launch.source: bound for bound in bounds if bound.launch.source not in launched}
+        buffers = self._buffers + [bound.counters for bound in bounds if bound.counters is not None]
         with _setting_up(self._device, "a queue's buffers"):
-            cl.wait_for_events(
-                [cl.enqueue_fill_buffer(queue, buffer, zero, 0, buffer.size) for buffer in self._buffers]
-            )
+            if new or self._device.type & cl.device_type.CPU:  # whose memory comes a page at a time
+                events = [cl.enqueue_fill_buffer(queue, buffer, zero, 0, buffer.size) for buffer in buffers]
+            else:
+                events = [cl.enqueue_copy(queue, buffer, zero, is_blocking=False) for buffer in buffers]
+            cl.wait_for_events(events)
+        if not new:
+            return
         with _setting_up(self._device, "a kernel", _NO_MEMORY_AT_LAUNCH):
             events = []
-            for bound in {bound.launch.source: bound for schedule in self._schedules for bound in schedule}.values():
+            for bound in new.values():
                 bound.fit(1, [1] * len(self._buffers))
                 events.append(cl.enqueue_nd_range_kernel(queue, bound.kernel, bound.global_size, bound.local_size))
                 queue.flush()
             self._fitted = [None] * len(self._schedules)
             cl.wait_for_events(events)
+        launched.update(new)
 
     def start(self, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> None:
         """Enqueue one batch. The arrays are in C order, and must be left alone until `wait` has returned."""
