@@ -4,10 +4,10 @@ from clpool.compiler.ops import HALF
 from clpool.compiler.plan import DeviceCaps
 from clpool.compiler.targets.base import Probes, Target
 from clpool.compiler.targets.cpu.target import Cpu
-from clpool.compiler.targets.nvidia import capabilities as nvidia
+from clpool.compiler.targets.nvidia.capabilities import probe as probe_nvidia
 from clpool.compiler.targets.nvidia.retarget import retarget
 from clpool.compiler.targets.nvidia.target import Nvidia
-from clpool.compiler.targets.portable import capabilities as portable
+from clpool.compiler.targets.portable.capabilities import probe as probe_portable
 from clpool.compiler.targets.portable.target import Portable
 from clpool.errors import DeviceError
 from clpool.network.accuracy import Precision
@@ -16,7 +16,7 @@ from clpool.network.graph import FLOAT
 
 def probe_capabilities(reported: DeviceCaps, device: Probes) -> DeviceCaps:
     """The reported capabilities, with what each target finds out for itself."""
-    return nvidia.probe(portable.probe(reported, device), device)
+    return probe_nvidia(probe_portable(reported, device), device)
 
 
 def finish_binary(binary: bytes) -> bytes:
