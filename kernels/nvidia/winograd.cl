@@ -1,8 +1,8 @@
 // 3x3 convolutions with wgmma, by Winograd's F(2, 3). winograd_layout.cl has the method and the buffers.
 //
-// M_TILES is 1. Weights come by bulk copy, a step at a time, and each stage has an mbarrier for "full" and one for "free".
+// M_TILES and WARPS_N are 1.
+// Weights come by bulk copy, a step at a time, and each stage has an mbarrier for "full" and one for "free".
 #include "nvidia/winograd_layout.cl"
-#define PRODUCTS (6 * PART_K)
 #define FETCH_WEIGHTS(step, stage) {                                                                                 \
     expect_bytes(full + (stage) * 8, STEP_BYTES);                                                                    \
     copy_bulk(pipeline + (stage) * STEP_BYTES, WEIGHTS + fresh((tile * 2 * K_TILES + (step)) * (STEP_BYTES / 2)),    \

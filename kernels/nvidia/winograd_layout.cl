@@ -9,14 +9,17 @@
 //   second pass:  y0 = a + b + sum of (d0 - d2) g0             y1 = a - b + sum of (d3 - d1) g2
 // So two sums serve two results, as in the direct method. The differences are taken in registers, after ldmatrix.
 //
-// The pairs of all positions form one tall matrix, of which each warp holds M_TILES strips of 16 rows by TILE_N.
+// The pairs of all positions form one tall matrix, of which each warp holds M_TILES strips of 16 rows by WARP_N.
 // The source comes in parts of PART_K steps, through two buffers in turn, with one barrier a part.
 // A buffer has LINES lines of the board, with zeros between them that are the padding at both ends. A pair is its two
 // places with 16 bytes between, and a line's zeros move no bank, so that ldmatrix has no conflict.
 // Scratch is a HEADER (ZEROS for the lines off the board, mbarriers, small constants), then STAGES steps of weights,
 // then the buffers.
 #define PAIRS CEIL(WIDTH, 2)
-#define TILE_PAIRS (THREADS / 2 * M_TILES)
+#define WARPS_M (THREADS / 32 / WARPS_N)
+#define WARP_N (TILE_N / WARPS_N)
+#define TILE_PAIRS (WARPS_M * M_TILES * 16)
+#define PRODUCTS (6 * PART_K)
 #define PARTS (K_TILES / PART_K)
 #define STEPS (2 * K_TILES)
 #define STEP_BYTES (6 * 32 * TILE_N)
@@ -53,7 +56,6 @@
         const uint at = centre[m] + (part) % 2 * PART_BYTES + (y - 1) * LINE_BYTES;                                 \
         lines[m][y] = y != 1 && height[m] == y / 2 * (HEIGHT - 1) ? zeros + 128 + (at & 112) : at;                  \
     }
-#define WARP_N TILE_N
 #define LANE_ROWS (4 * M_TILES)
 #define PAIR_AT(r) (own_first_pair + (r) / 2 * 8)
 #define X_AT(r) (PAIR_AT(r) % PAIRS * 2 + (r) % 2)
@@ -62,12 +64,13 @@
 #define SUMS_AT(r) (sums[(r) / 4][(r) % 2] + (r) / 2 % 2 * 2)
 // A difference of two halves can overflow. The sums are then infinite, and become NaN here.
 #define FINISH_PAIRS                                                                                                \
-    const uint last_thread = fresh(thread), first_chunk = first_column / 8 + last_thread % 4;                       \
-    const uint own_first_pair = first_pair + last_thread / 32 * M_TILES * 16 + last_thread % 32 / 4;                \
+    const uint last_thread = fresh(thread), side = WARPS_N > 1 ? last_thread / 32 / WARPS_M : 0;                    \
+    const uint first_chunk = (first_column + side * WARP_N) / 8 + last_thread % 4;                                  \
+    const uint own_first_pair = first_pair + (last_thread / 32 - side * WARPS_M) * M_TILES * 16 + last_thread % 32 / 4; \
     START_EPILOGUE                                                                                                  \
     FINISH_EPILOGUE(sum * 0.0f + sum)
 
-const uint thread = THREAD, lane = thread % 32, warp = thread / 32;
+const uint thread = THREAD, lane = thread % 32, warp = WARPS_N > 1 ? thread / 32 % WARPS_M : thread / 32;
 const uint zeros = LOCAL_ADDRESS(scratch), pipeline = zeros + HEADER, buffers = pipeline + STAGES * STEP_BYTES;
 const uint first_pair = (uint)group / N_TILES * TILE_PAIRS, tile = (uint)group % N_TILES, first_column = tile * TILE_N;
 const int first_line = first_pair / PAIRS - 1;

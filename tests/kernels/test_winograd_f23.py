@@ -24,9 +24,10 @@ def saving(limit, wgmma):
     return max(launch.flops / launch.executed_flops for launch in found if launch.flops)
 
 
-def test_pairs_are_for_large_batches_on_hopper():
-    assert 1.35 < saving(256, True) <= 1.5 * 19 / 20  # a launch may hold other layers too
-    assert saving(1, True) == saving(256, False) == 1
+@pytest.mark.parametrize("wgmma", [True, False])
+def test_pairs_are_for_large_batches(wgmma):
+    assert 1.35 < saving(256, wgmma) <= 1.5 * 19 / 20  # a launch may hold other layers too
+    assert saving(1, wgmma) == 1
 
 
 def test_other_windows_and_very_long_lines_are_not_paired():
@@ -81,5 +82,5 @@ def test_winograd_tiles_on_tensor_cores(monkeypatch, board, depth, columns, wgmm
         choices = Compiler(net._graph, caps, "fp16").plan([256], tuning).choices
         ways = [{key: name} for key, names in choices.items() for name in names if "pairs" in name]
         assert ways
-        for way in ways[:2] if strategy == "small steps" else ways[:1]:
+        for way in ways[: 2 if wgmma else 4] if strategy == "small steps" else ways[:1]:
             assert_close(run_on(target, net, inputs, "fp16", limit=256, tuning=tuning | way), expected, "fp16")

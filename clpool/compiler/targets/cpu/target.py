@@ -48,9 +48,10 @@ class Cpu(Target):
         products = [(op, op.anchor) for op in ops if isinstance(op.anchor, Gemm)]
         weights = sum(4 * (36 if self._transforms(s) else c.taps) * c.k * s.n for s, c in products)
         heaviest = max((op for op, _ in products), key=lambda op: op.flops, default=None)
-        # A work-group needs about 16 rows or patches to hide the time that the weights take to arrive.
-        units = 16 if heaviest is None else heaviest.m // (16 if self._transforms(heaviest) else 1)
-        best = min(4, ceil_div(16, max(1, units)), ceil_div(limit, cores))
+        # A work-group needs so many rows or patches to hide the time that the weights take to arrive.
+        wanted = 32 if self.width == 16 else 16
+        units = wanted if heaviest is None else heaviest.m // (16 if self._transforms(heaviest) else 1)
+        best = min(wanted // 4, ceil_div(wanted, max(1, units)), ceil_div(limit, cores))
         counts = dict.fromkeys((best, 1, 2, 4, 8))
         whole = [LaunchStrategy(1, positions, True, local) for positions in counts]
         layered = [LaunchStrategy(1, 1, False, local)]

@@ -14,9 +14,10 @@ _FIRST_GENERATION: Generation = 7, 5
 _EXTENSION = "cl_nv_device_attribute_query"
 _LOCAL_KB = {(7, 5): 62, (8, 0): 162, (8, 7): 162, (9, 0): 226, (10, 0): 226}
 _USUAL_LOCAL_KB = 98
-# Operations a cycle with mma.sync and fp32 sums. GeForce cards, which do those at half rate, have the usual one.
-_MMA_RATE = {(8, 0): 2048, (8, 7): 2048, (9, 0): 2700, (10, 0): 2700}
-_USUAL_MMA_RATE = 512
+MMA_RATE = 2048
+"""The most operations a cycle that mma.sync sustains with fp32 sums, in warps that also load their operands."""
+_GEFORCE_MMA_RATE = 512
+_FULL_RATE = (8, 0), (8, 7), (9, 0), (10, 0)
 
 
 def probe(caps: DeviceCaps, device: Probes) -> DeviceCaps:
@@ -36,6 +37,6 @@ def local_bytes(generation: Generation) -> int:
 
 def with_tensor_cores(caps: DeviceCaps, generation: Generation) -> list[DeviceCaps]:
     """Best first."""
-    rate = _MMA_RATE.get(generation, _USUAL_MMA_RATE)
+    rate = MMA_RATE if generation in _FULL_RATE else _GEFORCE_MMA_RATE
     mma = replace(caps, mma=True, async_copy=generation >= (8, 0), tensor_rate=rate)
     return [replace(caps, mma=True, wgmma=True), mma] if generation == (9, 0) else [mma]

@@ -201,7 +201,7 @@ def _winograd(
     function = DeviceFunction(op, context, template, tile.threads, work, tile.scratch(layer))
     function.saving = 3 * op.m / (4 * work.units)
     preloads = _begin(function, str(winograd.CONSTANTS_AT), winograd.HEADER - winograd.CONSTANTS_AT, tile.n)
-    spare = tiles.registers(tile.threads, occupancy) - tile.n * tile.m_tiles - 32
+    spare = tiles.registers(tile.threads, occupancy) - tile.sums - 32
     function.define(
         WEIGHTS=function.pointer(winograd.transformed_weights(op.anchor, layer, tile.n)).name,
         K_TILES=layer.k_tiles,
@@ -210,10 +210,11 @@ def _winograd(
         LINES=tile.lines(layer),
         M_TILES=tile.m_tiles,
         TILE_N=tile.n,
+        WARPS_N=tile.warps_n,
         N_TILES=work.times,
         PART_K=tile.k_tiles,
         STAGES=tile.stages,
-        AHEAD=max(1, min(4 * tile.m_tiles, spare // max(1, preloads * tile.n // 8))),
+        AHEAD=max(1, min(4 * tile.m_tiles, spare // max(1, preloads * tile.n // tile.warps_n // 8))),
         ZEROS=winograd.ZEROS,
         HEADER=winograd.HEADER,
         **(wgmma_macros(tile.n) if caps.wgmma else {}),

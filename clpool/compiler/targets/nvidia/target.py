@@ -11,6 +11,7 @@ from clpool.compiler.plan import DeviceCaps
 from clpool.compiler.symbols import find, loads
 from clpool.compiler.targets.base import LaunchStrategy, PeakKernel, tuning_key
 from clpool.compiler.targets.nvidia import costs, layers, tiles, transformer
+from clpool.compiler.targets.nvidia.capabilities import MMA_RATE
 from clpool.compiler.targets.nvidia.layers import Candidate, Limits
 from clpool.compiler.targets.nvidia.tiles import Layer, Tile
 from clpool.compiler.targets.portable.target import Portable
@@ -34,7 +35,9 @@ class Nvidia(Portable):
     width = 8
 
     def __init__(self, caps: DeviceCaps, real: DType, quick: bool) -> None:
-        super().__init__(replace(caps, wgmma=False) if quick else caps, real, quick)  # wgmma is built twice
+        if quick or not caps.wgmma:  # wgmma is built twice
+            caps = replace(caps, wgmma=False, tensor_rate=min(caps.tensor_rate, MMA_RATE))
+        super().__init__(caps, real, quick)
         self.macros = {"SM": 80 if caps.async_copy else 75}
         self._layers: dict[FusedOp, Layer | None] = {}
 

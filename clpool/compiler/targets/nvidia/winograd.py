@@ -18,23 +18,30 @@ HEADER = CONSTANTS_AT + 2304
 
 _WGMMA_SHAPES = (384, 128), (384, 96), (256, 192), (256, 160), (256, 128), (256, 96), (256, 64), (128, 128), (128, 64)
 """Threads and columns."""
-_MMA_SHAPES = [(threads, *shape) for threads in (256, 128) for shape in ((64, 2), (96, 1), (64, 1), (128, 1), (32, 2))]
-"""Threads, columns, and strips to a warp."""
+_MMA_WARPS = (128, 2, 2), (64, 2, 1), (96, 1, 1), (64, 1, 1), (128, 1, 1), (32, 2, 1), (64, 2, 2)
+_MMA_SHAPES = [(threads, *shape) for threads in (256, 128) for shape in _MMA_WARPS]
+"""Threads, columns, strips to a warp, and warps side by side."""
 _MOST_ROUNDS = 32
 
 
 class WinogradTile(NamedTuple):
-    """Each warp takes `m_tiles` strips of 16 pairs of results, by `n` columns."""
+    """Each warp takes `m_tiles` strips of 16 pairs of results, by its part of `n` columns."""
 
     threads: int
     n: int
     k_tiles: int
     stages: int
     m_tiles: int = 1
+    warps_n: int = 1
+
+    @property
+    def sums(self) -> int:
+        """The registers that a thread needs for its accumulators."""
+        return self.n // self.warps_n * self.m_tiles
 
     @property
     def pairs(self) -> int:
-        return self.threads // 2 * self.m_tiles
+        return self.threads // 2 // self.warps_n * self.m_tiles
 
     def lines(self, layer: Layer) -> int:
         """The most lines of the board that a tile reads."""
@@ -54,7 +61,9 @@ class WinogradTile(NamedTuple):
         slices = 12 * layer.k_tiles
         fetched = 32 * (slices * self.n + 2 * layer.k_tiles * self.lines(layer) * layer.shape[1])
         # Each product loads one and a half strips of the source, on average.
-        local = fetched + 32 * slices * self.pairs * (self.n / (64 if caps.wgmma else 16 * self.m_tiles) + 1.5)
+        local = fetched + 32 * slices * self.pairs * (
+            self.n / (64 if caps.wgmma else 16 * self.m_tiles) + 1.5 * self.warps_n
+        )
         products = 32 * slices * self.pairs * self.n / caps.tensor_rate
         loop = max(products, local / costs.LOCAL_BYTES, fetched / costs.L2_BYTES)
         stalls = 2 * layer.k_tiles / self.k_tiles * 200 + loop * 0.3 * 128 / self.threads
@@ -75,7 +84,7 @@ def fitting_tiles(
         return []
 
     def fits(way: WinogradTile) -> bool:
-        needed = way.n + 40 if wgmma else way.n * way.m_tiles + way.n // 2 + 12 * way.m_tiles + 40
+        needed = way.n + 40 if wgmma else way.sums + way.n // way.warps_n // 2 + 12 * way.m_tiles + 40
         needed += PERSISTENT_REGISTERS if only_threads else 0
         if only_threads not in (None, way.threads) or needed > registers(way.threads, occupancy):
             return False
@@ -83,7 +92,9 @@ def fitting_tiles(
         return way.lines(layer) <= _MOST_ROUNDS * lines_in_round and way.scratch(layer) <= room
 
     if not wgmma:
-        return list(filter(fits, (WinogradTile(threads, n, 1, 2, m_tiles) for threads, n, m_tiles in _MMA_SHAPES)))
+        depths = [deep for deep in (2, 1) if layer.k_tiles % deep == 0]
+        shapes = (WinogradTile(threads, n, deep, 2, *warps) for threads, n, *warps in _MMA_SHAPES for deep in depths)
+        return list(filter(fits, shapes))
     found = []
     for threads, columns in _WGMMA_SHAPES:
         ways = (

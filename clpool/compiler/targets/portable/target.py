@@ -99,7 +99,8 @@ class Portable(Target):
             load = max(256, ceil_div(work(tile).groups(context.batch), self.caps.compute_units) * tile.threads)
             own = tile.own_rows * tile.own_columns + 2 * (tile.own_rows + tile.own_columns)
             fetch = 24 * (tile.rows + tile.columns) / tile.threads
-            return load * (own + fetch + 64 / tile.depth) * round_up(anchor.k, tile.depth)
+            barriers = tile.threads / tile.depth  # while a large work-group waits, there are few others to run
+            return load * (own + fetch + barriers) * round_up(anchor.k, tile.depth)
 
         def fits(tile: Tile) -> bool:
             allowed = tile.threads <= self.caps.max_threads and context.threads in (None, tile.threads)
