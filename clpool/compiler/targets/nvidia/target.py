@@ -42,7 +42,8 @@ class Nvidia(Portable):
         self._layers: dict[FusedOp, Layer | None] = {}
 
     def batch_limits(self, ops: Sequence[FusedOp], max_batch: int) -> list[int]:
-        return [limit for limit in (1, 4, 8, 16, 32, 64, 128) if limit < max_batch] + [max_batch]
+        """Between 64 and 128, a wide layer goes from one wave of tiles to two, so that range is halved."""
+        return [limit for limit in (1, 4, 8, 16, 32, 64, 96, 128) if limit < max_batch] + [max_batch]
 
     def fallbacks(self) -> dict[str, DeviceCaps]:
         return {"without wgmma": replace(self.caps, wgmma=False)} if self.caps.wgmma else {}

@@ -14,6 +14,7 @@ from clpool.network.windows import Pair, Window
 HEADER = 3328
 """Bytes of scratch before the pipeline: 128 of zeros, 128 of mbarriers, and room for small constants."""
 SWIZZLE_ALIGNMENT = 1024
+_POINTWISE = Window((1, 1))
 _REGISTERS = 65536  # in a multiprocessor
 _OTHER_REGISTERS = 56  # a thread's, for addresses and operands
 _LEAST_OTHER_REGISTERS = 40
@@ -51,7 +52,7 @@ class Layer(NamedTuple):
     @property
     def is_matrix(self) -> bool:
         """Whether each row of the result reads just that row of a source in global memory."""
-        return self.window == Window((1, 1)) and not self.resident
+        return self.window == _POINTWISE and not self.resident
 
 
 class Tile(NamedTuple):
