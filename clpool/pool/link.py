@@ -177,14 +177,15 @@ class Link:
     async def poll(self, request: Request[Any]) -> None:
         """Poll for the latest batch in its worker's place, so that the caller need not be woken.
 
-        The event loop has a turn between two polls. With a lone request, it has only one, at the start.
+        The event loop has a turn between two polls. With a lone request, it has only one for each batch.
         """
         worker = self._latest
         worker.stand_ins += 1
         try:
             await trio.lowlevel.checkpoint()
             while worker.in_flight and not request.ended and self._polling.go_on(worker.wait.poll_until):
-                if not self._drain(worker) and not worker.wait.lone:
+                news = self._drain(worker)
+                if not request.ended and (news or not worker.wait.lone):
                     await trio.lowlevel.checkpoint()
         finally:
             worker.stand_ins -= 1

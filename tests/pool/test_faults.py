@@ -233,6 +233,22 @@ async def test_a_caller_that_is_cancelled_while_it_polls_leaves_its_queue_attend
         await assert_serves(pool)
 
 
+async def test_other_tasks_run_between_the_pieces_of_a_lone_request_that_is_polled_for(tmp_path):
+    seen = set()
+
+    async def watch():
+        while True:
+            seen.add(pool._dispatcher.history.batches)
+            await trio.lowlevel.checkpoint()
+
+    async with open_faulty(scaler(), Faults(tmp_path, type="gpu"), spin=0.01, max_outstanding=1) as pool:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(watch)
+            assert_scaled(await pool.forward(numbered(0, 200)), numbered(0, 200))
+            nursery.cancel_scope.cancel()
+    assert len(seen) >= 50
+
+
 async def test_a_notice_is_logged_once_for_a_network(device, caplog):
     async with open_faulty(scaler(), device) as pool:
         (supervisor,) = pool._dispatcher.devices
