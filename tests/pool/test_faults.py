@@ -233,7 +233,8 @@ async def test_a_caller_that_is_cancelled_while_it_polls_leaves_its_queue_attend
         await assert_serves(pool)
 
 
-async def test_other_tasks_run_between_the_pieces_of_a_lone_request_that_is_polled_for(tmp_path):
+async def test_other_tasks_run_between_the_pieces_of_a_lone_request_that_is_polled_for(tmp_path, monkeypatch):
+    monkeypatch.setattr("clpool.pool.polling._SLOW_YIELD_SECONDS", 60)
     seen = set()
 
     async def watch():
@@ -241,11 +242,11 @@ async def test_other_tasks_run_between_the_pieces_of_a_lone_request_that_is_poll
             seen.add(pool._dispatcher.history.batches)
             await trio.lowlevel.checkpoint()
 
-    async with open_faulty(scaler(), Faults(tmp_path, type="gpu"), spin=0.01, max_outstanding=1) as pool:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(watch)
-            assert_scaled(await pool.forward(numbered(0, 200)), numbered(0, 200))
-            nursery.cancel_scope.cancel()
+    opening = open_faulty(scaler(), Faults(tmp_path, type="gpu"), spin=0.01, max_outstanding=1)
+    async with opening as pool, trio.open_nursery() as nursery:
+        nursery.start_soon(watch)
+        assert_scaled(await pool.forward(numbered(0, 200)), numbered(0, 200))
+        nursery.cancel_scope.cancel()
     assert len(seen) >= 50
 
 
