@@ -59,6 +59,8 @@ class Dispatcher(Lifecycle[Model]):
 
     def enqueue(self, request: Request[Model]) -> None:
         """A full batch leaves now. Less waits until the other tasks that can run have had their turn to add to it."""
+        if len(self.requests) == 1 and self._send_ahead(request):
+            return
         self.admission.submit(request)
         queue = request.model
         # The queue has just reached a full batch, or holds all the callers that there have lately been.
@@ -66,6 +68,26 @@ class Dispatcher(Lifecycle[Model]):
             self._pump(more_coming=True)
         if not self._wanted and (self.scheduler.active or self.admission.shed):
             self.wake()
+
+    def _send_ahead(self, request: Request[Model]) -> bool:
+        """A lone caller's request that is like its last one starts at once, and is accounted for while it runs."""
+        device, link, model, rows = self.lone, self.polled, request.model, request.rows
+        if device is None or link is None or device.batches or self._delivering or request.flow is not None:
+            return False
+        if rows != model.full or rows != model.peak_rows or model.peak_callers != 1 or len(model.costs) != 1:
+            return False
+        costs = model.costs.get(device)
+        if costs is None or rows > costs.max_batch or not self.admission.has_room(rows, request.row_bytes):
+            return False
+        instance, now, started = device.instances[model], request.arrived, time.perf_counter()
+        wait = Wait(device.spin, started + 2 * device.spin, True)
+        worker, slots = link.launch([Chunk(request, 0, rows, 0)], rows, instance, wait)
+        self.history.host_seconds += time.perf_counter() - started
+        self.admission.submit(request)
+        link.expect(worker, InFlightBatch(self.scheduler.start(model, device, rows, now), instance, *slots, now))
+        if device.free_at - now >= device.spin:
+            self.polled = None
+        return True
 
     def _withdraw(self, request: Request[Model], outcome: Result | Error) -> None:
         self.scheduler.withdraw(request)

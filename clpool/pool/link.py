@@ -15,7 +15,7 @@ from clpool.api.request import Request
 from clpool.device.messages import DONE, RUN, Connect, Load, Mismatch, Notice, Upgraded
 from clpool.ipc import system
 from clpool.ipc.child import Child, Files
-from clpool.pool.batches import Batch
+from clpool.pool.batches import Batch, Chunk
 from clpool.pool.instance import ModelInstance
 from clpool.pool.polling import Polling
 
@@ -140,17 +140,22 @@ class Link:
         self._nursery.start_soon(self._watch, batch_timeout)
 
     def send(self, batch: Batch, instance: ModelInstance, now: float, wait: Wait = _SLEEP) -> None:
+        worker, slots = self.launch(batch.chunks, batch.rows, instance, wait)
+        self.expect(worker, InFlightBatch(batch, instance, *slots, now))
+
+    def launch(
+        self, chunks: list[Chunk], rows: int, instance: ModelInstance, wait: Wait
+    ) -> tuple[Worker, tuple[int, int]]:
+        """Set the device going. `expect` must follow, with this worker and these slots."""
         worker = self._workers[0]
         if worker.in_flight:
             worker = min(self._workers, key=lambda worker: len(worker.in_flight))
-        self._latest, worker.wait = worker, wait
-        input_slot, output_slot = instance.next_slots()
-        instance.gather(input_slot, batch.chunks, batch.rows)
+        self._latest, worker.wait, slots = worker, wait, instance.next_slots()
+        instance.gather(slots[0], chunks, rows)
         assert worker.connection is not None
-        notice = RUN.pack(instance.key, input_slot, output_slot, batch.rows, wait.spin, wait.lone)
         with contextlib.suppress(ConnectionError):  # the worker's task is about to find the process dead
-            worker.connection.send(notice, system.SEND_FLAGS)
-        self.expect(worker, InFlightBatch(batch, instance, input_slot, output_slot, now))
+            worker.connection.send(RUN.pack(instance.key, *slots, rows, wait.spin, wait.lone), system.SEND_FLAGS)
+        return worker, slots
 
     def expect(self, worker: Worker, sent: InFlightBatch) -> None:
         """Wait for the end of a batch that has been sent."""

@@ -244,6 +244,7 @@ async def test_other_tasks_run_between_the_pieces_of_a_lone_request_that_is_poll
 
     opening = open_faulty(scaler(), Faults(tmp_path, type="gpu"), spin=0.01, max_outstanding=1)
     async with opening as pool, trio.open_nursery() as nursery:
+        await pool.forward(numbered(0))  # from now on, its batches leave at once
         nursery.start_soon(watch)
         assert_scaled(await pool.forward(numbered(0, 200)), numbered(0, 200))
         nursery.cancel_scope.cancel()
