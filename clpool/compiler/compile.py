@@ -14,7 +14,7 @@ from clpool.compiler.memory import Slots
 from clpool.compiler.ops import Buffer, round_up
 from clpool.compiler.plan import WEIGHT_ALIGNMENT, DeviceCaps, Launch, Plan, Schedule
 from clpool.compiler.schedule import Kernel, schedule
-from clpool.compiler.source import kernel_source, locate
+from clpool.compiler.source import kernel_source, locate, skips_empty
 from clpool.compiler.targets import choose_target
 from clpool.compiler.targets.base import flops_by_key
 from clpool.network.accuracy import Precision
@@ -99,6 +99,7 @@ class Compiler:
             traffic=sum(buffer.bytes for buffer in outer if buffer is not kernel.workspace),
             weight_bytes=sum(buffer.bytes for buffer in constants),
             constants=tuple(self._offsets[buffer] for buffer in constants),
+            skips_empty=skips_empty(kernel, self.target),
         )
 
 

@@ -70,6 +70,8 @@ class Launch:
     weight_bytes: int
     constants: tuple[int, ...] = ()
     """The offsets of the weights that it reads. Each lies at a fixed distance from the nearest base before it."""
+    skips_empty: bool = False
+    """Whether it returns at once for a batch of no rows, however many work-groups it is given."""
 
     def groups(self, rows: int) -> int:
         total = 0

@@ -37,6 +37,11 @@ def locate(kernel: Kernel, offsets: Mapping[Buffer, int]) -> Constants:
     return Constants([base], {buffer: (0, at - base) for buffer, at in starts.items()})
 
 
+def skips_empty(kernel: Kernel, target: Target) -> bool:
+    """A CPU's kernels are warmed up on their widest grid. Those that have no barrier can return early from that."""
+    return target.caps.is_cpu and kernel.functions[0].threads == 1
+
+
 def kernel_source(kernel: Kernel, target: Target, constants: Constants) -> str:
     functions, outer = kernel.functions, kernel.outer()
     threads, persistent = functions[0].threads, kernel.context.persistent
@@ -63,6 +68,8 @@ def kernel_source(kernel: Kernel, target: Target, constants: Constants) -> str:
     numbers = [texts.setdefault(function.text("@"), len(texts)) for function in functions]
     if (occupancy := max(kernel.context.occupancy, functions[0].occupancy)) > 1:
         body.append(f"OCCUPANCY({occupancy});")
+    if skips_empty(kernel, target):
+        body.append("if (batch == 0) return;")
     body += (_run_tasks if persistent else _in_turn)(kernel, numbers, constants)
 
     headers = dict.fromkeys([*target.headers, *(header for function in functions for header in function.headers)])

@@ -140,6 +140,7 @@ class Executor:
     def __init__(self, loaded: Loaded, profiling: bool) -> None:
         (self._device,) = loaded.context.devices
         self._loaded, self._plan = loaded, loaded.plan
+        self._on_cpu = bool(self._device.type & cl.device_type.CPU)
         with _setting_up(self._device, "a queue's buffers"):
             properties = cast(Any, cl.command_queue_properties.PROFILING_ENABLE if profiling else 0)
             self._queue = cl.CommandQueue(loaded.context, properties=properties)
@@ -159,11 +160,10 @@ class Executor:
         On a GPU that is serving, each launch or fill waits for its turn behind whole batches, so a swap makes none.
         """
         queue, zero, launched = self._queue, np.zeros(1, np.uint8), self._loaded.launched
-        bounds = [bound for schedule in self._schedules for bound in schedule]
-        new = {bound.launch.source: bound for bound in bounds if bound.launch.source not in launched}
+        bounds, new = [bound for schedule in self._schedules for bound in schedule], self._first_launches()
         buffers = self._buffers + [bound.counters for bound in bounds if bound.counters is not None]
         with _setting_up(self._device, "a queue's buffers"):
-            if new or self._device.type & cl.device_type.CPU:  # whose memory comes a page at a time
+            if new or self._on_cpu:  # whose memory comes a page at a time
                 events = [cl.enqueue_fill_buffer(queue, buffer, zero, 0, buffer.size) for buffer in buffers]
             else:
                 events = [cl.enqueue_copy(queue, buffer, zero, is_blocking=False) for buffer in buffers]
@@ -172,13 +172,33 @@ class Executor:
             return
         with _setting_up(self._device, "a kernel", _NO_MEMORY_AT_LAUNCH):
             events = []
-            for bound in new.values():
-                bound.fit(1, [1] * len(self._buffers))
+            for bound, rows in new:
+                bound.fit(rows, [1] * len(self._buffers))
+                if bound.launch.skips_empty:
+                    bound.kernel.set_arg(0, np.int32(0))
                 events.append(cl.enqueue_nd_range_kernel(queue, bound.kernel, bound.global_size, bound.local_size))
                 queue.flush()
             self._fitted = [None] * len(self._schedules)
             cl.wait_for_events(events)
-        launched.update(new)
+        launched.update({bound.launch.source: bound.launch.groups(rows) for bound, rows in new})
+
+    def _first_launches(self) -> list[tuple[_Bound, int]]:
+        """For each program that needs one, a launch and its rows.
+
+        On a CPU it is the widest. PoCL 4 and 5 abort if a kernel gets a wider grid than ever before while it is running
+        on another queue.
+        """
+        launches = [
+            (bound, schedule.limit if self._on_cpu else 1)
+            for schedule, bounds in zip(self._plan.schedules, self._schedules, strict=True)
+            for bound in bounds
+        ]
+        widest: dict[str, tuple[_Bound, int]] = {}
+        groups = dict(self._loaded.launched)
+        for bound, rows in launches:
+            if (count := bound.launch.groups(rows)) > groups.get(source := bound.launch.source, 0):
+                widest[source], groups[source] = (bound, rows), count
+        return list(widest.values())
 
     def start(self, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> None:
         """Enqueue one batch. The arrays are in C order, and must be left alone until `wait` has returned."""

@@ -41,8 +41,8 @@ class Programs:
     """One context's programs. Any thread may ask for them."""
 
     def __init__(self, context: cl.Context, device: cl.Device) -> None:
-        self.launched: set[str] = set()
-        """The sources of those that have run, so that the driver has nothing left to prepare for them."""
+        self.launched: dict[str, int] = {}
+        """By source, the most work-groups that each has been warmed up with."""
         self._context = context
         self._device = device
         self._identity = identity(device)

@@ -167,3 +167,14 @@ def test_a_large_network_on_a_gpu_is_not_planned_just_to_learn_that_it_was_never
     assert fused().build_seconds(1) == math.inf
     fused().build(1, background=False)
     assert (fused().build_seconds(1), fused().build_seconds(2)) == (0, math.inf)
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "portable"])
+def test_on_a_cpu_no_batch_has_a_wider_grid_than_the_warm_up(runtime, kernels):
+    net = tower(2, 24)
+    for max_batch in 8, 300:
+        loaded = runtime.load(net._graph, max_batch=max_batch, kernels=kernels)
+        loaded.executor().warm_up()
+        for schedule in loaded.plan.schedules:
+            assert all(loaded.launched[x.source] >= x.groups(schedule.limit) for x in schedule.launches)
+        assert_right(loaded, net, max_batch)
