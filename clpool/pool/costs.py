@@ -17,6 +17,7 @@ _LEARNING_RATE = 0.2
 _EQUAL = 1.15  # devices this close count as equals, so that noise in their timings idles neither
 _SLACK = 1.02  # a plan may be this much slower than the best, to use fewer and larger batches
 _WORTHWHILE = 0.04  # a device that would add less than this to the others' work costs the host more than it gives
+_MOST_BATCHES = 4  # that closed-loop callers are split into
 _THINK_STEP_SECONDS = 1e-3  # with this bound on a sample, one long pause moves the mean little
 _FORGET_BATCHES = 64
 _EFFICIENT = 0.95  # of the rate of full batches
@@ -156,9 +157,10 @@ def _batch_size(costs: Costs, rows: int, requests: float, row_bytes: float, host
         return max(batches * busy, serving + batches * host.batch, alone)
 
     if rows >= 2 * costs.max_batch:
-        return costs.max_batch
+        # A request that is cut in two has its result copied, and a few callers cannot fill the gap that its end leaves.
+        return min(costs.max_batch, math.ceil(rows / requests)) if 0 < requests <= _MOST_BATCHES else costs.max_batch
     fewest = math.ceil(rows / costs.max_batch)
-    batches = min((n for n in range(fewest, 5) if n == fewest or n <= requests), key=round_trip)
+    batches = min((n for n in range(fewest, _MOST_BATCHES + 1) if n == fewest or n <= requests), key=round_trip)
     return math.ceil(rows / batches)
 
 

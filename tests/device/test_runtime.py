@@ -178,3 +178,19 @@ def test_on_a_cpu_no_batch_has_a_wider_grid_than_the_warm_up(runtime, kernels):
         for schedule in loaded.plan.schedules:
             assert all(loaded.launched[x.source] >= x.groups(schedule.limit) for x in schedule.launches)
         assert_right(loaded, net, max_batch)
+
+
+def test_on_a_gpu_only_new_programs_are_launched_to_warm_up(runtime, monkeypatch):
+    import pyopencl as cl
+
+    net, launches, launch = tower(2, 40), [], cl.enqueue_nd_range_kernel
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", lambda *args: launches.append(args) or launch(*args))
+    monkeypatch.setattr(runtime.programs, "launched", {})
+    for new in True, False:
+        executor = runtime.load(net._graph, max_batch=64, kernels="portable").executor()
+        executor._on_cpu = False
+        launches.clear()
+        executor.warm_up()
+        assert bool(launches) == new
+        inputs = net.sample_inputs(50)
+        assert_close(trials.run(executor, net, inputs), net.reference(inputs))

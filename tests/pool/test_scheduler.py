@@ -409,6 +409,12 @@ def test_two_callers_are_tried_in_two_batches_and_stay_so_if_the_device_overlaps
     assert planned(costs) == batch
 
 
+@pytest.mark.parametrize(("callers", "rows", "batch"), [(3, 200, 200), (4, 150, 150), (3, 300, 256), (9, 200, 256)])
+def test_a_few_large_requests_are_not_cut_to_fill_batches(callers, rows, batch):
+    plan = share_out({"device": linear(1e-4, 1e-5, 256)}, callers * rows, callers, 10_000, HostCosts())
+    assert plan["device"].batch == batch
+
+
 LOADS = [(8, 1), (64, 1), (1, 256), (4, 256), (16, 32), (64, 64)]
 
 
