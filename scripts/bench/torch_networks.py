@@ -81,6 +81,36 @@ class Nested(nn.Module):
         return x + self.up(y)
 
 
+class SqueezeExcitation(nn.Module):
+    """The residual block of Lc0's convolutional networks."""
+
+    def __init__(self, width, hidden):
+        super().__init__()
+        self.first, self.second = (nn.Conv2d(width, width, 3, padding=1) for _ in range(2))
+        self.excite = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, 2 * width))
+
+    def forward(self, x):
+        y = self.second(F.relu(self.first(x)))
+        scale, shift = self.excite(y.mean((2, 3)))[:, :, None, None].chunk(2, 1)
+        return F.relu(x + y * scale.sigmoid() + shift)
+
+
+class InvertedResidual(nn.Sequential):
+    """MobileNetV2's block, with a depthwise convolution between two of 1x1."""
+
+    def __init__(self, width, wide):
+        super().__init__(
+            nn.Conv2d(width, wide, 1),
+            nn.ReLU(),
+            nn.Conv2d(wide, wide, 3, padding=1, groups=wide),
+            nn.ReLU(),
+            nn.Conv2d(wide, width, 1),
+        )
+
+    def forward(self, x):
+        return x + super().forward(x)
+
+
 class Encoder(nn.Module):
     """Lc0's encoder layer: post-norm, Mish, and attention logits that a small network (smolgen) adds to."""
 
@@ -134,8 +164,10 @@ OTHERS = {
     "gomoku-12x192": lambda: Tower(4, 12, 192, (15, 15), 225),
     "connect4-10x128": lambda: Tower(3, 10, 128, (6, 7), 7),
     "shogi-15x224": lambda: Tower(119, 15, 224, (9, 9), 2187),
+    "se-15x192": lambda: Stack(112, (8, 8), 192, [SqueezeExcitation(192, 32) for _ in range(15)]),
+    "mobile-16x128": lambda: Stack(21, (19, 19), 128, [InvertedResidual(128, 512) for _ in range(16)]),
 }
-"""Other boards and widths, which run only when they are named."""
+"""Other boards, widths and blocks, which run only when they are named."""
 
 
 def make(name):
