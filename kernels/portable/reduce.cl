@@ -12,7 +12,13 @@ for (int first = group * PASSES * SLOTS; first < count; first += groups * PASSES
         const uint item = min(wanted, count - 1), position = item / (ROWS * CHUNKS);
         const uint m = item / CHUNKS % ROWS, j = item % CHUNKS;
         vector sums = (vector)(IDENTITY);
-        OVERLAPPED for (uint i = part; i < TERMS; i += PARTS) {
+#if THREADS > 1 && PARTS == 1 && TERMS <= 9
+        // Unrolled, a 3x3 window's offsets are constants, and all its loads are under way at once.
+        _Pragma("unroll")
+#else
+        OVERLAPPED
+#endif
+        for (uint i = part; i < TERMS; i += PARTS) {
             vector term;
 #if ALONG
             TERM(term, position, m, i / DEEP, j, i % DEEP);

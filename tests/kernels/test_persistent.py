@@ -39,6 +39,14 @@ def norms(s):
         s[f"{m} x {n}"] = Normalize((1,), 1e-5, center=m != 5)(s.input(m, n))
 
 
+def inverted_residuals(s):
+    x = s.conv(s.input(5, 13, 13), 64)
+    for size in (3, 5):
+        y = layers.apply("relu", s.conv(x, 264, (1, 1)))
+        x = layers.add(x, s.conv(layers.apply("relu", s.conv(y, 264, (size, size), groups=264)), 64, (1, 1)))
+    s["y"] = s.conv(x, 2, (1, 1))
+
+
 @pytest.mark.parametrize("fill", [encoder, tower])
 def test_buffers_share_memory_only_in_an_order_that_the_waits_enforce(fill):
     ops = Compiler(sheet(fill).network()._graph, HOPPER, "fp16")._lowered.ops
@@ -66,6 +74,12 @@ def test_a_transformer_is_one_launch_at_a_small_batch():
     assert launch.groups(1) <= launch.groups(8) == launch.max_groups
 
 
+def test_a_depthwise_convolution_is_cut_into_few_tasks():
+    net = sheet(inverted_residuals).network()
+    (launch,) = plan_of(net, HOPPER, 256, **launched_as("persistent", net, HOPPER, 256)).schedules[0].launches
+    assert max(work.groups(256) for work in launch.work) <= 20 * launch.max_groups
+
+
 def test_hidden_ptx_is_uncovered():
     ptx = b".target sm_90\n.entry run()\n.reqntid 256, 1, 1\n{\n//@@occupancy 2\n//@@wgmma.fence;\n}"
     assert retarget(ptx) == b".target sm_90a\n.entry run()\n.reqntid 256, 1, 1\n.minnctapersm 2\n{\n\nwgmma.fence;\n}"
@@ -75,7 +89,7 @@ def test_hidden_ptx_is_uncovered():
 @pytest.mark.parametrize(
     "strategy", ["persistent, 128", "persistent, 256 threads, 2", "persistent, 384", "small steps"]
 )
-@pytest.mark.parametrize("fill", [encoder, norms, tower])
+@pytest.mark.parametrize("fill", [encoder, norms, tower, inverted_residuals])
 def test_each_launch_strategy_on_tensor_cores(fill, strategy):
     target, cases = Target("gpu", "nvidia"), sheet(fill)
     net, few = cases.network(), cases.draw(5)

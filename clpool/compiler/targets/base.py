@@ -141,8 +141,8 @@ class Target(ABC):
         width, threads = widest_store(op, self.width), context.threads or self.threads
         items = op.m * ceil_div(op.n, width)
         span = items * context.batch if context.multilayer else self.span * threads // self.threads
-        if context.persistent:  # a task costs much to start, so each work-group gets about one
-            span = round_up(ceil_div(items * context.batch, self.caps.compute_units * context.together), threads)
+        if context.persistent:
+            span = round_up(self._items_per_task(items, context), threads)
         function = DeviceFunction(op, context, "portable/elementwise.cl", threads, Work(items, span))
         function.epilogue(width)
         # A transpose reads best with neighbouring work-items on neighbouring rows.
@@ -176,6 +176,8 @@ class Target(ABC):
                 break
             parts *= 2
         passes = max(1, self.span // terms) if threads == 1 else 1
+        if context.persistent:
+            passes = ceil_div(self._items_per_task(items, context), threads // parts)
         function = DeviceFunction(op, context, "portable/reduce.cl", threads, Work(items, threads // parts * passes))
         function.scratch = threads * (1 if along else width) * dtype.itemsize if parts > 1 else 0
         identity = c_literal(literal(_identity(anchor.kind, dtype), dtype).args[0], dtype)
@@ -195,6 +197,10 @@ class Target(ABC):
             COMBINE=f"COMBINE_{anchor.kind.upper()}",
         )
         return function
+
+    def _items_per_task(self, items: int, context: LaunchContext) -> int:
+        """In a persistent kernel a task costs much to start, so each work-group gets about one."""
+        return ceil_div(items * context.batch, self.caps.compute_units * context.together)
 
 
 def packed(anchor: Gemm, packing: object, size: int, dtype: DType, pack: Callable[[Array], Array]) -> Buffer:

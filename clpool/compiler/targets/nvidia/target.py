@@ -130,7 +130,10 @@ class Nvidia(Portable):
             cycles = waves * (len(ops) * 1750 + flops * count / (0.7 * self.caps.tensor_rate))
             cycles = cycles * costs.OVERLAP + max(0, stretches - 2) * costs.LAUNCH
             for warpgroups in dict.fromkeys((max(2, min(3, ceil_div(count * rows, 64))), ceil_div(count * rows, 128))):
-                yield LaunchStrategy(128 * warpgroups, count, True, room, must_fit=True, rest=rest), cycles
+                strategy = LaunchStrategy(128 * warpgroups, count, True, room, must_fit=True, rest=rest)
+                # Ops with few flops, such as depthwise convolutions, can take longer than all that joins.
+                others = [op for op in ops if not self.joins(op, strategy, limit)]
+                yield strategy, max(cycles, self._cycles(others, limit, rest))
 
     def _cycles(self, ops: Sequence[FusedOp], limit: int, strategy: LaunchStrategy) -> float:
         """For one batch, with each op spread over the device."""
