@@ -46,6 +46,8 @@ class Admission(Generic[M]):
         """Their rows that have no room yet."""
         self.shed: list[Request[M]] = []
         """Requests that would have expired in the pool. The owner ends them and empties the list."""
+        self.short_of_memory: Callable[[], bool] = lambda: False
+        """Whether a server's waiting requests are close to filling its memory."""
         self._start = start
         self._clock = clock
         self._splits = splits
@@ -83,11 +85,15 @@ class Admission(Generic[M]):
                 self._admit(request, rows)
                 return
             rank = flow.rows_ever - request.priority * self.max_rows
+            if flow.waiting and self._is_too_far_back(request, min(flow.backlog, rank - flow.heap[0][0])):
+                self.shed.append(request)
+                return
         if len(flow.heap) > 2 * flow.waiting + 16:
             flow.heap = sorted(entry for entry in flow.heap if entry[2] in self.waiting)
         heapq.heappush(flow.heap, (rank, next(self._serial), request))
         flow.rows_ever += rows
         flow.waiting += 1
+        flow.backlog += rows
         self.waiting[request] = None
         self.backlog += rows
         if not flow.listed:
@@ -168,6 +174,7 @@ class Admission(Generic[M]):
                 self.shed.append(request)
             else:
                 self.backlog -= rows
+                flow.backlog -= rows
                 request.admitted_at = self._clock()
                 self._admit(request, rows)
                 if request.admitted == request.rows:
@@ -179,6 +186,15 @@ class Admission(Generic[M]):
         """Whether more work waits in a server than could be done within this request's whole timeout."""
         timeout = request.deadline - request.arrived
         return request.flow is not None and self.backlog * request.model.target.row_seconds > timeout
+
+    def _is_too_far_back(self, request: Request[M], rows_ahead: int) -> bool:
+        """Whether its flow, at a fair share, needs all of a new request's timeout for the rows ahead of it.
+
+        Keeping such requests would fill the server, which then stops reading. Later ones would use up their timeouts
+        unseen in their sockets, and the devices would work for callers that have given up.
+        """
+        seconds = rows_ahead * len(self._flows) * request.model.target.row_seconds
+        return seconds > request.deadline - request.arrived and self._is_overloaded(request) and self.short_of_memory()
 
     def _is_hopeless(self, request: Request[M]) -> bool:
         """Under overload, every request would otherwise be admitted just in time to expire."""
@@ -192,8 +208,10 @@ class Admission(Generic[M]):
 
     def _stop_waiting(self, request: Request[M]) -> None:
         del self.waiting[request]
-        self.backlog -= request.rows - request.admitted
-        (request.flow or self._local).waiting -= 1
+        flow, rows = request.flow or self._local, request.rows - request.admitted
+        self.backlog -= rows
+        flow.backlog -= rows
+        flow.waiting -= 1
 
     def _admit(self, request: Request[M], rows: int) -> None:
         model, flow, size = request.model, request.flow, rows * request.row_bytes

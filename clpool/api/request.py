@@ -35,13 +35,13 @@ class Destination:
 class Flow:
     """The fairness key: the requests of one connection. Its clock counts the device time that it has had."""
 
-    __slots__ = "clock", "heap", "listed", "rows_ever", "waiting"
+    __slots__ = "backlog", "clock", "heap", "listed", "rows_ever", "waiting"
 
     def __init__(self) -> None:
         self.clock = 0.0
         self.heap: list[tuple[int, int, Request[Any]]] = []
         """Its waiting requests. Those that have ended stay until they outnumber the others."""
-        self.waiting = self.rows_ever = 0
+        self.waiting = self.backlog = self.rows_ever = 0
         self.listed = False
 
 

@@ -26,6 +26,9 @@ class Memory:
         self._turn_ends = 0.0
         self._queue = trio.StrictFIFOLock()
 
+    def is_half_full(self) -> bool:
+        return 2 * self.held > self.limit
+
     async def wait_for_room(self, connection: trio.CancelScope) -> None:
         """Before taking more for a large request. A connection that keeps others waiting too long is closed."""
         if self.held <= self.limit or self.turn is connection:

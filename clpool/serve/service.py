@@ -55,6 +55,7 @@ class Service:
         """Called when the greetings have changed."""
         self.observe: Observer | None = None
         self.memory = Memory(settings.max_held_bytes, settings.stall_timeout)
+        self.dispatcher.admission.short_of_memory = self.memory.is_half_full
         self.connections = 0
         self.drain_notice: Error | None = None
         """What new requests get, once the server is shutting down."""

@@ -1,5 +1,6 @@
 """The scheduler alone, on a pretended clock."""
 
+import math
 from collections import Counter
 
 import pytest
@@ -332,6 +333,28 @@ def test_a_backlog_longer_than_the_timeout_is_shed_early_but_only_down_to_that_l
     end(scheduler, requests[0])
     assert len(scheduler.admission.shed) == max(0, waiting - 10)
     assert scheduler.admission.backlog == min(waiting, 10) - 1
+
+
+@pytest.mark.parametrize("short_of_memory", [False, True])
+def test_short_of_memory_a_connection_queues_only_what_its_share_can_answer_in_time(short_of_memory):
+    scheduler, queue = one_row_a_second(lambda: 0.0)
+    admission, patient, flood, light = scheduler.admission, Flow(), Flow(), Flow()
+    admission.short_of_memory = lambda: short_of_memory
+
+    def queues(flow, timeout, priority=0):
+        request = request_for(queue, flow=flow)
+        request.deadline, request.priority = timeout, priority
+        admission.submit(request)
+        return request not in admission.shed
+
+    assert all(queues(patient, math.inf) for _ in range(50))
+    # One is admitted. With half of the device, ten rows ahead of a request take all of its timeout.
+    assert sum(queues(flood, 20) for _ in range(40)) == (12 if short_of_memory else 40)
+    assert queues(flood, 20, priority=1)
+    assert all(queues(light, 20) for _ in range(4))
+    for request in list(admission.waiting):
+        end(scheduler, request)
+    assert admission.backlog == flood.backlog == light.backlog == patient.backlog == 0
 
 
 @pytest.mark.parametrize(("timeout", "whole"), [(50, 9), (1000, 0)], ids=["overloaded", "in time"])

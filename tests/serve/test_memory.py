@@ -89,6 +89,23 @@ def test_short_requests_for_large_results_wait_and_one_that_keeps_the_turn_is_dr
     assert "client_stalled" in caplog.text
 
 
+def test_a_server_that_is_half_full_refuses_what_would_expire_and_goes_on_reading():
+    with (
+        ServerThread(fan_out(), max_held_bytes=MB, batch_timeout=1e6) as server,
+        RawClient(server.address) as client,
+    ):
+        (model,) = server.server.service.dispatcher.models
+        with frozen(server):
+            server.call(lambda: setattr(model, "target", model.target._replace(rows=1, row_seconds=1e4)))
+            client.socket.sendall(b"".join(client.infer(n, numbered(0, 4), timeout=1000) for n in range(1, 4)))
+            wait_until(lambda: held(server) > MB / 2)
+            for number in range(4, 40):
+                client.socket.sendall(client.infer(number, numbered(0, 4), timeout=1000))
+                while (answer := client.error())[0] != number:
+                    pass
+                assert isinstance(answer[1], clpool.DeadlineExceeded)
+
+
 def test_options_count_at_their_size_in_memory_and_may_not_nest():
     options = json.dumps({"key": ["ab"] * 10_000}).encode()
     with ServerThread(scaler()) as server, RawClient(server.address) as client, frozen(server):
