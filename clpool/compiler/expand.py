@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from clpool.compiler import depthwise
 from clpool.network import layers
 from clpool.network.graph import Graph, Tensor
 from clpool.network.layers import mul, reshape
@@ -23,7 +24,8 @@ def expand(graph: Graph, has_kernel: Callable[[Tensor], bool]) -> Graph:
         x = tensor.inputs[0]
         match tensor.op:
             case Conv(window, groups) if groups == x.shape[0] > 1:
-                return _depthwise(window, *tensor.inputs)
+                fits = tensor.shape[0] == groups and max(window.span(1), window.stride[1]) <= depthwise.MAX_SPAN
+                return None if fits else _depthwise(window, *tensor.inputs)
             case MatMul() if x.size == x.shape[-1] and (b := tensor.inputs[1]).rank == 2 and b.size <= SMALL_DENSE:
                 return reshape(Reduce("sum", (0,))(mul(reshape(x, -1, 1), b)), *tensor.shape)
             case Attention() | Normalize() if has_kernel(tensor):
@@ -42,7 +44,7 @@ def _concat_in_groups(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def _depthwise(window: Window, x: Tensor, weights: Tensor) -> Tensor:
-    """Each channel on its own: a sum over the taps with channels in the vector lanes, and no matrix product."""
+    """For any window and any number of results per channel: a sum over the taps, with channels in the vector lanes."""
     taps = Taps(window, 0)(x)
     channels, height, width, count = taps.shape
     terms = mul(reshape(taps, channels, 1, height, width, count), reshape(weights, channels, -1, 1, 1, count))

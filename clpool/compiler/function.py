@@ -92,12 +92,22 @@ class DeviceFunction:
         return Pointer(f"b{self.operands.index(buffer)}", "local" if buffer in self.context.resident else "global")
 
     def reader(
-        self, name: str, value: Node, variables: Sequence[str], lane: tuple[str, int], width: int, fill: str = "0.0f"
+        self,
+        name: str,
+        value: Node | Sequence[Node],
+        variables: Sequence[str],
+        lane: tuple[str, int],
+        width: int,
+        fill: str = "0.0f",
     ) -> None:
-        """Define NAME(target, position, variables..., j): chunk j of the lane variable, `fill` past its extent."""
+        """Define NAME(target, position, variables..., j): chunk j of the lane variable, `fill` past its extent.
+
+        For several values, the target is an array.
+        """
         emitter = Emitter(self.pointer, *lane, width)
-        code = emitter.masked(emitter.vector(emitter.spread.value(value)), fill)
-        self._hook(name, ["target"], ["p", *variables, "j"], [*emitter.lines, f"target = {code};"])
+        targets = {"target": value} if isinstance(value, Node) else {f"target[{i}]": v for i, v in enumerate(value)}
+        reads = [f"{t} = {emitter.masked(emitter.vector(emitter.spread.value(v)), fill)};" for t, v in targets.items()]
+        self._hook(name, ["target"], ["p", *variables, "j"], [*emitter.lines, *reads])
 
     def epilogue(self, width: int, scale: float = 1, preload: str | None = None) -> None:
         """Define EPILOGUE(result, position, g, m, j), which does the op's stores for chunk j of `n`.

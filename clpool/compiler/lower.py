@@ -15,6 +15,7 @@ from clpool.compiler.numerics import analyse, expose_overflow
 from clpool.compiler.ops import (
     HALF,
     Buffer,
+    Depthwise,
     FusedAttention,
     FusedOp,
     Gemm,
@@ -66,6 +67,8 @@ def lower(graph: Graph, target: Target, scale: float = 1) -> Lowered:
         match tensor.op:
             case _ if tensor.static or tensor.op is None:
                 pass
+            case Conv(window, groups) if groups == tensor.inputs[0].shape[0] == tensor.shape[0] > 1:
+                _depthwise(fuser, tensor, window)
             case Conv():
                 _convolution(fuser, target, tensor, tensor.op)
             case MatMul():
@@ -143,6 +146,16 @@ def _row_norm(fuser: Fuser, tensor: Tensor, op: Normalize) -> None:
     at = point(tensor.shape, axis, variable("m", rows), variable("n", columns))
     fused = FusedOp(f"norm {columns}", rows, columns, RowNorm(fuser.read(tensor.inputs[0], at), op.epsilon, op.center))
     fuser.add_anchor(fused, tensor, at, fuser.temporary(tensor, axis, padded=True))
+
+
+def _depthwise(fuser: Fuser, tensor: Tensor, window: Window) -> None:
+    x, weights = tensor.inputs
+    channels, rows = x.shape[0], tensor.size // x.shape[0]
+    at = point(tensor.shape, 0, variable("m", rows), variable("n", channels))
+    weight = fuser.read(weights, (at[0], Index(), *unflatten(variable("t", window.taps), window.size)))
+    anchor = Depthwise(Geometry(*fuser.matrix(x, 0), (x.shape[1], x.shape[2]), window), weight)
+    fused = FusedOp(f"depthwise{window.size[0]}x{window.size[1]} {channels}", rows, channels, anchor)
+    fuser.add_anchor(fused, tensor, at, fuser.temporary(tensor, 0, padded=True))
 
 
 def _convolution(fuser: Fuser, target: Target, tensor: Tensor, op: Conv) -> None:

@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from clpool.compiler.symbols import Index, Node, loads, node
+from clpool.compiler.symbols import Index, Node, clamp, literal, loads, node, within
 from clpool.network.graph import FLOAT, Array, DType
 from clpool.network.windows import Pair, Window
 
@@ -92,7 +92,7 @@ class Reduction:
 
 @dataclass(frozen=True)
 class Geometry:
-    """How the rows of a GEMM's result slide over the rows of its source buffer."""
+    """How the rows of a convolution's result slide over the rows of its source buffer."""
 
     source: Buffer
     offset: int
@@ -103,6 +103,12 @@ class Geometry:
     @property
     def places(self) -> Pair:
         return self.window.places(*self.shape)
+
+    def element(self, row: Index, column: Index, channel: Index) -> Node:
+        """An element of the source, or zero off the map."""
+        (height, width), zero = self.shape, literal(0, FLOAT)
+        address = (clamp(row, height) * width + clamp(column, width)) * self.pitch + channel + self.offset
+        return within(row, height, within(column, width, self.source.load(address), zero), zero)
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +135,18 @@ class Gemm:
     @property
     def values(self) -> tuple[Node, ...]:
         return (self.left, self.right) if isinstance(self.right, Node) else (self.left,)
+
+
+@dataclass(frozen=True)
+class Depthwise:
+    """RESULT sums `weight`(t, n) times channel `n` of the source, over the taps `t` of the window at `m`."""
+
+    geometry: Geometry
+    weight: Node
+
+    @property
+    def values(self) -> tuple[Node, ...]:
+        return self.geometry.source.load(Index()), self.weight
 
 
 @dataclass(frozen=True)
@@ -191,7 +209,7 @@ class RowNorm:
         return (self.value,)
 
 
-Anchor = RowNorm | Reduction | Gemm | WinogradInput | WinogradOutput | FusedAttention
+Anchor = RowNorm | Reduction | Gemm | Depthwise | WinogradInput | WinogradOutput | FusedAttention
 
 
 @dataclass(eq=False)
@@ -209,6 +227,8 @@ class FusedOp:
     def work(self) -> int:
         """Elements that one position's share reads, roughly."""
         terms = self.anchor.count * self.anchor.k if isinstance(self.anchor, Reduction) else 1
+        if isinstance(self.anchor, Depthwise):  # neighbouring points share most of a window's row
+            terms = self.anchor.geometry.window.size[0] + 1
         return self.groups * self.m * self.n * terms
 
     def reads(self) -> list[Buffer]:

@@ -7,7 +7,7 @@ With a `side` of 5 it is F(5x5, 3x3), which adds the point 1/2 and suits boards 
 import numpy as np
 
 from clpool.compiler.ops import FusedOp, Gemm, Geometry, ceil_div, round_up
-from clpool.compiler.symbols import Index, Node, clamp, literal, variable, within
+from clpool.compiler.symbols import Index, Node, variable
 from clpool.network.graph import FLOAT, Array
 from clpool.network.windows import Pair
 
@@ -35,11 +35,10 @@ def saving(op: FusedOp) -> float:
 
 def patch_element(geometry: Geometry, channel: Index, side: int = 4) -> Node:
     """The source's element at the variables `y` and `x`, which count from the first patch's corner."""
-    (height, width), window, zero = geometry.shape, geometry.window, literal(0, FLOAT)
+    window = geometry.window
     row = variable("y", round_up(geometry.places[0], side) + 2) - window.before[0]
     column = variable("x", round_up(geometry.places[1], side) + 2) - window.before[1]
-    address = (clamp(row, height) * width + clamp(column, width)) * geometry.pitch + channel + geometry.offset
-    return within(row, height, within(column, width, geometry.source.load(address), zero), zero)
+    return geometry.element(row, column, channel)
 
 
 def patch_counts(places: Pair, side: int = 4) -> dict[str, int]:

@@ -133,6 +133,15 @@ def windows(s):
     s["depthwise doubling"] = s.conv(x, 10, groups=5, window=replace(shapes["uneven"], ceil=False))
 
 
+def depthwise(s):
+    x = s.conv(s.input(3, 6, 13), 21, (1, 1))
+    y = layers.apply("relu", layers.add(x, s.conv(x, 21, groups=21)))
+    s["skip"] = s.conv(y, 2, (1, 1))
+    s["strided"] = s.conv(y, 21, groups=21, window=Window((2, 3), (3, 2), (2, 1), (2, 0), (1, 1)))
+    s["dilated"] = s.conv(y, 21, groups=21, window=Window((5, 2), (1, 1), (1, 3), (1, 2), (3, 0)))
+    s["whole width"] = s.conv(y, 21, groups=21, window=Window((1, 13)))
+
+
 def convolutions(s):
     x = s.conv(s.input(3, 7, 9), 20, (5, 5))
     s["skip"] = layers.apply("relu", layers.add(s.conv(x, 20), x))
@@ -177,7 +186,7 @@ def tower(s, channels=32, board=(6, 7), blocks=3):
     s["value"] = s.dense(layers.reshape(s.conv(x, 3, (1, 1)), -1), 400)
 
 
-SHEETS = [pointwise, movement, reductions, selections, windows, convolutions, products, tower]
+SHEETS = [pointwise, movement, reductions, selections, windows, depthwise, convolutions, products, tower]
 
 
 def sheet(fill, *arguments):

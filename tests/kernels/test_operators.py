@@ -16,7 +16,7 @@ from clpool.compiler.targets.portable.target import Portable
 from clpool.network import layers
 from clpool.network.graph import Operator
 from clpool.network.operators import NAMES
-from tests.kernels.cases import SHEETS, Sheet, convolutions, products, sheet, tower
+from tests.kernels.cases import SHEETS, Sheet, convolutions, depthwise, products, sheet, tower
 from tests.runtimes import Target, assert_close, run_on, runtime_for
 
 NO_WGMMA = (("wgmma", False),)
@@ -68,9 +68,14 @@ def test_portable_kernels_run_on_pocl(fill):
 
 
 @pytest.mark.parametrize("caps", [(), NO_WGMMA, TURING], ids=str)
-@pytest.mark.parametrize("fill", [convolutions, products, tower])
+@pytest.mark.parametrize("fill", [depthwise, convolutions, products, tower])
 def test_tensor_cores_at_a_large_batch(fill, caps):
     check(sheet(fill), Target("gpu", "nvidia", caps), "fp16", rows=251, limit=256)
+
+
+@pytest.mark.parametrize("target", [Target("intel", "portable"), Target("gpu", "portable")], ids=str)
+def test_depthwise_runs_that_do_not_divide_the_width(target):
+    check(sheet(depthwise), target, "fp32", rows=67, limit=2048)
 
 
 @pytest.mark.parametrize(
@@ -135,11 +140,12 @@ def test_portable_kernels_are_clean_under_oclgrind(tmp_path):
 
 
 def under_oclgrind():
-    """Each portable template once: maps, shared reductions, tiled products, and Winograd's three steps."""
+    """Each portable template once: maps, shared reductions, tiled products, depthwise, and Winograd's three steps."""
     s = Sheet()
     Portable.splits_winograd = lambda _, op: op.n == 6  # an interpreter is too slow for the real threshold
     s["winograd"] = layers.reduce("mean", s.conv(s.input(3, 5, 3), 6), [1, 2])
     s["batched"] = layers.matmul(s.input(2, 3, 5), s.input(2, 5, 6))
+    s["depthwise"] = s.conv(s.input(3, 2, 5), 3, groups=3)
     check(s, Target("oclgrind", "portable"), "fp32", rows=1)
     check(sheet(tower, 8, (3, 2), 1), Target("oclgrind", "portable"), "fp16", rows=2)
     print("checked")

@@ -1,4 +1,4 @@
-"""What all targets share: the questions that the compiler asks them, and elementwise ops and reductions."""
+"""What all targets share: the questions that the compiler asks them, and the ops that need no GEMM."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -8,9 +8,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from clpool.compiler import depthwise
 from clpool.compiler.emit import c_literal, c_type
 from clpool.compiler.function import DeviceFunction, LaunchContext, widest_store
-from clpool.compiler.ops import Buffer, FusedOp, Gemm, Reduction, ceil_div, round_up
+from clpool.compiler.ops import Buffer, Depthwise, FusedOp, Gemm, Reduction, ceil_div, round_up
 from clpool.compiler.plan import DeviceCaps, Work
 from clpool.compiler.symbols import literal, loads
 from clpool.network.graph import BOOL, FLOAT, Array, DType, Tensor
@@ -96,7 +97,7 @@ class Target(ABC):
 
     @abstractmethod
     def heavy_function(self, op: FusedOp, context: LaunchContext) -> DeviceFunction:
-        """The device function for an op that is neither elementwise nor a reduction."""
+        """The device function for an op that is not elementwise, a reduction or a depthwise convolution."""
 
     def has_kernel(self, tensor: Tensor) -> bool:
         """Whether an attention or a normalisation runs as one op, and need not be spelled out."""
@@ -135,14 +136,14 @@ class Target(ABC):
             return self._elementwise(op, context)
         if isinstance(op.anchor, Reduction):
             return self._reduction(op, op.anchor, context)
+        if isinstance(op.anchor, Depthwise):
+            return self._depthwise(op, op.anchor, context)
         return self.heavy_function(op, context)
 
     def _elementwise(self, op: FusedOp, context: LaunchContext) -> DeviceFunction:
         width, threads = widest_store(op, self.width), context.threads or self.threads
         items = op.m * ceil_div(op.n, width)
-        span = items * context.batch if context.multilayer else self.span * threads // self.threads
-        if context.persistent:
-            span = round_up(self._items_per_task(items, context), threads)
+        span = self._span(items, threads, context, self.span * threads // self.threads)
         function = DeviceFunction(op, context, "portable/elementwise.cl", threads, Work(items, span))
         function.epilogue(width)
         # A transpose reads best with neighbouring work-items on neighbouring rows.
@@ -165,12 +166,7 @@ class Target(ABC):
         items = op.m * ceil_div(op.n, 1 if along else width)
         terms = anchor.count * ceil_div(anchor.k, width)
         # Work-items share one result's terms until the work-group, or the device, is busy.
-        busy = (
-            threads
-            if context.multilayer
-            else threads * self.caps.compute_units * (context.together if context.persistent else 4)
-        )
-        parts = 1
+        busy, parts = self._busy(threads, context), 1
         while threads % (2 * parts) == 0 and 4 * parts <= terms and parts < 128:
             if items * context.batch * 2 * parts > busy and not (along and parts < 8):
                 break
@@ -197,6 +193,33 @@ class Target(ABC):
             COMBINE=f"COMBINE_{anchor.kind.upper()}",
         )
         return function
+
+    def _depthwise(self, op: FusedOp, anchor: Depthwise, context: LaunchContext) -> DeviceFunction:
+        width, threads = widest_store(op, self.width), context.threads or self.threads
+        (down, across), busy = anchor.geometry.places, self._busy(threads, context)
+        runs = [1] if self.quick else depthwise.runs(across)
+        items = {run: down * ceil_div(across, run) * ceil_div(op.n, width) for run in runs}
+        # The longest run that leaves enough work-items to keep the device busy, or else the shortest.
+        run = context.choose(tuning_key(op), sorted(runs, key=lambda run: -min(items[run] * context.batch, busy)))
+        span = self._span(items[run], threads, context, max(threads, self.span // (run * anchor.geometry.window.taps)))
+        function = DeviceFunction(op, context, "portable/depthwise.cl", threads, Work(items[run], span))
+        function.reader("LINE", depthwise.line(anchor.geometry, run, op.n), ["y", "down", "x"], ("n", op.n), width)
+        function.reader("WEIGHT", anchor.weight, "t", ("n", op.n), width)
+        function.epilogue(width)
+        function.define(vector=c_type(FLOAT, width), SPAN=span, RUN=run, **depthwise.sizes(anchor.geometry))
+        return function
+
+    def _busy(self, threads: int, context: LaunchContext) -> int:
+        """The work-items that it takes to occupy all that an op may use of the device."""
+        if context.multilayer:
+            return threads
+        return threads * self.caps.compute_units * (context.together if context.persistent else 4)
+
+    def _span(self, items: int, threads: int, context: LaunchContext, alone: int) -> int:
+        """What a work-group takes at a time of a position's `items`: `alone`, if the op has a launch to itself."""
+        if context.persistent:
+            return round_up(self._items_per_task(items, context), threads)
+        return items * context.batch if context.multilayer else alone
 
     def _items_per_task(self, items: int, context: LaunchContext) -> int:
         """In a persistent kernel a task costs much to start, so each work-group gets about one."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from clpool.compiler.function import DeviceFunction, LaunchContext
-from clpool.compiler.ops import Buffer, FusedAttention, FusedOp, Gemm, RowNorm, ceil_div
+from clpool.compiler.ops import Buffer, Depthwise, FusedAttention, FusedOp, Gemm, RowNorm, ceil_div
 from clpool.compiler.plan import DeviceCaps
 from clpool.compiler.symbols import find, loads
 from clpool.compiler.targets.base import LaunchStrategy, PeakKernel, tuning_key
@@ -148,6 +148,8 @@ class Nvidia(Portable):
             else:
                 # Bound by memory, and so by the loads that are under way at once.
                 threads = strategy.threads * strategy.together if strategy.persistent else 1024
+                if isinstance(op.anchor, Depthwise):  # its registers leave room for no more
+                    threads = min(threads, 512)
                 rounds = op.work * (4 if op.flops else 1) * limit / (units * threads * 32)
                 cycles = costs.HAND_OVER + max(1, rounds) * 3 * costs.MEMORY_LATENCY + op.flops * limit / (units * 1000)
             total += count * (cycles if strategy.persistent else costs.launched(cycles))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from clpool.compiler import winograd
 from clpool.compiler.function import DeviceFunction, DoesNotFit, LaunchContext
-from clpool.compiler.ops import FusedOp, Gemm, Reduction, WinogradInput, WinogradOutput, ceil_div, round_up
+from clpool.compiler.ops import Depthwise, FusedOp, Gemm, Reduction, WinogradInput, WinogradOutput, ceil_div, round_up
 from clpool.compiler.plan import DeviceCaps, Work
 from clpool.compiler.symbols import Node, flatten, variable
 from clpool.compiler.targets.base import LaunchStrategy, Target, packed, pad_to, shares_right, tuning_key
@@ -71,7 +71,7 @@ class Portable(Target):
     def joins(self, op: FusedOp, strategy: LaunchStrategy, limit: int) -> bool:
         """One work-group to a position is too few for a large op, unless the batch brings many."""
         most = 1 << 18 if limit >= self.caps.compute_units else 1 << 16
-        return isinstance(op.anchor, Reduction | None) and op.work <= most
+        return isinstance(op.anchor, Reduction | Depthwise | None) and op.work <= most
 
     def splits_winograd(self, op: FusedOp) -> bool:
         return (
