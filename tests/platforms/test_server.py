@@ -152,6 +152,7 @@ def test_a_client_outlasts_a_killed_server(folder):
     ):
         workers, net = pids(pool), clpool.load("builtin:go3-1x4")
         os.kill(first.process.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+        first.process.wait()  # its listening socket can outlast its workers
         wait_until(lambda: not any(map(alive, workers)))
         with ServerThread(net, listen=[address]):
             assert pool.forward(np.zeros((18, 3, 3))).keys() == net.outputs.keys()
