@@ -4,7 +4,6 @@ import asyncio
 import json
 import multiprocessing
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -151,7 +150,7 @@ def test_a_client_outlasts_a_killed_server(folder):
         clpool.BlockingClient(address, reconnect=120) as pool,
     ):
         workers, net = pids(pool), clpool.load("builtin:go3-1x4")
-        os.kill(first.process.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+        first.process.kill()
         first.process.wait()  # its listening socket can outlast its workers
         wait_until(lambda: not any(map(alive, workers)))
         with ServerThread(net, listen=[address]):
