@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from clpool.pool.pool import Pool
     from clpool.serve.child import start_server
 
+__version__ = "0.2.0.dev0"
+
 # In a checkout, kernels/ and config/ lie beside this package, not inside it as they do once installed.
 if not os.path.isdir(os.path.join(__path__[0], "kernels")):
     __path__.append(os.path.dirname(__path__[0]))

@@ -12,8 +12,10 @@ from pathlib import Path
 
 import pytest
 
+import clpool
+
 ROOT = Path(__file__).resolve().parents[1]
-LAYERS = ["errors", "log", "network", "formats", "compiler", "ipc", "device"]
+LAYERS = ["__version__", "errors", "log", "network", "formats", "compiler", "ipc", "device"]
 LAYERS += ["api", "pool", "protocol", "transport", "client", "serve", "games", "bench", "cli"]
 SOURCES = sorted((ROOT / "clpool").rglob("*.py"))
 
@@ -100,6 +102,7 @@ def test_a_wheel_installed_elsewhere_finds_its_kernels_and_runs(tmp_path):
         [*pip, "install", "--no-deps", "--no-compile", "--target", site, *tmp_path.glob("*.whl")], check=True
     )
     shutil.rmtree(source)
+    assert (site / f"clpool-{clpool.__version__}.dist-info").is_dir()
     assert {path.relative_to(site) for path in (site / "clpool").rglob("*") if path.is_file()} == shipped
 
     def run(*command):
