@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 import uuid
 from contextlib import suppress
 from functools import cache
@@ -13,6 +14,7 @@ from clpool.ipc import system
 from clpool.ipc.locks import try_lock
 
 _MAX_CLAIMS = 256
+_LEAST_FREE_BYTES = 32 << 20  # PoCL aborts if the disk fills while it compiles
 
 
 def cache_folder() -> Path:
@@ -48,7 +50,7 @@ def prune(folder: Path, most_bytes: int) -> None:
 
 
 def writable_folder() -> Path:
-    """The cache folder or, if that cannot be written, this user's own among the system's temporary files."""
+    """The cache folder or, if that is read-only or full, this user's own among the system's temporary files."""
     folder = cache_folder()
     if not _writable(folder):
         with suppress(OSError):
@@ -96,6 +98,10 @@ def claim_folder(parent: Path) -> Path:
 def _writable(folder: Path) -> bool:
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK) or shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
+            return False
+        with tempfile.TemporaryFile(dir=folder) as file:  # only a write shows that a quota is used up
+            file.write(bytes(4096))
     except OSError:
         return False
-    return os.access(folder, os.W_OK)
+    return True

@@ -13,13 +13,18 @@ import errno
 import os
 import re
 import secrets
+import shutil
 import socket
 import stat
 import sys
+import tempfile
+from collections.abc import Iterator
 from typing import NamedTuple
 
 if sys.platform == "win32":
     from clpool.ipc import windows_files
+
+MAX_PATH_BYTES = 103  # of a Unix socket on macOS; Linux takes 107
 
 _LOOPBACK = "127.0.0.1"
 _PORT_FILE = re.compile(rb"clpool 1 (\d{1,5}) ([0-9a-f]{32})\n")
@@ -32,6 +37,20 @@ class Endpoint(NamedTuple):
     family: socket.AddressFamily
     place: str | tuple[str, int]
     secret: bytes = b""
+
+
+@contextlib.contextmanager
+def private_path() -> Iterator[str]:
+    """A path to listen on, in a new folder that only this user can enter, and that is removed afterwards."""
+    parent = tempfile.gettempdir()
+    longest = os.path.join(parent, "clpool-12345678", "socket")
+    if sys.platform != "win32" and len(os.fsencode(longest)) > MAX_PATH_BYTES:
+        parent = "/tmp"
+    folder = tempfile.mkdtemp(prefix="clpool-", dir=parent)
+    try:
+        yield os.path.join(folder, "socket")
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 if sys.platform == "win32":

@@ -15,6 +15,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
+from clpool.ipc import memfd
+
 if sys.platform != "win32":
     import fcntl
     import resource
@@ -53,8 +55,8 @@ def _renumber(descriptor: int) -> int:
 def anonymous_file(purpose: str) -> BinaryIO:
     """A file without a name, for sharing memory. It is gone when the last process closes it, however that ends."""
     with contextlib.ExitStack() as stack:
-        if sys.platform == "linux" and LINUX:
-            descriptor = os.memfd_create(f"clpool-{purpose}")
+        if LINUX and memfd.AVAILABLE:
+            descriptor = memfd.create(f"clpool-{purpose}")
             stack.callback(os.close, descriptor)
         else:
             descriptor = stack.enter_context(tempfile.TemporaryFile(prefix=f"clpool-{purpose}-")).fileno()

@@ -7,21 +7,19 @@ import socket
 import sys
 from collections.abc import Sequence
 
-from clpool.ipc import system
+from clpool.ipc import memfd, system
 
-AVAILABLE = system.LINUX
+AVAILABLE = system.LINUX and memfd.AVAILABLE
 
 
 def create(size: int) -> tuple[int, mmap.mmap]:
     """A descriptor to pass on, and its mapping. Nobody can shrink it, which would kill a reader with SIGBUS."""
     if sys.platform != "linux":
         raise NotImplementedError
-    import fcntl
-
-    descriptor = os.memfd_create("clpool-client", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    descriptor = memfd.create("clpool-client")
     try:
         os.ftruncate(descriptor, size)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        memfd.seal_size(descriptor)
         return descriptor, mmap.mmap(descriptor, size)
     except BaseException:
         os.close(descriptor)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import tempfile
 import threading
 import warnings
 from collections.abc import Mapping, MutableMapping
@@ -14,7 +13,7 @@ import trio
 
 from clpool.api.sources import Source
 from clpool.errors import DeviceError, Error, NetworkError, os_errors_as
-from clpool.ipc import system
+from clpool.ipc import local, system
 from clpool.ipc.child import Channel, Child, pack, unpack
 from clpool.log import log
 from clpool.network.network import Network
@@ -49,15 +48,14 @@ class ChildServer:
                 raise NetworkError(f"network {name!r}: expected a Network or a path, got {type(source).__name__}")
         self._pid = system.pid
         with os_errors_as(DeviceError, "the server did not start"), contextlib.ExitStack() as undo:
-            folder = tempfile.mkdtemp(prefix="clpool-")
-            undo.callback(shutil.rmtree, folder, ignore_errors=True)
-            self.address = f"unix:{os.path.join(folder, 'socket')}"
+            path = undo.enter_context(local.private_path())
+            self.address = f"unix:{path}"
             """For `connect` and BlockingClient. Only this user can reach it."""
             self._settings = server_settings(listen=[self.address], allow_swap=True)
             # The variable is meant for other servers, and this one's clients may not have it.
             self._child = undo.enter_context(Child(f"{__name__}:main", {"CLPOOL_TOKEN": ""}, any_thread=True))
             with pack(sources) as packed:
-                self._child.send((folder, self._settings, pool_settings), [packed.fileno()])
+                self._child.send((os.path.dirname(path), self._settings, pool_settings), [packed.fileno()])
                 self._child.channel.socket.settimeout(None)
                 self._wait_until_serving()
             self._undo = undo.pop_all()

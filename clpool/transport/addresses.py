@@ -21,7 +21,6 @@ TOKEN_VARIABLE = "CLPOOL_TOKEN"
 SCHEMES = ("unix:", "tcp://", "tls://")
 
 _BACKLOG = 4096
-_MAX_PATH_BYTES = 103  # macOS; Linux takes 107
 _OTHER_FILES = 1024
 _SEND_BUFFER_BYTES = 1 << 20
 _KEEPALIVE_SECONDS = 30
@@ -59,7 +58,7 @@ def anchored(text: str) -> str:
     """A client's address, so that it means the same after a change of directory. A socket's path has to be short."""
     if (address := parse_address(text)).scheme == "unix":
         with contextlib.suppress(OSError):  # the working directory has been deleted
-            if len(os.fsencode(path := os.path.join(os.getcwd(), address.host))) <= _MAX_PATH_BYTES:
+            if len(os.fsencode(path := os.path.join(os.getcwd(), address.host))) <= local.MAX_PATH_BYTES:
                 return f"unix:{path}"
     return text
 
