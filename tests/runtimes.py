@@ -8,6 +8,8 @@ from functools import cache
 import numpy as np
 import pytest
 
+from clpool.compiler.targets import TARGETS as KINDS
+from clpool.compiler.targets.nvidia.capabilities import MMA
 from clpool.device.drivers import driver_environment
 from clpool.network.accuracy import TOLERANCE, error
 from clpool.network.arrays import check_inputs
@@ -29,10 +31,11 @@ class Target:
     """Pairs that make the device look like a lesser one."""
 
     def __str__(self):
-        return "-".join([self.device, self.kernels, *(f"{name}={value}" for name, value in self.caps)])
+        return "-".join([self.device, self.kernels, *(f"{n}={getattr(v, 'instruction', v)}" for n, v in self.caps)])
 
 
 TARGETS = [Target("pocl"), Target("intel"), Target("gpu")]
+NO_WGMMA = (("matrix_unit", MMA),)
 
 
 def long_case(*values):
@@ -68,12 +71,11 @@ def _open(device, caps):
 
 
 def runtime_for(target):
-    runtime = _open(target.device, target.caps)
-    if runtime is None:
+    if (runtime := _open(target.device, ())) is None:
         pytest.skip(f"needs {WHAT_IS_NEEDED[target.device]}")
-    if target.kernels == "nvidia" and not runtime.caps.mma:
-        pytest.skip("needs an NVIDIA GPU of compute capability 8.0 or later")
-    return runtime
+    if target.device == "gpu" and target.kernels in KINDS and not KINDS[target.kernels].runs_on(runtime.caps):
+        pytest.skip(f"needs a GPU that can run the {target.kernels} kernels")
+    return _open(target.device, target.caps)
 
 
 def run_on(target, net, inputs, precision="fp32", *, limit=None, tuning=None, **options):

@@ -72,6 +72,8 @@ class DeviceFunction:
     """How many times fewer products it does than the direct method."""
     occupancy: int = 1
     """How many of its work-groups a compute unit should have registers for."""
+    preloads: int = 0
+    """How many vectors the epilogue loads ahead for each that it stores."""
     operands: list[Buffer] = field(default_factory=list)
     _macros: dict[str, str] = field(default_factory=dict)
     _kept: dict[Buffer, Pointer] = field(default_factory=dict)
@@ -79,9 +81,6 @@ class DeviceFunction:
 
     def define(self, **values: int | str) -> None:
         self._macros.update({name: str(int(v) if isinstance(v, bool) else v) for name, v in values.items()})
-
-    def number(self, name: str) -> int:
-        return int(self._macros[name])
 
     def pointer(self, buffer: Buffer) -> Pointer:
         return self._kept.get(buffer) or self.parameter(buffer)
@@ -144,6 +143,7 @@ class DeviceFunction:
                 epilogue.provide(load, scaled(f"{widen}(preloaded[{count}])", buffer.scale))
                 count += 1
         self._hook("PRELOAD", ["target"], ["p", "g", "m", "j"], emitter.lines)
+        self.preloads = count
         self.define(PRELOADS=count)
 
     def keep_constants(self, at: str, room: int, columns: int | None = None) -> int:

@@ -10,6 +10,15 @@ WEIGHT_ALIGNMENT = 128
 
 
 @dataclass(frozen=True)
+class MatrixUnit:
+    """Hardware with which a sub-group multiplies small matrices of halves, and sums in fp32."""
+
+    instruction: str
+    rate: int
+    """The floating-point operations that one compute unit sustains in a cycle."""
+
+
+@dataclass(frozen=True)
 class DeviceCaps:
     is_cpu: bool
     compute_units: int
@@ -20,14 +29,9 @@ class DeviceCaps:
     """Floats in one of a CPU's vector registers."""
     max_accumulators: int = 64
     """The most sums that one work-item of a portable tile can keep without spilling registers."""
-    mma: bool = False
-    """Inline PTX for mma.sync and ldmatrix works."""
-    wgmma: bool = False
-    """So does Hopper's wgmma, once the PTX is retargeted."""
-    async_copy: bool = True
-    """Whether there is cp.async, which Turing lacks."""
-    tensor_rate: int = 4096
-    """Floating-point operations that one compute unit's tensor cores do in a cycle."""
+    subgroup_size: int = 32
+    """The work-items of a GPU that run in step. With a matrix unit, those that share one instruction."""
+    matrix_unit: MatrixUnit | None = None
 
 
 @dataclass(frozen=True)

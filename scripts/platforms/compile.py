@@ -21,6 +21,7 @@ from compilers import CompileError, Usage
 import clpool
 from clpool.compiler.compile import Compiler
 from clpool.compiler.plan import DeviceCaps, Launch
+from clpool.compiler.targets.nvidia.capabilities import GEFORCE_MMA, TURING_MMA
 from clpool.compiler.targets.portable.capabilities import INTEL_GPU_ACCUMULATORS
 from clpool.ipc.system import usable_cores
 from clpool.network.graph import Graph
@@ -37,7 +38,7 @@ class Gpu(NamedTuple):
 
 RADEON = DeviceCaps(is_cpu=False, compute_units=40, local_bytes=64 << 10, max_threads=256, vector_width=1)
 INTEL = replace(RADEON, compute_units=96, max_accumulators=INTEL_GPU_ACCUMULATORS)
-GEFORCE = replace(RADEON, local_bytes=98 << 10, max_threads=1024, mma=True, async_copy=True)
+GEFORCE = replace(RADEON, local_bytes=98 << 10, max_threads=1024, matrix_unit=GEFORCE_MMA)
 GPUS = {
     "gfx803": Gpu("Radeon RX 580", compilers.amd, replace(RADEON, local_bytes=32 << 10)),
     "gfx906": Gpu("Radeon VII", compilers.amd, RADEON),
@@ -46,7 +47,7 @@ GPUS = {
     "skl": Gpu("Intel HD 530", compilers.intel, replace(INTEL, compute_units=24)),
     "tgllp": Gpu("Intel Iris Xe", compilers.intel, INTEL),
     "dg2": Gpu("Intel Arc A770", compilers.intel, replace(INTEL, compute_units=512)),
-    "sm_75": Gpu("GeForce RTX 20", compilers.nvidia, replace(GEFORCE, local_bytes=62 << 10, async_copy=False)),
+    "sm_75": Gpu("GeForce RTX 20", compilers.nvidia, replace(GEFORCE, local_bytes=62 << 10, matrix_unit=TURING_MMA)),
     "sm_86": Gpu("GeForce RTX 30", compilers.nvidia, GEFORCE),
     "sm_89": Gpu("GeForce RTX 40", compilers.nvidia, GEFORCE),
     "sm_120": Gpu("GeForce RTX 50", compilers.nvidia, GEFORCE),
@@ -57,7 +58,7 @@ def launches(graphs: list[Graph], caps: DeviceCaps, short: bool) -> Iterator[Lau
     ways = [("fp16", False)] if short else [("fp16", False), ("fp32", False), ("fp16", True)]
     for graph in graphs:
         for precision, quick in ways:
-            if caps.mma and precision == "fp32":  # those are the portable kernels again
+            if caps.matrix_unit and precision == "fp32":  # those are the portable kernels again
                 continue
             compiler = Compiler(graph, caps, precision, quick=quick)
             for schedule in compiler.plan([256] if short else compiler.batch_limits(256), {}).schedules:
@@ -95,7 +96,7 @@ def main() -> int:
         most, spilling = max((u.registers for u in usages), default=0), sum(u.spilled > 0 for u in usages)
         print(f"{name:8} {gpu.example:15} {len(kernels):7} {most:14} {spilling:10}", flush=True)
         for launch, result in zip(kernels, results, strict=True):
-            failed = isinstance(result, CompileError) or (result.spilled > 0 and not gpu.caps.mma)
+            failed = isinstance(result, CompileError) or (result.spilled > 0 and not gpu.caps.matrix_unit)
             failures += failed
             if failed or options.verbose:
                 print(f"    {launch.label}, {launch.threads} work-items: {result}")

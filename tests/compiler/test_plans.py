@@ -9,6 +9,7 @@ import clpool
 from clpool.compiler.compile import Compiler
 from clpool.compiler.passes import simplify
 from clpool.compiler.plan import DeviceCaps
+from clpool.compiler.targets.nvidia.capabilities import MMA, WGMMA
 from clpool.network import layers
 from clpool.network.graph import constant
 from clpool.network.network import Network
@@ -17,7 +18,8 @@ from clpool.network.reductions import Attention, Softmax
 from tests.kernels.cases import Sheet, sheet, tower
 from tests.runtimes import assert_close
 
-HOPPER = DeviceCaps(False, 132, 226 << 10, 1024, 1, mma=True, wgmma=True)
+HOPPER = DeviceCaps(False, 132, 226 << 10, 1024, 1, matrix_unit=WGMMA)
+LESSER_CARD = replace(HOPPER, matrix_unit=MMA, local_bytes=47 << 10)
 PLAIN_GPU = DeviceCaps(False, 40, 32 << 10, 256, 1)
 CPU = DeviceCaps(True, 8, 1 << 20, 4096, 8)
 
@@ -126,8 +128,8 @@ def test_source_depends_on_neither_the_names_nor_the_values_of_weights(caps):
     ("caps", "precision", "family", "instruction"),
     [
         (HOPPER, "fp16", "nvidia", "#define SHAPE "),
-        (replace(HOPPER, wgmma=False, local_bytes=47 << 10), "fp16", "nvidia", "#define WGMMA 0"),
-        (replace(HOPPER, wgmma=False, mma=False), "fp16", "portable", "TILE_DEPTH"),
+        (LESSER_CARD, "fp16", "nvidia", "#define WGMMA 0"),
+        (replace(HOPPER, matrix_unit=None), "fp16", "portable", "TILE_DEPTH"),
         (HOPPER, "fp32", "portable", "TILE_DEPTH"),
         (CPU, "fp32", "cpu", "float8"),
     ],

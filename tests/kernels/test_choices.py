@@ -4,7 +4,7 @@ import pytest
 
 from clpool.compiler.compile import Compiler
 from tests.kernels.cases import sheet, tower
-from tests.runtimes import Target, assert_close, run_on, runtime_for
+from tests.runtimes import NO_WGMMA, Target, assert_close, run_on, runtime_for
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,7 @@ from tests.runtimes import Target, assert_close, run_on, runtime_for
         (Target("gpu", "nvidia"), "fp16", 4, 48, 6),
         (Target("gpu", "nvidia"), "fp16", 256, 64, 4),
         (Target("gpu", "nvidia"), "fp16", 256, 160, 6),
-        (Target("gpu", "nvidia", (("wgmma", False),)), "fp16", 16, 160, 4),
+        (Target("gpu", "nvidia", NO_WGMMA), "fp16", 16, 160, 4),
     ],
     ids=str,
 )

@@ -12,16 +12,16 @@ import numpy as np
 import pytest
 
 from clpool.compiler.compile import Compiler
+from clpool.compiler.targets.nvidia.capabilities import TURING_MMA
 from clpool.compiler.targets.portable.target import Portable
 from clpool.network import layers
 from clpool.network.graph import Operator
 from clpool.network.operators import NAMES
 from tests.kernels.cases import SHEETS, Sheet, convolutions, depthwise, products, sheet, tower
-from tests.runtimes import Target, assert_close, run_on, runtime_for
+from tests.runtimes import NO_WGMMA, Target, assert_close, run_on, runtime_for
 
-NO_WGMMA = (("wgmma", False),)
-LESSER_CARD = (("wgmma", False), ("local_bytes", 47 << 10))
-TURING = (("wgmma", False), ("async_copy", False), ("local_bytes", 62 << 10), ("tensor_rate", 512))
+LESSER_CARD = (*NO_WGMMA, ("local_bytes", 47 << 10))
+TURING = (("matrix_unit", TURING_MMA), ("local_bytes", 62 << 10))
 WAYS = [
     (Target("pocl", "cpu"), "fp32"),
     (Target("intel", "cpu", (("vector_width", 8),)), "fp16"),

@@ -14,7 +14,7 @@ from clpool.network.graph import FLOAT, evaluate, in_order
 from clpool.network.movement import Broadcast, Gather, Pad
 from clpool.network.reductions import Attention, Normalize, Softmax
 from clpool.network.windows import Pool, Window
-from tests.compiler.test_plans import HOPPER, PLAIN_GPU
+from tests.compiler.test_plans import HOPPER, LESSER_CARD, PLAIN_GPU
 from tests.kernels.cases import Sheet
 from tests.runtimes import Target, assert_close, run_on
 
@@ -192,7 +192,7 @@ def check_local_memory(graph, caps, limits):
     return plan
 
 
-@pytest.mark.parametrize("caps", [HOPPER, replace(HOPPER, wgmma=False, local_bytes=47 << 10), PLAIN_GPU])
+@pytest.mark.parametrize("caps", [HOPPER, LESSER_CARD, PLAIN_GPU])
 def test_plans_of_random_graphs_fit_in_local_memory(caps):
     for seed in range(3):
         check_local_memory(RandomGraph(seed).network()._graph, caps, [1, 256])

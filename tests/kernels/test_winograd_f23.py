@@ -7,20 +7,21 @@ import pytest
 import clpool
 from clpool.compiler.compile import Compiler
 from clpool.compiler.targets.nvidia import target as nvidia
+from clpool.compiler.targets.nvidia.capabilities import MMA, WGMMA
 from clpool.compiler.targets.nvidia.tiles import Layer
 from clpool.compiler.targets.nvidia.winograd import fitting_tiles
 from clpool.network import layers
 from clpool.network.windows import Window
 from tests.compiler.test_plans import HOPPER, launched_as, launches
 from tests.kernels.cases import Sheet
-from tests.runtimes import Target, assert_close, run_on, runtime_for
+from tests.runtimes import NO_WGMMA, Target, assert_close, run_on, runtime_for
 
 ROOM = HOPPER.local_bytes
 PADDED = Window((3, 3), before=(1, 1), after=(1, 1))
 
 
 def saving(limit, wgmma):
-    found = launches(clpool.load("builtin:go-1x256"), replace(HOPPER, wgmma=wgmma), limit)
+    found = launches(clpool.load("builtin:go-1x256"), HOPPER if wgmma else replace(HOPPER, matrix_unit=MMA), limit)
     return max(launch.flops / launch.executed_flops for launch in found if launch.flops)
 
 
@@ -67,8 +68,8 @@ def test_a_buffer_holds_every_line_that_a_tile_reads(width):
 )
 @pytest.mark.parametrize("wgmma", [True, False])
 def test_winograd_tiles_on_tensor_cores(monkeypatch, board, depth, columns, wgmma):
-    target = Target("gpu", "nvidia", () if wgmma else (("wgmma", False),))
-    if (caps := runtime_for(target).caps).wgmma != wgmma:
+    target = Target("gpu", "nvidia", () if wgmma else NO_WGMMA)
+    if ((caps := runtime_for(target).caps).matrix_unit == WGMMA) != wgmma:
         pytest.skip("needs a Hopper GPU")
     monkeypatch.setattr(nvidia, "_MOST_CANDIDATES", 500)
     s = Sheet()

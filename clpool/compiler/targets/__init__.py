@@ -1,5 +1,7 @@
 """The targets: each knows which templates suit a kind of device, and with which tiles."""
 
+from typing import TYPE_CHECKING, Literal
+
 from clpool.compiler.ops import HALF
 from clpool.compiler.plan import DeviceCaps
 from clpool.compiler.targets.base import Probes, Target
@@ -13,6 +15,14 @@ from clpool.errors import DeviceError
 from clpool.network.accuracy import Precision
 from clpool.network.graph import FLOAT
 
+TARGETS: dict[str, type[Target]] = {target.name: target for target in (Nvidia, Cpu, Portable)}
+"""Every target, in order of preference. The settings and the commands take their names from here."""
+
+if TYPE_CHECKING:
+    TargetName = str
+else:
+    TargetName = Literal["auto", *TARGETS]
+
 
 def probe_capabilities(reported: DeviceCaps, device: Probes) -> DeviceCaps:
     """The reported capabilities, with what each target finds out for itself."""
@@ -24,14 +34,18 @@ def finish_binary(binary: bytes) -> bytes:
     return retarget(binary)
 
 
+def usable_targets(caps: DeviceCaps, precision: Precision) -> dict[str, type[Target]]:
+    return {name: kind for name, kind in TARGETS.items() if precision in kind.precisions and kind.runs_on(caps)}
+
+
 def choose_target(caps: DeviceCaps, precision: Precision, wanted: str, quick: bool) -> Target:
-    """The target that was asked for or, for "auto", the best one that the device can run."""
-    usable: dict[str, type[Target]] = {}
-    if caps.mma and precision == "fp16":
-        usable["nvidia"] = Nvidia
-    if caps.is_cpu:
-        usable["cpu"] = Cpu
-    usable["portable"] = Portable
+    """The target that was asked for or, for "auto", the first that the device can run."""
+    usable = usable_targets(caps, precision)
     if wanted != "auto" and wanted not in usable:
         raise DeviceError(f"kernels={wanted!r} cannot run on this device in {precision}; it has {', '.join(usable)}")
     return usable.get(wanted, next(iter(usable.values())))(caps, HALF if precision == "fp16" else FLOAT, quick)
+
+
+def kernels_in(precision: Precision, wanted: str) -> str:
+    """The `kernels` setting for a network that has to leave its precision for this one."""
+    return wanted if wanted in TARGETS and precision in TARGETS[wanted].precisions else "auto"

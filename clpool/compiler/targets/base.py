@@ -14,6 +14,7 @@ from clpool.compiler.function import DeviceFunction, LaunchContext, widest_store
 from clpool.compiler.ops import Buffer, Depthwise, FusedOp, Gemm, Reduction, ceil_div, round_up
 from clpool.compiler.plan import DeviceCaps, Work
 from clpool.compiler.symbols import literal, loads
+from clpool.network.accuracy import Precision
 from clpool.network.graph import BOOL, FLOAT, Array, DType, Tensor
 from clpool.network.windows import Pair
 
@@ -68,6 +69,7 @@ class PeakKernel(NamedTuple):
 
 class Target(ABC):
     name: str
+    precisions: tuple[Precision, ...] = ("fp32", "fp16")
     headers: tuple[str, ...] = ("common.cl",)
     persistent_headers: tuple[str, ...] = ()
     skew_up_to = 0
@@ -83,6 +85,10 @@ class Target(ABC):
         self.macros: dict[str, int] = {}
         self.quick = quick
         """Whether to prefer kernels that build soon to kernels that run fast."""
+
+    @staticmethod
+    def runs_on(caps: DeviceCaps) -> bool:
+        return True
 
     @abstractmethod
     def batch_limits(self, ops: Sequence[FusedOp], max_batch: int) -> list[int]:

@@ -39,6 +39,10 @@ class Cpu(Target):
         self.width = max(4, min(16, caps.vector_width))
         self._registers = 16 if self.width == 8 else 32  # AVX2 has 16; AVX-512 and NEON have 32
 
+    @staticmethod
+    def runs_on(caps: DeviceCaps) -> bool:
+        return caps.is_cpu
+
     def batch_limits(self, ops: Sequence[FusedOp], max_batch: int) -> list[int]:
         cores = self.caps.compute_units
         return [limit for limit in dict.fromkeys((1, max(1, cores // 2))) if limit < max_batch] + [max_batch]

@@ -1,8 +1,9 @@
 """What each generation of NVIDIA's cards should be able to do. Each claim is tried before it is used."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
-from clpool.compiler.plan import DeviceCaps
+from clpool.compiler.plan import DeviceCaps, MatrixUnit
 from clpool.compiler.targets.base import Probes
 
 Generation = tuple[int, int]
@@ -14,10 +15,23 @@ _FIRST_GENERATION: Generation = 7, 5
 _EXTENSION = "cl_nv_device_attribute_query"
 _LOCAL_KB = {(7, 5): 62, (8, 0): 162, (8, 7): 162, (9, 0): 226, (10, 0): 226}
 _USUAL_LOCAL_KB = 98
-MMA_RATE = 2048
-"""The most operations a cycle that mma.sync sustains with fp32 sums, in warps that also load their operands."""
-_GEFORCE_MMA_RATE = 512
 _FULL_RATE = (8, 0), (8, 7), (9, 0), (10, 0)
+
+WGMMA = MatrixUnit("wgmma", 4096)
+"""Hopper's, which works once the PTX is retargeted. Hopper has MMA too."""
+MMA = MatrixUnit("mma.m16n8k16", 2048)
+"""At the rate of warps that also load their operands."""
+GEFORCE_MMA = replace(MMA, rate=512)
+TURING_MMA = MatrixUnit("mma.m16n8k8", 512)
+"""Turing also lacks cp.async."""
+
+
+class Card(NamedTuple):
+    """What the choice of a layer's tile depends on."""
+
+    compute_units: int
+    wgmma: bool
+    tensor_rate: int
 
 
 def probe(caps: DeviceCaps, device: Probes) -> DeviceCaps:
@@ -37,6 +51,5 @@ def local_bytes(generation: Generation) -> int:
 
 def with_tensor_cores(caps: DeviceCaps, generation: Generation) -> list[DeviceCaps]:
     """Best first."""
-    rate = MMA_RATE if generation in _FULL_RATE else _GEFORCE_MMA_RATE
-    mma = replace(caps, mma=True, async_copy=generation >= (8, 0), tensor_rate=rate)
-    return [replace(caps, mma=True, wgmma=True), mma] if generation == (9, 0) else [mma]
+    units = [MMA if generation in _FULL_RATE else GEFORCE_MMA if generation >= (8, 0) else TURING_MMA]
+    return [replace(caps, matrix_unit=unit) for unit in ([WGMMA, *units] if generation == (9, 0) else units)]

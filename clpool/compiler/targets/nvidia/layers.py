@@ -1,15 +1,17 @@
 """Device functions for convolutions and dense layers on tensor cores."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
 from clpool.compiler.function import DeviceFunction, DoesNotFit, LaunchContext
 from clpool.compiler.ops import HALF, Buffer, FusedOp, Gemm, Geometry, ceil_div, round_up
-from clpool.compiler.plan import DeviceCaps, Work
+from clpool.compiler.plan import Work
 from clpool.compiler.targets.base import packed, pad_to, tuning_key
 from clpool.compiler.targets.nvidia import costs, split_k, tiles, winograd
+from clpool.compiler.targets.nvidia.capabilities import Card
 from clpool.compiler.targets.nvidia.split_k import SplitTile
 from clpool.compiler.targets.nvidia.tiles import HEADER, Layer, Pipeline, Tile
 from clpool.compiler.targets.nvidia.winograd import WinogradTile
@@ -36,62 +38,76 @@ class Candidate(NamedTuple):
         return f"{self.tile}, {self.occupancy} to a multiprocessor" if self.occupancy > 1 else str(self.tile)
 
 
+@dataclass(eq=False, kw_only=True)
+class DirectFunction(DeviceFunction):
+    """A layer by the direct method, whose operands come through a pipeline."""
+
+    layer: Layer
+    pipeline: Pipeline
+
+    @property
+    def run(self) -> int:
+        """The slices of weights that lie together for each block of columns."""
+        return self.pipeline.taps if self.layer.window.taps > 1 else self.pipeline.k_tiles
+
+
 @lru_cache(4096)
-def candidates(layer: Layer, batch: int, caps: DeviceCaps, limits: Limits, allow_winograd: bool) -> list[Candidate]:
+def candidates(layer: Layer, batch: int, card: Card, limits: Limits, allow_winograd: bool) -> list[Candidate]:
     """The ways to spread a layer over the device, best first."""
     found, rows, persistent = [], layer.m * batch, limits.threads is not None
     for occupancy in [limits.occupancy] if persistent else (1, 2):
         room = limits.scratch if persistent else limits.scratch // occupancy
         tasks: list[tuple[Tile | WinogradTile | SplitTile, costs.Task, int]] = []
-        for tile in tiles.fitting_tiles(caps, limits.threads, occupancy):
-            if tile.n < 2 * round_up(layer.n, 32) and (options := tiles.pipelines(layer, tile, room, caps.wgmma)):
+        for tile in tiles.fitting_tiles(card, limits.threads, occupancy):
+            if tile.n < 2 * round_up(layer.n, 32) and (options := tiles.pipelines(layer, tile, room, card.wgmma)):
                 count = ceil_div(rows, tile.m) * ceil_div(layer.n, tile.n)
-                tasks.append((tile, tiles.task(layer, tile, options[0], rows, caps), count))
-        for split in split_k.fitting_tiles(layer, batch, caps.compute_units, room, limits.threads, occupancy):
-            tasks.append((split, split.task(layer, rows, caps), split.work(layer).groups(batch)))
+                tasks.append((tile, tiles.task(layer, tile, options[0], rows, card), count))
+        for split in split_k.fitting_tiles(layer, batch, card.compute_units, room, limits.threads, occupancy):
+            tasks.append((split, split.task(layer, rows, card), split.work(layer).groups(batch)))
         if allow_winograd:
-            for way in winograd.fitting_tiles(layer, room, limits.threads, occupancy, caps.wgmma):
-                tasks.append((way, way.task(layer, caps), way.work(layer).groups(batch)))
+            for way in winograd.fitting_tiles(layer, room, limits.threads, occupancy, card.wgmma):
+                tasks.append((way, way.task(layer, card), way.work(layer).groups(batch)))
         for shape, task, count in tasks:
             together = limits.together if persistent else occupancy
-            cycles = costs.spread(task, count, batch, caps.compute_units, together, persistent)
+            cycles = costs.spread(task, count, batch, card.compute_units, together, persistent)
             found.append(Candidate(cycles, shape, occupancy, room))
     return sorted(found, key=lambda candidate: candidate.cycles)
 
 
-def spread_layer(op: FusedOp, layer: Layer, way: Candidate, context: LaunchContext, caps: DeviceCaps) -> DeviceFunction:
+def spread_layer(op: FusedOp, layer: Layer, way: Candidate, context: LaunchContext, card: Card) -> DeviceFunction:
     if isinstance(way.tile, WinogradTile):
-        function = _winograd(op, layer, way.tile, context, caps, way.occupancy)
+        function = _winograd(op, layer, way.tile, context, card, way.occupancy)
     elif isinstance(way.tile, SplitTile):
         function = _split(op, layer, way.tile, context)
     else:
-        function = _direct(op, layer, way.tile, context, caps, way.occupancy, way.scratch)
+        function = _direct(op, layer, way.tile, context, card, way.occupancy, way.scratch)
     function.occupancy = way.occupancy
     return function
 
 
-def whole_layer(op: FusedOp, layer: Layer, context: LaunchContext, caps: DeviceCaps) -> DeviceFunction:
+def whole_layer(op: FusedOp, layer: Layer, context: LaunchContext, card: Card) -> DeviceFunction:
     """One work-group computes all of the layer for its positions."""
     assert context.threads
     tile = tiles.whole_tile(op.m * context.batch, op.n, context.threads)
-    if tile is None or not tiles.pipelines(layer, tile, context.scratch, False if layer.is_matrix else caps.wgmma):
+    if tile is None or not tiles.pipelines(layer, tile, context.scratch, False if layer.is_matrix else card.wgmma):
         raise DoesNotFit
-    return _direct(op, layer, tile, context, caps, 1, context.scratch)
+    return _direct(op, layer, tile, context, card, 1, context.scratch)
 
 
-def prefetch_next_weights(functions: Sequence[DeviceFunction], layers: dict[DeviceFunction, Layer]) -> None:
+def prefetch_next_weights(functions: Sequence[DeviceFunction]) -> None:
     """Have each layer of a multi-layer kernel start fetching the next one's weights, if its pipeline stays clear."""
+    layers = [function for function in functions if isinstance(function, DirectFunction)]
     others = round_up(max((function.scratch for function in functions if function not in layers), default=0), 128)
     clear = all(others + function.scratch <= function.context.scratch for function in layers)
     for function in layers if clear else ():
         function.define(HEADER_AT=others)
         function.scratch += others
     for function, following in pairwise(layers):
-        layer = layers[following]
+        layer, pipeline = following.layer, following.pipeline
         if layer.resident and (clear or functions.index(following) == functions.index(function) + 1):
-            stages, slices = following.number("STAGES"), following.number("STEP_K") * following.number("STEP_TAPS")
+            stages, slices = pipeline.stages, pipeline.k_tiles * pipeline.taps
             function.define(
-                NEXT=function.pointer(_weights(following.op, layer, following.number("RUN"))).name,
+                NEXT=function.pointer(_weights(following.op, layer, following.run)).name,
                 NEXT_BYTES=32 * slices * round_up(layer.n, 32),
                 NEXT_STAGES=stages,
                 NEXT_STEPS=min(stages - 1, layer.k_tiles * layer.window.taps // slices),
@@ -112,17 +128,17 @@ def wgmma_macros(columns: int) -> dict[str, str]:
 
 
 def _direct(
-    op: FusedOp, layer: Layer, tile: Tile, context: LaunchContext, caps: DeviceCaps, occupancy: int, room: int
+    op: FusedOp, layer: Layer, tile: Tile, context: LaunchContext, card: Card, occupancy: int, room: int
 ) -> DeviceFunction:
-    as_matrix = caps.wgmma and layer.is_matrix and not context.multilayer
-    options = tiles.pipelines(layer, tile, room, as_matrix if layer.is_matrix else caps.wgmma)
+    as_matrix = card.wgmma and layer.is_matrix and not context.multilayer
+    options = tiles.pipelines(layer, tile, room, as_matrix if layer.is_matrix else card.wgmma)
     pipeline = context.choose(f"{tuning_key(op)}, ring for {tile}", options[:4])
     work = Work(op.m, tile.m, ceil_div(op.n, tile.n))
     template = "nvidia/gemm.cl" if as_matrix else "nvidia/conv.cl"
-    function = DeviceFunction(op, context, template, tile.threads, work, pipeline.bytes)
-    preloads = _begin(function, "HEADER_AT + 256", HEADER - 256, tile.n)
+    function = DirectFunction(op, context, template, tile.threads, work, pipeline.bytes, layer=layer, pipeline=pipeline)
+    _begin(function, "HEADER_AT + 256", HEADER - 256, tile.n)
     # Two bursts of strips share with the preloads whatever registers the sums and addresses leave.
-    spare, row_registers = tiles.spare_registers(tile, occupancy), preloads * tile.warp_n // 8
+    spare, row_registers = tiles.spare_registers(tile, occupancy), function.preloads * tile.warp_n // 8
     lane_rows = 2 * tile.m_tiles
     early = 0 < lane_rows * row_registers <= spare - (0 if as_matrix else 48) and not context.multilayer
     function.define(
@@ -136,21 +152,21 @@ def _direct(
         AHEAD=lane_rows if early else max(1, min(lane_rows, spare // max(1, row_registers))),
         HEADER=HEADER,
         HEADER_AT=0,
-        **(wgmma_macros(tile.warp_n) if caps.wgmma else {}),
+        **(wgmma_macros(tile.warp_n) if card.wgmma else {}),
     )
     if as_matrix:
         function.scratch += tiles.SWIZZLE_ALIGNMENT
         weights = _weights(op, layer, 4, 4 * tiles.matrix_blocks(layer))
         function.define(WEIGHTS=function.pointer(weights).name, BLOCKS=pipeline.k_tiles // 4)
     else:
-        _define_pipeline(function, layer, tile, pipeline, spare + (0 if context.threads else 20))
-        function.define(WGMMA=caps.wgmma, LOAD_EARLY=spare >= 8 * tile.m_tiles + tile.warp_n // 2)
+        _define_pipeline(function, tile, spare + (0 if context.threads else 20))
+        function.define(WGMMA=card.wgmma, LOAD_EARLY=spare >= 8 * tile.m_tiles + tile.warp_n // 2)
     return function
 
 
-def _define_pipeline(function: DeviceFunction, layer: Layer, tile: Tile, pipeline: Pipeline, spare: int) -> None:
+def _define_pipeline(function: DirectFunction, tile: Tile, spare: int) -> None:
+    layer, pipeline, run = function.layer, function.pipeline, function.run
     window, strips = layer.window, pipeline.k_tiles * pipeline.taps * tile.m_tiles
-    run = pipeline.taps if window.taps > 1 else pipeline.k_tiles
     function.define(
         WEIGHTS=function.pointer(_weights(function.op, layer, run)).name,
         RUN=run,
@@ -194,13 +210,13 @@ def _split(op: FusedOp, layer: Layer, tile: SplitTile, context: LaunchContext) -
 
 
 def _winograd(
-    op: FusedOp, layer: Layer, tile: WinogradTile, context: LaunchContext, caps: DeviceCaps, occupancy: int
+    op: FusedOp, layer: Layer, tile: WinogradTile, context: LaunchContext, card: Card, occupancy: int
 ) -> DeviceFunction:
     assert isinstance(op.anchor, Gemm)
-    work, template = tile.work(layer), "nvidia/winograd.cl" if caps.wgmma else "nvidia/winograd_mma.cl"
+    work, template = tile.work(layer), "nvidia/winograd.cl" if card.wgmma else "nvidia/winograd_mma.cl"
     function = DeviceFunction(op, context, template, tile.threads, work, tile.scratch(layer))
     function.saving = 3 * op.m / (4 * work.units)
-    preloads = _begin(function, str(winograd.CONSTANTS_AT), winograd.HEADER - winograd.CONSTANTS_AT, tile.n)
+    _begin(function, str(winograd.CONSTANTS_AT), winograd.HEADER - winograd.CONSTANTS_AT, tile.n)
     spare = tiles.registers(tile.threads, occupancy) - tile.sums - 32
     function.define(
         WEIGHTS=function.pointer(winograd.transformed_weights(op.anchor, layer, tile.n)).name,
@@ -214,21 +230,20 @@ def _winograd(
         N_TILES=work.times,
         PART_K=tile.k_tiles,
         STAGES=tile.stages,
-        AHEAD=max(1, min(4 * tile.m_tiles, spare // max(1, preloads * tile.n // tile.warps_n // 8))),
+        AHEAD=max(1, min(4 * tile.m_tiles, spare // max(1, function.preloads * tile.n // tile.warps_n // 8))),
         ZEROS=winograd.ZEROS,
         HEADER=winograd.HEADER,
-        **(wgmma_macros(tile.n) if caps.wgmma else {}),
+        **(wgmma_macros(tile.n) if card.wgmma else {}),
     )
     return function
 
 
-def _begin(function: DeviceFunction, constants_at: str, room: int, columns: int) -> int:
-    """Define the source and the epilogue. Returns how many vectors the epilogue preloads for each that it stores."""
+def _begin(function: DeviceFunction, constants_at: str, room: int, columns: int) -> None:
+    """Define the source and the epilogue."""
     geometry = _geometry(function.op)
     function.keep_constants(constants_at, room, columns)
     function.define(SOURCE=f"({function.pointer(geometry.source).name} + {geometry.offset})", PITCH=geometry.pitch)
     function.epilogue(8, geometry.source.scale, preload="widen8")
-    return function.number("PRELOADS")
 
 
 def _geometry(op: FusedOp) -> Geometry:

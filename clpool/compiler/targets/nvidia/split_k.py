@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from clpool.compiler.ops import ceil_div
-from clpool.compiler.plan import DeviceCaps, Work
+from clpool.compiler.plan import Work
 from clpool.compiler.targets.nvidia import costs
+from clpool.compiler.targets.nvidia.capabilities import Card
 from clpool.compiler.targets.nvidia.tiles import HEADER, Layer, registers
 
 _SHAPES = (1, 8), (1, 16), (1, 32), (1, 64), (2, 8), (2, 16), (2, 32), (4, 16)
@@ -34,10 +35,10 @@ class SplitTile(NamedTuple):
     def work(self, layer: Layer) -> Work:
         return Work(layer.m, self.m, ceil_div(layer.n, self.n))
 
-    def task(self, layer: Layer, rows: int, caps: DeviceCaps) -> costs.Task:
+    def task(self, layer: Layer, rows: int, card: Card) -> costs.Task:
         slices = layer.k_tiles * layer.window.taps
         fetched = 32 * slices * (self.n + min(rows, self.m))
-        loop = max(32 * slices * self.m * self.n / caps.tensor_rate, fetched / costs.L2_BYTES_TO_REGISTERS)
+        loop = max(32 * slices * self.m * self.n / card.tensor_rate, fetched / costs.L2_BYTES_TO_REGISTERS)
         return costs.Task(loop, (self.rounds - 1) * costs.MEMORY_LATENCY + 40 * self.held, 400)
 
     def __str__(self) -> str:

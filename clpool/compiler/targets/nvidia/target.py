@@ -11,7 +11,7 @@ from clpool.compiler.plan import DeviceCaps
 from clpool.compiler.symbols import find, loads
 from clpool.compiler.targets.base import LaunchStrategy, PeakKernel, tuning_key
 from clpool.compiler.targets.nvidia import costs, layers, tiles, transformer
-from clpool.compiler.targets.nvidia.capabilities import MMA_RATE
+from clpool.compiler.targets.nvidia.capabilities import GEFORCE_MMA, MMA, TURING_MMA, WGMMA, Card
 from clpool.compiler.targets.nvidia.layers import Candidate, Limits
 from clpool.compiler.targets.nvidia.tiles import Layer, Tile
 from clpool.compiler.targets.portable.target import Portable
@@ -29,27 +29,33 @@ _PERSISTENT_SHAPES = (128, 2, 1), (128, 2, 2), (256, 2, 1), (256, 2, 2), (256, 1
 
 class Nvidia(Portable):
     name = "nvidia"
+    precisions = ("fp16",)
     headers = ("common.cl", "nvidia/ptx.cl", "nvidia/common.cl")
     persistent_headers = ("nvidia/persistent.cl",)
     skew_up_to = _RESIDENT_COLUMNS
     width = 8
 
     def __init__(self, caps: DeviceCaps, real: DType, quick: bool) -> None:
-        if quick or not caps.wgmma:  # wgmma is built twice
-            caps = replace(caps, wgmma=False, tensor_rate=min(caps.tensor_rate, MMA_RATE))
         super().__init__(caps, real, quick)
-        self.macros = {"SM": 80 if caps.async_copy else 75}
+        assert caps.matrix_unit is not None
+        unit = MMA if quick and caps.matrix_unit == WGMMA else caps.matrix_unit  # wgmma is built twice
+        self.macros = {"SM": 75 if unit == TURING_MMA else 80}
+        self._card = Card(caps.compute_units, unit == WGMMA, unit.rate)
         self._layers: dict[FusedOp, Layer | None] = {}
+
+    @staticmethod
+    def runs_on(caps: DeviceCaps) -> bool:
+        return caps.matrix_unit in (WGMMA, MMA, GEFORCE_MMA, TURING_MMA)
 
     def batch_limits(self, ops: Sequence[FusedOp], max_batch: int) -> list[int]:
         """Between 64 and 128, a wide layer goes from one wave of tiles to two, so that range is halved."""
         return [limit for limit in (1, 4, 8, 16, 32, 64, 96, 128) if limit < max_batch] + [max_batch]
 
     def fallbacks(self) -> dict[str, DeviceCaps]:
-        return {"without wgmma": replace(self.caps, wgmma=False)} if self.caps.wgmma else {}
+        return {"without wgmma": replace(self.caps, matrix_unit=MMA)} if self._card.wgmma else {}
 
     def peak_kernel(self) -> PeakKernel:
-        macros = {**self.macros, "TENSOR_CORES": 1, **(layers.wgmma_macros(128) if self.caps.wgmma else {})}
+        macros = {**self.macros, "TENSOR_CORES": 1, **(layers.wgmma_macros(128) if self._card.wgmma else {})}
         return PeakKernel(macros, 2 * 16 * 128 * 16 // 32)  # a warp's 16 x 128 x 16 product
 
     def joins_projections(self) -> bool:
@@ -90,22 +96,21 @@ class Nvidia(Portable):
             return transformer.row_norm(op, op.anchor, context, self.caps)
         if layer := self._layer(op, context):
             if context.multilayer:
-                return layers.whole_layer(op, layer, context, self.caps)
+                return layers.whole_layer(op, layer, context, self._card)
             limits = Limits(context.scratch, context.threads, context.occupancy, context.together)
             if ways := self._candidates(op, layer, context.batch, limits):
                 return layers.spread_layer(
-                    op, layer, context.choose(tuning_key(op), ways[:_MOST_CANDIDATES]), context, self.caps
+                    op, layer, context.choose(tuning_key(op), ways[:_MOST_CANDIDATES]), context, self._card
                 )
         return super().heavy_function(op, context)
 
     def link(self, functions: Sequence[DeviceFunction]) -> None:
-        found = {function: layer for function in functions if (layer := self._layer(function.op, function.context))}
-        if self.caps.wgmma and found:
-            layers.prefetch_next_weights(functions, found)
+        if self._card.wgmma:
+            layers.prefetch_next_weights(functions)
 
     def _candidates(self, op: FusedOp, layer: Layer, batch: int, limits: Limits) -> list[Candidate]:
         assert isinstance(op.anchor, Gemm)
-        found = layers.candidates(layer, batch, self.caps, limits, not op.anchor.exact)
+        found = layers.candidates(layer, batch, self._card, limits, not op.anchor.exact)
         if self.quick:  # accumulators are unrolled, so few of them make a short program
             small = [way for way in found if isinstance(way.tile, Tile) and way.tile.sums <= 32]
             return [way._replace(occupancy=1) for way in small[:1]]
@@ -127,7 +132,7 @@ class Nvidia(Portable):
         stretches = sum(1 for _ in groupby(op in towers for op in ops if isinstance(op.anchor, Gemm)))
         for count in range(1, min(_RESIDENT_ROWS // rows, limit, 6) + 1):
             waves = ceil_div(limit, count * units) if limit < 2 * count * units else limit / (count * units)
-            cycles = waves * (len(ops) * 1750 + flops * count / (0.7 * self.caps.tensor_rate))
+            cycles = waves * (len(ops) * 1750 + flops * count / (0.7 * self._card.tensor_rate))
             cycles = cycles * costs.OVERLAP + max(0, stretches - 2) * costs.LAUNCH
             for warpgroups in dict.fromkeys((max(2, min(3, ceil_div(count * rows, 64))), ceil_div(count * rows, 128))):
                 strategy = LaunchStrategy(128 * warpgroups, count, True, room, must_fit=True, rest=rest)

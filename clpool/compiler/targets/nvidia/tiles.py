@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from clpool.compiler.ops import ceil_div, round_up
-from clpool.compiler.plan import DeviceCaps
 from clpool.compiler.targets.nvidia import costs
+from clpool.compiler.targets.nvidia.capabilities import Card
 from clpool.network.graph import Array
 from clpool.network.windows import Pair, Window
 
@@ -114,15 +114,15 @@ def registers(threads: int, occupancy: int) -> int:
     return min(255, _REGISTERS // (threads * occupancy) // 8 * 8)
 
 
-def fitting_tiles(caps: DeviceCaps, threads: int | None, occupancy: int) -> list[Tile]:
+def fitting_tiles(card: Card, threads: int | None, occupancy: int) -> list[Tile]:
     """`threads` is given for a persistent kernel."""
 
     def fits(tile: Tile) -> bool:
-        operands = 0 if caps.wgmma else 4 * tile.m_tiles + tile.warp_n // 4
+        operands = 0 if card.wgmma else 4 * tile.m_tiles + tile.warp_n // 4
         needed = tile.sums + operands + _LEAST_OTHER_REGISTERS + (PERSISTENT_REGISTERS if threads else 0)
         return threads in (None, tile.threads) and needed <= registers(tile.threads, occupancy)
 
-    return list(filter(fits, _WGMMA_TILES if caps.wgmma else _MMA_TILES))
+    return list(filter(fits, _WGMMA_TILES if card.wgmma else _MMA_TILES))
 
 
 def spare_registers(tile: Tile, occupancy: int) -> int:
@@ -213,15 +213,15 @@ def _matrix_pipelines(layer: Layer, tile: Tile, room: int) -> list[Pipeline]:
     return found[::-1]
 
 
-def task(layer: Layer, tile: Tile, pipeline: Pipeline, rows: int, caps: DeviceCaps) -> costs.Task:
+def task(layer: Layer, tile: Tile, pipeline: Pipeline, rows: int, card: Card) -> costs.Task:
     """What one tile costs, where the whole result has so many rows."""
     slices, live = pipeline.steps * pipeline.k_tiles * pipeline.taps, min(rows, tile.m)
     source_rows = live if layer.is_matrix else 0 if layer.resident else span(layer.shape, layer.window, tile.m)
     fetched = 32 * (slices * tile.n + layer.k_tiles * source_rows)
     # Four warps share each read of the weights under wgmma.
-    weight_reads = tile.m / 64 if caps.wgmma else tile.warps_m
+    weight_reads = tile.m / 64 if card.wgmma else tile.warps_m
     local = fetched + 32 * slices * (tile.n * weight_reads + tile.m * tile.warps_n)
-    products = 32 * slices * tile.m * tile.n / caps.tensor_rate
+    products = 32 * slices * tile.m * tile.n / card.tensor_rate
     loop = max(products, local / costs.LOCAL_BYTES, fetched / costs.L2_BYTES)
-    stalls = pipeline.steps * (60 if caps.wgmma and layer.is_matrix else 150) + loop * 0.1 * 128 / tile.threads
+    stalls = pipeline.steps * (60 if card.wgmma and layer.is_matrix else 150) + loop * 0.1 * 128 / tile.threads
     return costs.Task(loop, stalls, max(live, 64) * tile.n * layer.instructions / costs.LANES)

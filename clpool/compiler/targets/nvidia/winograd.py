@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from clpool.compiler.ops import HALF, Buffer, Gemm, ceil_div, round_up
-from clpool.compiler.plan import DeviceCaps, Work
+from clpool.compiler.plan import Work
 from clpool.compiler.targets.base import packed, pad_to
 from clpool.compiler.targets.nvidia import costs
+from clpool.compiler.targets.nvidia.capabilities import Card
 from clpool.compiler.targets.nvidia.tiles import PERSISTENT_REGISTERS, Layer, in_runs, registers
 from clpool.network.graph import Array
 
@@ -57,14 +58,14 @@ class WinogradTile(NamedTuple):
     def work(self, layer: Layer) -> Work:
         return Work(layer.shape[0] * ceil_div(layer.shape[1], 2), self.pairs, ceil_div(layer.n, self.n))
 
-    def task(self, layer: Layer, caps: DeviceCaps) -> costs.Task:
+    def task(self, layer: Layer, card: Card) -> costs.Task:
         slices = 12 * layer.k_tiles
         fetched = 32 * (slices * self.n + 2 * layer.k_tiles * self.lines(layer) * layer.shape[1])
         # Each product loads one and a half strips of the source, on average.
         local = fetched + 32 * slices * self.pairs * (
-            self.n / (64 if caps.wgmma else 16 * self.m_tiles) + 1.5 * self.warps_n
+            self.n / (64 if card.wgmma else 16 * self.m_tiles) + 1.5 * self.warps_n
         )
-        products = 32 * slices * self.pairs * self.n / caps.tensor_rate
+        products = 32 * slices * self.pairs * self.n / card.tensor_rate
         loop = max(products, local / costs.LOCAL_BYTES, fetched / costs.L2_BYTES)
         stalls = 2 * layer.k_tiles / self.k_tiles * 200 + loop * 0.3 * 128 / self.threads
         return costs.Task(loop, stalls, 2 * self.pairs * self.n * (layer.instructions + 2) / costs.LANES)
