@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from clpool.device.discovery import DeviceInfo, devices
     from clpool.formats import load
     from clpool.formats.torch import from_torch
+    from clpool.ipc.child import freeze_support
     from clpool.network.builder import Builder
     from clpool.network.graph import TensorSpec
     from clpool.network.network import Network
@@ -47,6 +48,7 @@ __all__ = [
     "Ticket",
     "connect",
     "devices",
+    "freeze_support",
     "from_torch",
     "load",
     "open_pool",
@@ -66,6 +68,7 @@ _HOMES = {
     "Ticket": "api.ticket",
     "connect": "client.client",
     "devices": "device.discovery",
+    "freeze_support": "ipc.child",
     "from_torch": "formats.torch",
     "load": "formats",
     "open_pool": "pool.opening",

@@ -26,7 +26,7 @@ PUBLIC = {
     " input layer_norm lrn matmul mul output pad pool prelu reduce reshape residual rms_norm rotary shape slice softmax"
     " split transpose where",
 }
-FUNCTIONS = "connect devices from_torch load open_pool start_server"
+FUNCTIONS = "connect devices freeze_support from_torch load open_pool start_server"
 ERRORS = "DeadlineExceeded DeviceError Error NetworkError PoolClosed PoolFull RequestError"
 
 

@@ -16,7 +16,7 @@ from clpool.api.callbacks import JOIN_IN_CALLBACK, Callback
 from clpool.api.evaluator import Evaluator
 from clpool.api.options import RequestOptions, bad_callback
 from clpool.api.result import Result, unwrap
-from clpool.api.sources import Source, Weights
+from clpool.api.sources import AddOptions, Names, Source, Weights
 from clpool.api.statistics import Statistics
 from clpool.api.ticket import Ticket
 from clpool.errors import PoolClosed
@@ -123,11 +123,11 @@ class AsyncioEvaluator:
     async def wait_ready(self) -> None:
         await self._call(lambda pool: pool.wait_ready())
 
-    async def swap(self, source: Source | Weights, network: str | None = None) -> int:
+    async def swap(self, source: Source | Weights, network: Names = None) -> int:
         return await self._call(lambda pool: pool.swap(source, network))
 
-    async def add(self, name: str, source: Source) -> int:
-        return await self._call(lambda pool: pool.add(name, source))
+    async def add(self, name: str, source: Source | Weights, **options: Unpack[AddOptions]) -> int:
+        return await self._call(lambda pool: pool.add(name, source, **options))
 
     async def remove(self, name: str) -> None:
         await self._call(lambda pool: pool.remove(name))

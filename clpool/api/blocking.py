@@ -14,7 +14,7 @@ from clpool.api.evaluator import Evaluator
 from clpool.api.futures import CallbackThread, FutureCallback, ResultFuture
 from clpool.api.options import RequestOptions, bad_callback, read_options
 from clpool.api.result import Result
-from clpool.api.sources import Source, Weights
+from clpool.api.sources import AddOptions, Names, Source, Weights
 from clpool.api.statistics import Statistics
 from clpool.errors import DeadlineExceeded, PoolFull
 from clpool.ipc import system
@@ -169,17 +169,23 @@ class Blocking:
         """Wait until the fastest kernels are in use."""
         self._threads.bridge.run(lambda pool: pool.wait_ready())
 
-    def swap(self, source: Source | Weights, network: str | None = None) -> int:
+    def swap(self, source: Source | Weights, network: Names = None) -> int:
         """Replace a network, or only its weights, and return the new version's number.
 
-        `source` is a Network, a file, a PyTorch module, or a mapping of weight names to arrays. The old version serves
-        until the new one has been loaded and checked, and goes on serving if that fails.
+        `source` is a Network, whatever `load` takes, a PyTorch module, or a mapping of weight names to arrays. The old
+        version serves until the new one has been loaded and checked, and goes on serving if that fails.
+        If `network` is a list of names, they all take the weights together, and the version is the first one's.
         """
         return self._threads.bridge.run(lambda pool: pool.swap(source, network))
 
-    def add(self, name: str, source: Source) -> int:
-        """Serve another network under a new name, and return its version."""
-        return self._threads.bridge.run(lambda pool: pool.add(name, source))
+    def add(self, name: str, source: Source | Weights, **options: Unpack[AddOptions]) -> int:
+        """Serve another network under a new name, and return its version.
+
+        `source` is a Network, or whatever `load` takes, with its options `board`, `outputs` and `shapes`. It may also
+        be a PyTorch module beside a network of its class; `like` names that network, where several would fit. If the
+        name is taken by the very same network, that one is shared.
+        """
+        return self._threads.bridge.run(lambda pool: pool.add(name, source, **options))
 
     def remove(self, name: str) -> None:
         """Stop taking requests for a network. Requests that were already made are still answered."""

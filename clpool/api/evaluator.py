@@ -12,7 +12,7 @@ from clpool.api.lifecycle import Lifecycle
 from clpool.api.options import RequestOptions, bad_callback
 from clpool.api.request import M, Request
 from clpool.api.result import Result, cancellation, unwrap
-from clpool.api.sources import Source, Weights
+from clpool.api.sources import AddOptions, Names, Source, Weights
 from clpool.api.statistics import Statistics
 from clpool.api.ticket import Ticket
 from clpool.errors import PoolClosed
@@ -162,10 +162,10 @@ class Evaluator(abc.ABC, Generic[M]):
     async def wait_ready(self) -> None: ...
 
     @abc.abstractmethod
-    async def swap(self, source: Source | Weights, network: str | None = None) -> int: ...
+    async def swap(self, source: Source | Weights, network: Names = None) -> int: ...
 
     @abc.abstractmethod
-    async def add(self, name: str, source: Source) -> int: ...
+    async def add(self, name: str, source: Source | Weights, **options: Unpack[AddOptions]) -> int: ...
 
     @abc.abstractmethod
     async def remove(self, name: str) -> None: ...

@@ -38,6 +38,13 @@ def serve(
         str | None, typer.Option(metavar="FILE", help="The private key, if it is not in the certificate's file.")
     ] = None,
     allow_swap: Annotated[bool | None, typer.Option(help="Let clients swap, add and remove networks.")] = None,
+    private: Annotated[
+        bool,
+        typer.Option(
+            "--private",
+            help="Serve the parent program: print an address, allow swaps, and stop when standard input closes.",
+        ),
+    ] = False,
     watch: Annotated[bool | None, typer.Option(help="Swap in a network when its file is replaced.")] = None,
     log_format: Annotated[
         LogFormat | None, typer.Option(help="The format of the log, which goes to standard error.")
@@ -61,15 +68,17 @@ def serve(
             raise typer.BadParameter(
                 f"it applies only to networks on the command line; in --config, give `{name}`", param_hint=f"--{name}"
             )
+    if private and (listen or http or token_file or tls_certificate or tls_key):
+        raise typer.BadParameter("a private server chooses its own address, and has no token", param_hint="--private")
     server = {
         "listen": listen or None,
         "http": http,
         "token_file": token_file,
         "tls_certificate": tls_certificate,
         "tls_key": tls_key,
-        "allow_swap": allow_swap,
+        "allow_swap": private or allow_swap,
         "watch": watch,
         "log_format": log_format and log_format.value,
     }
     pool = options.pool_options(devices, precision, kernels, max_batch)
-    process.run(*read_configuration(config, name_networks(networks or [], **loading), server, pool))
+    process.run(*read_configuration(config, name_networks(networks or [], **loading), server, pool), private)

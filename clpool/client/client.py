@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import Unpack
@@ -14,22 +14,36 @@ import trio
 from clpool.api.callbacks import open_background
 from clpool.api.evaluator import Evaluator
 from clpool.api.loops import open_in_any_loop
-from clpool.api.options import RequestOptions, bad_name, read_options, unknown_network
+from clpool.api.options import RequestOptions, read_options, unknown_network
 from clpool.api.pieces import start_in_pieces
 from clpool.api.request import Request
-from clpool.api.sources import Source, Weights
+from clpool.api.sources import (
+    AddOptions,
+    Names,
+    Source,
+    Weights,
+    is_weights,
+    read_add_options,
+    sibling,
+    successor,
+    swapped_names,
+    to_network,
+)
 from clpool.api.statistics import ServerStatistics
 from clpool.client.dialing import ClientOptions, Link, Route, ask_statistics, first_dial, route_to
 from clpool.client.direct import DirectPath
 from clpool.client.served import Served, ServedNetwork
 from clpool.client.session import Session, Wire
 from clpool.errors import PoolClosed, RequestError, os_errors_as
-from clpool.formats.torch import is_module, module_weights
+from clpool.formats.torch import is_module
 from clpool.network.arrays import Inputs
-from clpool.protocol import calls, infer, transfer
+from clpool.network.network import Network
+from clpool.protocol import calls, frames, infer, transfer
 from clpool.protocol.calls import Call
 from clpool.protocol.frames import Layout
 from clpool.protocol.infer import Parameters
+
+_Packed = tuple[Call, list[bytes | memoryview]]
 
 _PLAIN = Parameters()
 _MOST_PRIORITY = (1 << 31) - 1
@@ -48,6 +62,8 @@ class Client(Evaluator[Served]):
         self._known: dict[int, Served] = {}
         self._pins: dict[tuple[str, int], list[tuple[int, Served]]] = {}
         """For each pin on a name and version, the connection that holds it, and that version's tensors."""
+        self._generation = 0
+        """The connection that `_served` was learnt from."""
         self._learn(link.layouts)
 
     @property
@@ -58,15 +74,15 @@ class Client(Evaluator[Served]):
         return max((served.widest_row for served in self._served.values()), default=1)
 
     def _prepare(self, inputs: Inputs, options: RequestOptions) -> Request[Served]:
-        served, parameters, timeout, wanted = self._find(options.get("network")), _PLAIN, None, None
-        if options:
+        if not options:
+            served, parameters, timeout, wanted = self._find(None), _PLAIN, None, None
+        else:
             priority, timeout = read_options(options)
-            parameters = _parameters(priority, options)
-            if pins := self._pins.get((served.layout.name, parameters.version)):
-                generation, served = pins[-1]
-                if generation != self._session.generation:
-                    raise RequestError(f"the pin on version {parameters.version} was lost with the connection")
+            parameters, name = _parameters(priority, options), options.get("network")
+            served = self._find_version(name, parameters.version) if parameters.version else self._find(name)
             wanted = None if (outputs := options.get("outputs")) is None else served.wanted(outputs)
+        if served.lost is not None:
+            raise served.loss()
         data, (rows, row_bytes, single, header, _) = served.check(inputs)
         header = header if wanted is None else header[: len(data)] + wanted
         row_bytes += math.ceil(len(parameters.options) / (rows or 1))
@@ -117,9 +133,34 @@ class Client(Evaluator[Served]):
             raise unknown_network(name, self._served)
         return self._served[name]
 
+    def _find_version(self, name: str | None, version: int) -> Served:
+        """A pinned version outlives the removal of its network."""
+        if name is None:
+            names = self._served.keys() | {pinned for pinned, number in self._pins if number == version}
+            if len(names) != 1:
+                raise unknown_network(None, sorted(names))
+            (name,) = names
+        if not (isinstance(name, str) and (pins := self._pins.get((name, version)))):
+            return self._find(name)
+        generation, served = pins[-1]
+        if generation != self._session.generation:
+            raise RequestError(f"the pin on version {version} was lost with the connection")
+        return served
+
     def _learn(self, layouts: list[Layout]) -> None:
+        session, before = self._session, self._served
         self._served = {layout.name: Served(layout) for layout in layouts}
         self._known |= {served.layout.id: served for served in self._served.values()}
+        reconnected, self._generation = self._generation != session.generation, session.generation
+        for name, served in self._served.items():
+            if name in before:
+                served.succeed(before[name])
+            elif reconnected and len(before) == len(layouts) == 1:  # requests that name no network would go to it
+                served.succeed(*before.values())
+            if served.lost is not None:
+                for request in [*reversed(session.admission.waiting), *session.requests]:
+                    if request.model.layout.name == name:
+                        session.end(request, served.loss())
 
     async def wait_ready(self) -> None:
         """As Pool.wait_ready. A server too old to build kernels in the background is always ready."""
@@ -129,23 +170,47 @@ class Client(Evaluator[Served]):
         else:
             await trio.lowlevel.checkpoint()
 
-    async def swap(self, source: Source | Weights, network: str | None = None) -> int:
+    async def swap(self, source: Source | Weights, network: Names = None) -> int:
         """A path is one on this machine: the file's contents are sent. The server must allow it."""
-        layout = self._find(network).layout
-        if is_module(source):
-            source = await trio.to_thread.run_sync(module_weights, source, layout.metadata)
-        return await self._install(Call("swap", layout.name), source)
+        layouts = [self._find(name).layout for name in swapped_names(source, network)]
 
-    async def add(self, name: str, source: Source) -> int:
-        if not isinstance(name, str):
-            raise bad_name(name)
-        return await self._install(Call("add", name), source)
+        def resolve(layout: Layout) -> object:
+            """A module's state is checked here, where PyTorch is. Plain weights go as they are."""
+            if is_module(source) or (is_weights(source) and "module_record" in layout.metadata):
+                return successor(source, self._download(layout.name))
+            return source
 
-    async def _install(self, call: Call, source: Source | Weights) -> int:
+        def pack(limit: int) -> _Packed:
+            if len(layouts) > 1:
+                return transfer.pack_together({layout.name: resolve(layout) for layout in layouts}, limit)
+            call = Call("swap", layouts[0].name)
+            return call, transfer.pack(call, resolve(layouts[0]), limit)
+
+        return await self._install(pack)
+
+    async def add(self, name: str, source: Source | Weights, **options: Unpack[AddOptions]) -> int:
+        loading = read_add_options(name, source, options)
+        outputs = list(loading.outputs) if loading.outputs else None
+        shapes = {key: list(shape) for key, shape in loading.shapes.items()} or None
+        call, served = Call("add", name, board=loading.board, outputs=outputs, shapes=shapes), self.networks
+
+        def pack(limit: int) -> _Packed:
+            new = sibling(source, options.get("like"), served, self._download) if is_weights(source) else source
+            return call, transfer.pack(call, new, limit)
+
+        return await self._install(pack)
+
+    def _download(self, name: str) -> Network:
+        """On a worker thread. A module has to be checked against the whole of the network that it is to update."""
+        document, data = frames.decode_call(trio.from_thread.run(self._session.call_for_bytes, Call("download", name)))
+        return to_network(transfer.unpack(calls.decode(document, Call, "the REPLY"), data, None))
+
+    async def _install(self, pack: Callable[[int], _Packed]) -> int:
+        """`pack` runs on a worker thread, and is given the most bytes that the server takes."""
         self._check_open()
         if not (limit := self._session.link.limits.max_swap_bytes):
             raise RequestError(calls.NO_SWAP)
-        data = await trio.to_thread.run_sync(transfer.pack, call, source, limit)
+        call, data = await trio.to_thread.run_sync(pack, limit)
         transfer.check_size(len(msgspec.json.encode(call)) + sum(map(len, data)), limit)
         self._check_open()
         return int((await self._session.call(call, data))["version"])

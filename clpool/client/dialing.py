@@ -23,13 +23,13 @@ from clpool.transport.channel import BROKEN, Channel
 
 GREETING_SECONDS = 30.0
 
-_FEATURES = [calls.METADATA, calls.SHARED_MEMORY, calls.WAIT_READY]
+_FEATURES = [calls.METADATA, calls.SHARED_MEMORY, calls.VERSIONS, calls.WAIT_READY]
 _STATISTICS_SECONDS = 30.0
 _SERVER_LIMITS: dict[int, int] = {
     Kind.GREETING: 1 << 24,
     Kind.RESULT: (1 << 32) - 1,
     Kind.ERROR: 1 << 16,
-    Kind.REPLY: 1 << 24,
+    Kind.REPLY: (1 << 32) - 1,
 }
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from clpool.api.request import Destination
 from clpool.api.signature import Signature
+from clpool.errors import RequestError
 from clpool.network.graph import TensorSpec
 from clpool.protocol import infer
 from clpool.protocol.frames import Layout
@@ -35,11 +36,26 @@ class Served(Destination, Signature):
         Destination.__init__(self)
         Signature.__init__(self, layout.inputs, layout.outputs)
         self.layout = layout
+        self.lost: Layout | None = None
+        """What was served in its place until the server restarted, if the restart has undone a swap."""
         self._heads: dict[tuple[int, bytes, Parameters], Head] = {}
 
     def describe(self) -> ServedNetwork:
         layout = self.layout
         return ServedNetwork(dict(layout.inputs), dict(layout.outputs), layout.description, dict(layout.metadata))
+
+    def succeed(self, before: "Served") -> None:
+        """A restarted server reads its files again, and so loses what clients had sent to it."""
+        old, new = before.lost or before.layout, self.layout
+        if new.version == 1 and old.version > 1 and old.digest not in ("", new.digest):
+            self.lost = old
+
+    def loss(self) -> RequestError:
+        assert self.lost is not None
+        return RequestError(
+            f"the server has restarted, and {self.layout.name!r} no longer has the weights of version"
+            f" {self.lost.version} of {self.lost.name!r}; swap them in again, or open a new client"
+        )
 
     def head(self, rows: int, header: bytes, parameters: Parameters) -> Head:
         if (head := self._heads.get((rows, header, parameters))) is None:

@@ -136,6 +136,9 @@ class Session(Lifecycle[Served]):
         self._connected = trio.Event()
 
     async def call(self, call: Call, data: Sequence[bytes | memoryview] = ()) -> Any:
+        return msgspec.json.decode(await self.call_for_bytes(call, data))
+
+    async def call_for_bytes(self, call: Call, data: Sequence[bytes | memoryview] = ()) -> bytearray:
         """Unlike a request, a call is never sent twice: it may have taken effect."""
         if self._channel is None:
             await self._connected.wait()
@@ -160,7 +163,7 @@ class Session(Lifecycle[Served]):
             del self._replies[number]
         if isinstance(reply.outcome, Error):
             raise reply.outcome
-        return msgspec.json.decode(reply.outcome)
+        return reply.outcome
 
     def after_waiting(self, *actions: Callable[[], object]) -> None:
         """Do these once the requests that now wait for room have been sent, or have ended."""
@@ -200,8 +203,8 @@ class Session(Lifecycle[Served]):
                 if wire.head.parameters.version or wire.losses >= _MOST_LOSSES:  # another server numbers versions anew
                     self.end(request, error)
             link = self.link = await self._reconnect(error)
+            self._changed(link.layouts)  # first, since it may end requests
             self._channel, self.segment = link.channel, link.segment
-            self._changed(link.layouts)
             self._connected.set()
             self._connected = trio.Event()
             for number, request in self._by_number.items():

@@ -35,6 +35,7 @@ _MAX_FILES = 64
 _ALIGNMENT = 64
 _OUTPUT_TAIL = 1000  # bytes of a dead child's output that go into the error
 _EXIT_SECONDS = 5
+_ARGUMENTS = ["-P", "-m", "clpool.ipc.child"]
 
 
 def working_folder() -> str:
@@ -116,6 +117,8 @@ class Child:
         folder: str | None = None,
         any_thread: bool = False,
     ) -> None:
+        if _is_unclaimed_child():  # it would start copies of itself without end
+            raise DeviceError("a frozen application must call clpool.freeze_support() before anything else")
         variables = {
             **os.environ,
             # NumPy's BLAS threads spin: they take a CPU device's cores, and beside it are many times slower than one.
@@ -124,7 +127,7 @@ class Child:
             **(environment or {}),
         }
         self._parent = os.getpid()
-        arguments = ["-P", "-m", __name__, function, str(self._parent)]
+        arguments = [*_ARGUMENTS, function, str(self._parent)]
         with contextlib.ExitStack() as undo:
             self._output = undo.enter_context(system.anonymous_file("output"))
             ours, theirs = system.socket_pair()
@@ -225,6 +228,21 @@ def unpack(descriptor: int) -> Any:
     memory = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
     body, spans = pickle.loads(memory[_LENGTH.unpack_from(memory)[0] :])
     return pickle.loads(body, buffers=[memory[start:end] for start, end in spans])
+
+
+def freeze_support() -> None:
+    """Call this first in an application that is frozen, as with PyInstaller. Elsewhere it does nothing.
+
+    clpool's child processes are then copies of the application. In those, this does their work and never returns.
+    """
+    if _is_unclaimed_child():
+        del sys.argv[1 : 1 + len(_ARGUMENTS)]
+        _main(*sys.argv[1:])
+
+
+def _is_unclaimed_child() -> bool:
+    """Python would have taken these arguments for itself, but a frozen application passes them on."""
+    return sys.argv[1 : 1 + len(_ARGUMENTS)] == _ARGUMENTS
 
 
 def _main(function: str, parent: str, guard: str) -> None:

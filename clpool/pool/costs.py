@@ -168,13 +168,13 @@ def admission_target(devices: Sequence[tuple[Costs, int]], max_rows: int) -> Adm
     """For the devices that run a network, each with its number of queues."""
     rows = rate = 0.0
     for costs, queues in devices:
-        enough = max(2 * _efficient_batch(costs), costs.rows_within(_LEAST_SECONDS))
+        enough = max(2 * efficient_batch(costs), costs.rows_within(_LEAST_SECONDS))
         rows += min(enough, max(2, queues) * costs.max_batch)
         rate += costs.max_batch / costs.seconds(costs.max_batch)
     return AdmissionTarget(rows, math.ceil(min(rows, max_rows) / 2), 1 / rate)
 
 
-def _efficient_batch(costs: Costs) -> int:
+def efficient_batch(costs: Costs) -> int:
     best, rows = costs.max_batch / costs.seconds(costs.max_batch), 1
     while rows < costs.max_batch and rows / costs.seconds(rows) < _EFFICIENT * best:
         rows *= 2

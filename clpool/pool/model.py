@@ -34,6 +34,8 @@ class Model(ModelQueue, Signature):
         """The same for versions that differ only in their weights."""
         self.serial = next(_serials)
         self.version = 0
+        self.digest = ""
+        """Of what it computes. It is there once it serves."""
         self.users = 0
         """Requests and pins. A replaced version is unloaded when it has none."""
         self.warnings: set[str] = set()

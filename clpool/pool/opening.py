@@ -16,7 +16,7 @@ from clpool.device.backend import open_backend
 from clpool.device.discovery import ENUMERATOR, NUMPY, DeviceInfo, enumerate_devices, select
 from clpool.device.drivers import start_driver_process
 from clpool.device.messages import Opener
-from clpool.errors import DeviceError, RequestError, os_errors_as
+from clpool.errors import DeviceError, os_errors_as
 from clpool.formats import load
 from clpool.ipc.child import Child
 from clpool.log import log
@@ -35,8 +35,8 @@ DEFAULT_NAME = "default"
 def open_pool(networks: Networks, **options: Unpack[Options]) -> AbstractAsyncContextManager[Pool]:
     """Open a pool, under trio or asyncio: `async with open_pool(net) as pool`.
 
-    `networks` is a Network or a path, or a mapping of names to those. The options are the pool's settings, such as
-    `devices`, `precision`, `max_batch` and `cache_bytes`. `config` names a TOML file of settings.
+    `networks` is a Network or a path, or a mapping of names to those, which may be empty. The options are the pool's
+    settings, such as `devices`, `precision`, `max_batch` and `cache_bytes`. `config` names a TOML file of settings.
 
     The block starts once every device has loaded and checked every network. Leaving it normally waits for the requests
     in the pool. Leaving it by an error or a cancellation ends them with PoolClosed.
@@ -54,8 +54,6 @@ async def run_pool(networks: Networks, settings: Settings, targets: Targets | No
 async def open_core(networks: Networks, settings: Settings, targets: Targets | None = None) -> AsyncIterator[Core]:
     """`targets` takes the place of discovery."""
     sources = dict(networks) if isinstance(networks, Mapping) else {DEFAULT_NAME: networks}
-    if not sources:
-        raise RequestError("expected at least one network, got an empty mapping")
     with contextlib.ExitStack() as cleanup:
         ahead = None
         if targets is None and _words(settings) == ["numpy"]:

@@ -2,13 +2,24 @@
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from typing import Unpack
 
 import trio
 
 from clpool.api.evaluator import Evaluator
 from clpool.api.options import RequestOptions, read_options
 from clpool.api.request import Request
-from clpool.api.sources import Source, Weights
+from clpool.api.sources import (
+    AddOptions,
+    Names,
+    Source,
+    Weights,
+    is_weights,
+    read_add_options,
+    sibling,
+    swapped_names,
+    to_network,
+)
 from clpool.api.statistics import CacheStatistics, Statistics
 from clpool.errors import RequestError
 from clpool.network.arrays import Inputs
@@ -18,6 +29,7 @@ from clpool.pool.core import Core
 from clpool.pool.direct import DirectPath
 from clpool.pool.history import worker_statistics
 from clpool.pool.model import Model
+from clpool.protocol.transfer import digest
 
 
 class Pool(Evaluator[Model]):
@@ -86,23 +98,36 @@ class Pool(Evaluator[Model]):
         self._check_open()
         await self._core.wait_ready()
 
-    async def swap(self, source: Source | Weights, network: str | None = None) -> int:
+    async def swap(self, source: Source | Weights, network: Names = None) -> int:
         """Replace a network, or only its weights, and return the new version's number.
 
-        `source` is a Network, a file, a PyTorch module, or a mapping of weight names to arrays. The old version serves
-        until the new one has been loaded and checked, and goes on serving if that fails.
+        `source` is a Network, whatever `load` takes, a PyTorch module, or a mapping of weight names to arrays. The old
+        version serves until the new one has been loaded and checked, and goes on serving if that fails.
+        If `network` is a list of names, they all take the weights together, and the version is the first one's.
         """
-        async with self._changing():
-            name = self._registry.find(network).name
-            await self._registry.install({name: source})
-            return self._registry.current[name].version
+        self._check_open()
+        return await self._registry.swap(dict.fromkeys(swapped_names(source, network), source))
 
-    async def add(self, name: str, source: Source) -> int:
-        """Serve another network under a new name, and return its version."""
+    async def add(self, name: str, source: Source | Weights, **options: Unpack[AddOptions]) -> int:
+        """Serve another network under a new name, and return its version.
+
+        `source` is a Network, or whatever `load` takes, with its options `board`, `outputs` and `shapes`. It may also
+        be a PyTorch module beside a network of its class; `like` names that network, where several would fit. If the
+        name is taken by the very same network, that one is shared.
+        """
+        loading = read_add_options(name, source, options)
         async with self._changing():
-            if name in self._registry.current:
-                raise RequestError(f"the pool already has a network called {name!r}; swap replaces one")
-            await self._registry.install({name: source})
+            if is_weights(source):
+                served = self.networks
+                network = await trio.to_thread.run_sync(
+                    sibling, source, options.get("like"), served, served.__getitem__
+                )
+            else:
+                network = await trio.to_thread.run_sync(to_network, source, loading)
+            if (model := self._registry.current.get(name)) is None:
+                await self._registry.install({name: network})
+            elif model.digest != await trio.to_thread.run_sync(digest, network):
+                raise RequestError(f"the pool already has a network called {name!r}, which differs; swap replaces one")
             return self._registry.current[name].version
 
     async def remove(self, name: str) -> None:

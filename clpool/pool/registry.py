@@ -1,23 +1,20 @@
 """A pool's networks by name and version. A new one serves only once the devices have loaded and checked it."""
 
-import os
 from collections import Counter
 from collections.abc import Mapping
 
 import trio
 
 from clpool.api.options import bad_name, unknown_network
-from clpool.api.sources import Source, Weights
-from clpool.errors import DeviceError, NetworkError, PoolClosed, RequestError, os_errors_as
-from clpool.formats import load_successor
-from clpool.formats.torch import is_module, module_weights
+from clpool.api.sources import Source, Weights, successor, to_network
+from clpool.errors import DeviceError, PoolClosed, RequestError, os_errors_as
 from clpool.ipc.child import pack
 from clpool.log import log
-from clpool.network.network import Network
 from clpool.pool.dispatcher import Dispatcher
 from clpool.pool.model import Model
 from clpool.pool.precision import PrecisionPolicy
 from clpool.pool.settings import Settings
+from clpool.protocol.transfer import digest
 
 
 class Registry:
@@ -32,21 +29,37 @@ class Registry:
         self._versions: Counter[str] = Counter()
 
     def find(self, name: str | None, version: int | None = None) -> Model:
+        if version is not None:
+            return self._find_version(name, version)
         if name is None and self.only is not None:
-            model = self.only
-        elif isinstance(name, str) and name in self.current:
-            model = self.current[name]
-        else:
+            return self.only
+        if isinstance(name, str) and name in self.current:
+            return self.current[name]
+        raise unknown_network(name, self.current)
+
+    def _find_version(self, name: str | None, version: int) -> Model:
+        """A pinned version outlives the removal of its network."""
+        loaded = [model for model in self._dispatcher.models if model.version]
+        if name is None:
+            names = self.current.keys() | {model.name for model in loaded if model.version == version}
+            if len(names) != 1:
+                raise unknown_network(None, sorted(names))
+            (name,) = names
+        if not (loaded := [model for model in loaded if model.name == name]):
             raise unknown_network(name, self.current)
-        if version is None or version == model.version:
-            return model
-        loaded = [m for m in self._dispatcher.models if m.name == model.name and m.version]
-        if found := next((m for m in loaded if m.version == version), None):
+        if found := next((model for model in loaded if model.version == version), None):
             return found
         raise RequestError(
-            f"expected a loaded version of {model.name!r}, one of {[m.version for m in loaded]}, got {version!r};"
+            f"expected a loaded version of {name!r}, one of {[model.version for model in loaded]}, got {version!r};"
             " a replaced version stays only while it is pinned"
         )
+
+    async def swap(self, sources: Mapping[str | None, Source | Weights] | Mapping[str, Source | Weights]) -> int:
+        """The networks change together. Returns the first one's new version."""
+        async with self.changing:
+            named = {self.find(name).name: source for name, source in sources.items()}
+            await self.install(named)
+            return self.current[next(iter(named))].version
 
     async def install(
         self, sources: Mapping[str, Source | Weights], *, opening: bool = False, any_device: bool = False
@@ -67,6 +80,8 @@ class Registry:
                 dispatcher.models.append(models[-1])
             for device in dispatcher.devices:
                 device.notify()
+            for model in models:  # while the devices load it
+                model.digest = await trio.to_thread.run_sync(digest, model.network)
             while not self._settled(models, opening, any_device):
                 await dispatcher.changed.wait()
         except BaseException:
@@ -84,17 +99,7 @@ class Registry:
         self._note_change()
 
     def _prepare(self, name: str, source: Source | Weights) -> Model:
-        old = self.current[name].network if name in self.current else None
-        if isinstance(source, Network):
-            network = source
-        elif isinstance(source, str | os.PathLike):
-            network = load_successor(source, old)
-        elif isinstance(source, Mapping) and old is not None:
-            network = old.with_weights(source)
-        elif is_module(source) and old is not None:
-            network = old.with_weights(module_weights(source, old.metadata))
-        else:
-            raise NetworkError(f"network {name!r}: expected a Network or a path, got {type(source).__name__}")
+        network = successor(source, self.current[name].network) if name in self.current else to_network(source)
         model = Model(name, network, pack(network), PrecisionPolicy(self._settings.quarantine_time))
         if name in self.current:
             model.warnings = self.current[name].warnings
@@ -114,6 +119,8 @@ class Registry:
         if opening and not any_device and (failed := next((d for d in dispatcher.devices if d not in left), None)):
             raise DeviceError(f"device {failed.info} was asked for, but {failed.last_fault}")
         missing = [device for device in left if any(model not in device.instances for model in models)]
+        if not models:
+            missing = [device for device in left if device.state != "ready"]
         if len(missing) == len(left) or any(opening or device.state == "ready" for device in missing):
             return False
         for device in dispatcher.devices:

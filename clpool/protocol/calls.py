@@ -10,17 +10,28 @@ from clpool.errors import RequestError
 
 T = TypeVar("T")
 
-NO_SWAP = "the server does not let clients change its networks; start it with --allow-swap"
+NO_SWAP = "the server does not let clients change its networks; it needs --allow-swap, and on a port a token"
 
-FEATURES = ("metadata", "shared_memory", "single_greeting", "wait_ready")
-METADATA, SHARED_MEMORY, SINGLE_GREETING, WAIT_READY = FEATURES
+FEATURES = ("describe", "metadata", "shared_memory", "single_greeting", "versions", "wait_ready")
+DESCRIBE, METADATA, SHARED_MEMORY, SINGLE_GREETING, VERSIONS, WAIT_READY = FEATURES
 
 _PER_POSITION = ("symmetry", "key")
 
 
 class Call(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     call: Literal[
-        "negotiate", "share_memory", "statistics", "wait_ready", "clear_cache", "pin", "unpin", "swap", "add", "remove"
+        "negotiate",
+        "share_memory",
+        "statistics",
+        "wait_ready",
+        "clear_cache",
+        "pin",
+        "unpin",
+        "swap",
+        "add",
+        "remove",
+        "describe",
+        "download",
     ]
     network: str | None = None
     version: int | None = None
@@ -31,8 +42,35 @@ class Call(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     """For a swap of some weights: their shapes, in the order of the float32 data."""
     graph: dict[str, Any] | None = None
     """For a network that has no file. With neither this nor `weights`, the data are a file's contents."""
+    parts: "list[tuple[int, Call]] | None" = None
+    """For a swap of several networks at once: the size of each one's data, and its call."""
+    path: str | None = None
+    """For a private server: a file that it is to read, in place of the data."""
+    board: int | tuple[int, int] | None = None
+    outputs: list[str] | None = None
+    shapes: dict[str, list[int]] | None = None
+    """For "add" of a file: the options of `load`."""
+    temporary: bool = False
+    """For "add": the network goes once all the connections that added it so have ended."""
     features: list[str] | None = None
     """For "negotiate": the extensions that the client knows."""
+
+
+class Description(msgspec.Struct):
+    """The reply to "describe" and "add"."""
+
+    network: str
+    version: int
+    id: int
+    digest: str
+    precision: str
+    batch_size: int
+    max_batch: int
+    device: str
+    description: str
+    inputs: list[dict[str, Any]]
+    outputs: list[dict[str, Any]]
+    metadata: dict[str, Any]
 
 
 class _Bytes(msgspec.Struct, forbid_unknown_fields=True):

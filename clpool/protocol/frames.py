@@ -178,6 +178,8 @@ class Layout:
     outputs: dict[str, TensorSpec]
     description: str = field(default="", compare=False)
     metadata: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    version: int = field(default=0, compare=False)
+    digest: str = field(default="", compare=False)
 
     @cached_property
     def id(self) -> int:
@@ -196,6 +198,11 @@ class Layout:
         return _WORD.pack(self.id) + _text(self.name) + _text(self.description) + self._tensors()
 
 
+def describe_tensors(specs: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:
+    """For JSON, with the GREETING's numbers for the types."""
+    return [{"name": name, "type": _TYPES.index(spec.dtype), "shape": spec.shape} for name, spec in specs.items()]
+
+
 class Limits(NamedTuple):
     max_rows: int
     max_bytes: int
@@ -204,15 +211,17 @@ class Limits(NamedTuple):
     max_swap_bytes: int
 
 
-def encode_greeting(limits: Limits, layouts: Sequence[Layout], metadata: bool = False) -> bytes:
-    """`metadata` is only for a connection that has negotiated it."""
+def encode_greeting(limits: Limits, layouts: Sequence[Layout], metadata: bool = False, versions: bool = False) -> bytes:
+    """`metadata` and `versions` are only for a connection that has negotiated them."""
     networks = [layout.encode() for layout in layouts]
-    if metadata:
+    if metadata or versions:
         documents = [msgspec.json.encode(dict(layout.metadata)) for layout in layouts]
         fits = sum(map(len, documents)) <= _MAX_METADATA_BYTES
         networks += [
             _text(x.decode() if fits or len(x) * len(layouts) <= _MAX_METADATA_BYTES else "{}") for x in documents
         ]
+    if versions:
+        networks += [_WORD.pack(layout.version) + _text(layout.digest) for layout in layouts]
     return frame(Kind.GREETING, 0, _LIMITS.pack(VERSION, *limits), _WORD.pack(len(layouts)), *networks)
 
 
@@ -239,6 +248,9 @@ def decode_greeting(payload: bytearray) -> tuple[Limits, list[Layout]]:
                 vars(layout)["metadata"] = msgspec.json.decode(reader.text(), type=dict[str, Any])
         except (msgspec.DecodeError, RecursionError) as error:
             raise ProtocolError(f"cannot read the metadata in the GREETING: {error}") from None
+    if reader.rest():
+        for layout in layouts:
+            vars(layout).update(version=reader.word(), digest=reader.text())
     return Limits(*limits), layouts
 
 
@@ -253,9 +265,10 @@ def decode_error(payload: bytearray) -> Error:
     return (_ERRORS[code - 1] if 1 <= code <= len(_ERRORS) else Error)(reader.text())
 
 
-def encode_call(number: int, document: bytes, data: Sequence[bytes | memoryview] = ()) -> bytes:
+def encode_call(number: int, document: bytes, data: Sequence[bytes | memoryview] = (), kind: Kind = Kind.CALL) -> bytes:
+    """The REPLY to "download" has this form too."""
     document += b" " * (-(_WORD.size + len(document)) % 8)
-    return frame(Kind.CALL, number, _WORD.pack(len(document)), document, *data)
+    return frame(kind, number, _WORD.pack(len(document)), document, *data)
 
 
 def decode_call(payload: bytearray) -> tuple[memoryview, memoryview]:

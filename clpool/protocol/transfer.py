@@ -5,17 +5,19 @@ A graph is rebuilt through its operators, which check it as they would a file's.
 
 import dataclasses
 import functools
+import hashlib
+import io
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
 import msgspec
 import numpy as np
 
-from clpool.errors import NetworkError
-from clpool.formats import load, load_bytes
+from clpool.errors import NetworkError, os_errors_as
+from clpool.formats import load, load_bytes, load_successor
 from clpool.network.builtin import PREFIX
 from clpool.network.graph import FLOAT, Array, Graph, Operator, Tensor, constant, element_type, placeholder
 from clpool.network.network import Network
@@ -63,9 +65,11 @@ def pack(call: Call, source: object, max_bytes: int) -> list[bytes | memoryview]
     """Describes `source` in `call`, and returns the data that go with it."""
     data: list[bytes | memoryview] = []
     if isinstance(source, str) and source.startswith(PREFIX):
-        source = load(source)
+        source = load(source, board=call.board, outputs=call.outputs, shapes=call.shapes)
+        call.board = call.outputs = call.shapes = None
+    source = getattr(source, "model_proto", source)
     if isinstance(source, Network):
-        call.graph = msgspec.to_builtins(_describe(source, data))
+        call.graph = msgspec.to_builtins(_describe(source, _appender(data), _SAMPLE_ROWS))
     elif isinstance(source, str | os.PathLike):
         call.label = Path(source).name.encode(errors="backslashreplace").decode()
         try:
@@ -74,7 +78,7 @@ def pack(call: Call, source: object, max_bytes: int) -> list[bytes | memoryview]
                 data.append(file.read(max_bytes + 1))
         except OSError as error:
             raise NetworkError(f"{source}: cannot read the file: {error.strerror}") from None
-    elif isinstance(source, Mapping) and call.call == "swap":
+    elif isinstance(source, Mapping):
         call.weights = {}
         for name, value in source.items():
             try:
@@ -85,8 +89,55 @@ def pack(call: Call, source: object, max_bytes: int) -> list[bytes | memoryview]
             call.weights[str(name)] = list(array.shape)
             data.append(array.tobytes())
     else:
-        raise NetworkError(f"expected a Network or a path, got {type(source).__name__}")
+        data.append(_contents(source, max_bytes))
     return data
+
+
+def pack_together(sources: Mapping[str, object], max_bytes: int) -> tuple[Call, list[bytes | memoryview]]:
+    """One swap of several networks."""
+    parts, data = [], []
+    for name, source in sources.items():
+        own = pack(part := Call("swap", name), source, max_bytes)
+        parts.append((sum(map(len, own)), part))
+        data += own
+    return Call("swap", parts=parts), data
+
+
+def split(call: Call, data: memoryview) -> Iterator[tuple[Call, memoryview]]:
+    """A swap's call and data for each of its networks."""
+    for size, part in call.parts or [(len(data), call)]:
+        if part is not call and (part.path is not None or not 0 <= size <= len(data)):
+            raise NetworkError("the network sent is malformed: a part of the swap lies outside its data")
+        yield part, data[:size]
+        data = data[size:]
+
+
+def _contents(source: Any, max_bytes: int) -> bytes:
+    """Of the other things that `load` takes."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if hasattr(source, "SerializeToString"):
+        return bytes(source.SerializeToString())
+    if not hasattr(source, "read") or isinstance(source, io.TextIOBase):
+        raise NetworkError(f"expected a Network or a path, bytes or a binary file, got {type(source).__name__}")
+    contents = bytearray()
+    with os_errors_as(NetworkError, "cannot read the file"):
+        while len(contents) <= max_bytes and (part := source.read(1 << 20)):
+            contents += part
+    return bytes(contents)
+
+
+def digest(network: Network) -> str:
+    """SHA-256 of its operators, weights, tensors' names, symmetries and metadata, wherever it was read from."""
+    sha256 = hashlib.sha256()
+
+    def store(array: Array) -> _Stored:
+        sha256.update(np.ascontiguousarray(array).reshape(-1).data)
+        return _Stored(array.dtype.name, list(array.shape), 0)
+
+    graph = msgspec.structs.replace(_describe(network, store, sample_rows=0), description="")
+    sha256.update(msgspec.json.encode(graph))
+    return sha256.hexdigest()
 
 
 def check_size(size: int, max_bytes: int) -> None:
@@ -94,7 +145,7 @@ def check_size(size: int, max_bytes: int) -> None:
         raise NetworkError(f"a network of {size:,} bytes is past the server's max_swap_bytes, {max_bytes:,}")
 
 
-def _describe(network: Network, data: list[bytes | memoryview]) -> _Graph:
+def _appender(data: list[bytes | memoryview]) -> Callable[[Array], _Stored]:
     end = 0
 
     def store(array: Array) -> _Stored:
@@ -103,6 +154,10 @@ def _describe(network: Network, data: list[bytes | memoryview]) -> _Graph:
         data.append(array.tobytes().ljust(end - start, b"\0"))
         return _Stored(array.dtype.name, list(array.shape), start)
 
+    return store
+
+
+def _describe(network: Network, store: Callable[[Array], _Stored], sample_rows: int) -> _Graph:
     graph, symmetries = network._graph, network._symmetries
     places = {tensor: place for place, tensor in enumerate(graph.tensors)}
     nodes = []
@@ -124,7 +179,7 @@ def _describe(network: Network, data: list[bytes | memoryview]) -> _Graph:
         nodes,
         {name: places[x] for name, x in graph.inputs.items()},
         {name: places[x] for name, x in graph.outputs.items()},
-        {name: store(x) for name, x in network.sample_inputs(_SAMPLE_ROWS).items()},
+        {name: store(x) for name, x in network.sample_inputs(sample_rows).items()} if sample_rows else {},
         list(symmetries.transforms) if symmetries else [],
         {name: store(table) for name, table in tables.items()},
         dict(network.metadata),
@@ -147,13 +202,20 @@ def _from_plain(kind: type, value: Any) -> Any:
 
 
 def unpack(call: Call, data: memoryview, old: Network | None) -> Network | dict[str, Array]:
+    loading: dict[str, Any] = {"board": call.board, "outputs": call.outputs, "shapes": call.shapes}
+    if (old is not None or call.graph is not None) and any(value is not None for value in loading.values()):
+        raise NetworkError("board, outputs and shapes apply only to a file that is added")
+    if call.path is not None:
+        return load(call.path, **loading) if old is None else load_successor(call.path, old)
     try:
         if call.graph is not None:
             if (version := call.graph.get("version")) != GRAPH_VERSION:
                 raise NetworkError(f"the server reads graphs of version {GRAPH_VERSION}, got {version!r}; {_REMEDY}")
             return _rebuild(msgspec.convert(call.graph, _Graph), data)
         if call.weights is None:
-            return load_bytes(bytes(data), call.label, old=old)
+            return (
+                load(bytes(data), **loading) if any(loading.values()) else load_bytes(bytes(data), call.label, old=old)
+            )
         weights, offset = {}, 0
         for name, shape in call.weights.items():
             weights[name] = _view(_Stored(FLOAT.name, shape, offset), data)

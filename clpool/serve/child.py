@@ -11,12 +11,11 @@ from typing import Any, NamedTuple, Self, Unpack
 import structlog
 import trio
 
-from clpool.api.sources import Source
-from clpool.errors import DeviceError, Error, NetworkError, os_errors_as
+from clpool.api.sources import Source, to_network
+from clpool.errors import DeviceError, Error, os_errors_as
 from clpool.ipc import local, system
 from clpool.ipc.child import Channel, Child, pack, unpack
 from clpool.log import log
-from clpool.network.network import Network
 from clpool.pool.opening import DEFAULT_NAME, Networks, open_core
 from clpool.pool.settings import Options, Settings, read_settings
 from clpool.serve.listeners import Listeners, open_listeners
@@ -44,8 +43,8 @@ class ChildServer:
         pool_settings = read_settings(options)
         sources = dict(networks) if isinstance(networks, Mapping) else {DEFAULT_NAME: networks}
         for name, source in sources.items():
-            if not isinstance(source, Network | str | os.PathLike):
-                raise NetworkError(f"network {name!r}: expected a Network or a path, got {type(source).__name__}")
+            if not isinstance(source, str | os.PathLike):
+                sources[name] = to_network(source)
         self._pid = system.pid
         with os_errors_as(DeviceError, "the server did not start"), contextlib.ExitStack() as undo:
             path = undo.enter_context(local.private_path())

@@ -11,6 +11,7 @@ import trio
 from clpool.api.alarm import Alarm
 from clpool.api.request import Flow
 from clpool.api.result import cancellation
+from clpool.api.sources import to_network
 from clpool.errors import Error, PoolClosed, PoolFull, RequestError
 from clpool.pool.model import Model
 from clpool.protocol import calls, frames, infer, transfer
@@ -29,13 +30,16 @@ _MAX_CALLS = 16
 _MAX_PINNED_VERSIONS = 64  # each keeps a network on the devices
 _LINGER_SECONDS = 1.0
 _CATCH_UP_READS = 64
+_DOWNLOAD_POLL_SECONDS = 0.01
 
 
 class Connection(Intake):
     """A request's tag is its id."""
 
-    def __init__(self, service: Service, shared: SharedMemory, stream: trio.abc.Stream) -> None:
+    def __init__(self, service: Service, shared: SharedMemory, stream: trio.abc.Stream, owner: bool) -> None:
+        """`owner` says that only the server's own user can have connected."""
         super().__init__(service, Flow())
+        self._may_swap = service.settings.allow_swap and (owner or bool(service.token))
         self.channel = Channel(stream, frames.HELLO_LIMITS, service.settings.stall_timeout)
         self.channel.progressed, self.channel.make_room = self._recount, self._make_room
         self._greeted = False
@@ -47,9 +51,10 @@ class Connection(Intake):
         self._pins: Counter[Model] = Counter()
         self._calling = self._receiving = self._counted = 0
         """Bytes: of the CALLs in progress, of the frame being read, and of those and the unsent replies together."""
-        self._most_call_bytes = service.limits.max_swap_bytes + frames.MAX_SMALL_BYTES
+        self._most_call_bytes = frames.MAX_SMALL_BYTES + (service.limits.max_swap_bytes if self._may_swap else 0)
         self._most_bytes = service.limits.max_request_bytes + frames.MAX_SMALL_BYTES
         self._most_bytes += _FRAME_OVERHEAD * service.limits.max_rows
+        self._downloading = trio.Lock()
         self._idle = Alarm()
         self._drain_notice: Error | None = None
         self._closing = trio.Event()
@@ -78,6 +83,7 @@ class Connection(Intake):
             self._abandon(PoolClosed("the connection has ended"))
             for model in self._pins.elements():
                 self.service.dispatcher.release(model)
+            self.service.leave(self)
             self.service.memory.held -= self._counted
             self._end_turn()
 
@@ -94,7 +100,7 @@ class Connection(Intake):
         """Tell the client of the networks."""
         if self._greeted and calls.SINGLE_GREETING not in self._features:
             self.channel.withdraw("greeting")  # one that is still unsent is out of date
-            self.channel.send(self.service.greetings[calls.METADATA in self._features], "greeting")
+            self.channel.send(self.service.greeting(self._may_swap, self._features), "greeting")
 
     def _abandon(self, error: Error) -> None:
         self.abandon(error)
@@ -186,7 +192,7 @@ class Connection(Intake):
         }
         if self._drain_notice is None:
             self._greeted = True
-            self.channel.send(service.greetings[False])
+            self.channel.send(service.greeting(self._may_swap))
 
     def _handle(self, kind: int, number: int, payload: bytearray) -> None:
         if not self._greeted:
@@ -242,7 +248,7 @@ class Connection(Intake):
         local = self._shared.available and self.channel.carries_files
         offered = [feature for feature in calls.FEATURES if local or feature != calls.SHARED_MEMORY]
         self._features = [feature for feature in offered if feature in (call.features or ())]
-        if calls.METADATA in self._features:
+        if calls.METADATA in self._features or calls.VERSIONS in self._features:
             self.announce()
         return {"features": self._features, "server": self.service.id}
 
@@ -275,7 +281,10 @@ class Connection(Intake):
         reply = frames.encode_error(number, cancellation())
         with self._calls[number]:
             try:
-                reply = _reply(number, await self._carry_out(call, data))
+                if call.call == "download":
+                    reply = await self._download(number, call)
+                else:
+                    reply = _reply(number, await self._carry_out(call, data))
             except Exception as error:
                 reply = frames.encode_error(number, self.service.as_error(error))
         del self._calls[number]
@@ -286,20 +295,45 @@ class Connection(Intake):
         service = self.service
         if call.call == "statistics":
             return service.statistics()
+        if call.call == "describe":
+            return await service.describe(call.network)
         if call.call == "wait_ready":
             await service.wait_ready()
+        elif not self._may_swap:
+            raise RequestError(calls.NO_SWAP)
+        elif call.path is not None and not service.reads_paths:
+            raise RequestError("only a private server opens a path; send the file's contents")
         elif call.call == "clear_cache":
             await service.pool.clear_cache()
-        elif not service.settings.allow_swap:
-            raise RequestError(calls.NO_SWAP)
         elif call.call == "remove":
             await service.remove(service.find(call.network).name)
+        elif call.call == "swap":
+            sources = {}
+            for part, own in transfer.split(call, data):
+                old = service.find(part.network)
+                sources[old.name] = await trio.to_thread.run_sync(transfer.unpack, part, own, old.network)
+            return {"version": await service.swap(sources)}
         else:
-            old = service.find(call.network) if call.call == "swap" else None
-            name = old.name if old else check_name(call.network)
-            source = await trio.to_thread.run_sync(transfer.unpack, call, data, old.network if old else None)
-            return {"version": await service.install(name, source, new=call.call == "add")}
+            name = None if call.network is None else check_name(call.network)
+            network = await trio.to_thread.run_sync(lambda: to_network(transfer.unpack(call, data, None)))
+            return await service.describe(await service.add(name, network, self if call.temporary else None))
         return {}
+
+    async def _download(self, number: int, call: calls.Call) -> bytes:
+        """The weights are only for those who may replace them."""
+        if not self._may_swap:
+            raise RequestError(calls.NO_SWAP)
+        network, limit = self.service.find(call.network).network, self.service.limits.max_swap_bytes
+
+        def encode() -> bytes:
+            data = transfer.pack(call, network, limit)
+            transfer.check_size(sum(map(len, data)), limit)
+            return frames.encode_call(number, msgspec.json.encode(call), data, Kind.REPLY)
+
+        async with self._downloading:  # a short call asks for much memory, so the last reply must have left
+            while self.channel.unsent > self._most_bytes:
+                await trio.sleep(_DOWNLOAD_POLL_SECONDS)
+            return await trio.to_thread.run_sync(encode)
 
 
 def _reply(number: int, answer: object) -> bytes:

@@ -7,7 +7,6 @@ import contextlib
 import hmac
 import math
 from collections.abc import Iterable
-from importlib import metadata
 from typing import Any, TypeVar, cast
 
 import trio
@@ -22,6 +21,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
+from clpool import __version__
 from clpool.api import request as pool_request
 from clpool.api.request import Flow
 from clpool.api.result import Result, unwrap
@@ -221,8 +221,7 @@ class Http:
             raise HTTPException(403, "without a token, the server answers only to localhost, and not to web pages")
 
     async def _server_metadata(self, _: Request) -> Response:
-        version = metadata.version("clpool")
-        return JSONResponse({"name": "clpool", "version": version, "extensions": ["binary_tensor_data"]})
+        return JSONResponse({"name": "clpool", "version": __version__, "extensions": ["binary_tensor_data"]})
 
     async def _live(self, _: Request) -> Response:
         return JSONResponse({"live": True})

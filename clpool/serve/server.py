@@ -1,5 +1,6 @@
 """A pool on sockets: accepts connections, keeps them told of the networks, and drains them at the end."""
 
+import functools
 import ssl
 from collections.abc import Awaitable, Callable
 from typing import cast
@@ -53,7 +54,11 @@ class Server:
             async with trio.open_nursery() as connections:
                 async with trio.open_nursery() as accepting:
                     for address, listening in self._listeners.sockets.items():
-                        handler = http.serve if http and address.scheme.startswith("http") else self._serve
+                        handler = (
+                            http.serve
+                            if http and address.scheme.startswith("http")
+                            else functools.partial(self._serve, address)
+                        )
                         listener = trio.SocketListener(trio.socket.from_stdlib_socket(listening.dup()))
                         accepting.start_soon(self._listen, listener, address, handler, connections)
                     self.log.info("listening", addresses=[str(address) for address in self._listeners.sockets])
@@ -130,8 +135,8 @@ class Server:
         finally:
             self._refusals -= 1
 
-    async def _serve(self, stream: trio.abc.Stream, _: trio.SocketStream) -> None:
-        connection = Connection(self.service, self._shared, stream)
+    async def _serve(self, address: Address, stream: trio.abc.Stream, _: trio.SocketStream) -> None:
+        connection = Connection(self.service, self._shared, stream, owner=address.scheme == "unix")
         if self.service.drain_notice is not None:
             connection.close(self.service.drain_notice)
         self._connections.add(connection)

@@ -2,7 +2,7 @@
 
 import contextlib
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -11,17 +11,18 @@ import trio
 from clpool.api.options import RequestOptions, bad_keys, seeded
 from clpool.api.pieces import start_in_pieces
 from clpool.api.request import Request
-from clpool.api.result import Result
+from clpool.api.result import Result, unwrap
 from clpool.api.sources import Source, Weights
 from clpool.api.statistics import ServerStatistics
 from clpool.errors import Error, PoolClosed, RequestError
 from clpool.log import log
+from clpool.network.network import Network
 from clpool.pool import costs
 from clpool.pool.core import Core
 from clpool.pool.model import Model
 from clpool.pool.pool import Pool
 from clpool.pool.symmetry import SymmetryTransform
-from clpool.protocol import calls, frames
+from clpool.protocol import calls, frames, transfer
 from clpool.protocol.frames import Layout
 from clpool.serve.memory import Memory
 from clpool.serve.settings import ServerSettings
@@ -49,8 +50,8 @@ class Service:
         )
         self.layouts: dict[int, Layout] = {}
         """All that were ever offered: a pinned version, or a client that has not yet heard of a swap, may use one."""
-        self.greetings: dict[bool, bytes] = {}
-        """With and without metadata."""
+        self.reads_paths = False
+        """Whether clients may name files on this machine. Only a private server's may."""
         self.announce: Callable[[], object] = tuple
         """Called when the greetings have changed."""
         self.observe: Observer | None = None
@@ -61,6 +62,10 @@ class Service:
         """What new requests get, once the server is shutting down."""
         self.caches = core.cache is not None
         self._core = core
+        self._greetings: dict[tuple[bool, ...], bytes] = {}
+        self._holders: dict[str, set[object]] = {}
+        """For each temporary network, the connections that have added it."""
+        self._holding = trio.Lock()
         self._waiting: set[trio.CancelScope] = set()
         self._layouts: dict[Model, Layout] = {}
         self.dispatcher.scheduler.host = costs.CONNECTIONS
@@ -69,9 +74,52 @@ class Service:
     def layout(self, model: Model) -> Layout:
         if (layout := self._layouts.get(model)) is None:
             network = model.network
-            layout = Layout(model.name, network.inputs, network.outputs, network.description, network.metadata)
+            layout = Layout(
+                model.name,
+                network.inputs,
+                network.outputs,
+                network.description,
+                network.metadata,
+                model.version,
+                model.digest,
+            )
             self._layouts[model] = self.layouts[layout.id] = layout
         return layout
+
+    def greeting(self, may_swap: bool, features: Collection[str] = ()) -> bytes:
+        kind = may_swap, calls.METADATA in features, calls.VERSIONS in features
+        if kind not in self._greetings:
+            limits = self.limits if may_swap else self.limits._replace(max_swap_bytes=0)
+            layouts = [self.layout(model) for model in self._core.registry.current.values()]
+            self._greetings[kind] = frames.encode_greeting(limits, layouts, *kind[1:])
+        return self._greetings[kind]
+
+    async def describe(self, name: str | None) -> calls.Description:
+        """If no device has the network just now, this waits for one that is restarting."""
+        dispatcher = self.dispatcher
+        while True:
+            model = self.find(name)
+            if loaded := {
+                device: device.instances[model] for device in dispatcher.devices if model in device.instances
+            }:
+                break
+            if dispatcher.refusal is not None:
+                unwrap(dispatcher.refusal)
+            await dispatcher.changed.wait()
+        return calls.Description(
+            model.name,
+            model.version,
+            self.layout(model).id,
+            model.digest,
+            "fp16" if any(instance.ready.precision == "fp16" for instance in loaded.values()) else "fp32",
+            max(costs.efficient_batch(instance.costs) for instance in loaded.values()),
+            max(instance.ready.max_batch for instance in loaded.values()),
+            ", ".join(str(device.info) for device in loaded),
+            model.network.description,
+            frames.describe_tensors(model.network.inputs),
+            frames.describe_tensors(model.network.outputs),
+            dict(model.network.metadata),
+        )
 
     def find(self, name: str | None, version: int | None = None) -> Model:
         return self._core.registry.find(name, version)
@@ -128,19 +176,47 @@ class Service:
         self._core.apply_options(request, cast(RequestOptions, options))
         self._core.start(request)
 
-    async def install(self, name: str, source: Source | Weights, *, new: bool = False) -> int:
-        version = await (self.pool.add(name, cast(Source, source)) if new else self.pool.swap(source, name))
+    async def swap(self, sources: Mapping[str, Source | Weights]) -> int:
+        version = await self._core.registry.swap(sources)
         self._networks_changed()
         return version
 
+    async def add(self, name: str | None, network: Network, holder: object | None) -> str:
+        """Returns its name, by default its digest. It stays until its holders have left, or for good with None."""
+        name = name or await trio.to_thread.run_sync(transfer.digest, network)
+        async with self._holding:
+            new = name not in self._core.registry.current
+            await self.pool.add(name, network)
+            if holder is None:
+                self._holders.pop(name, None)
+            elif new or name in self._holders:
+                self._holders.setdefault(name, set()).add(holder)
+        self._networks_changed()
+        return name
+
     async def remove(self, name: str) -> None:
         await self.pool.remove(name)
+        self._holders.pop(name, None)
         self._networks_changed()
+
+    def leave(self, holder: object) -> None:
+        """A connection has ended."""
+        for name, holders in self._holders.items():
+            if holder in holders:
+                holders.remove(holder)
+                self.dispatcher.nursery.start_soon(self._remove_unless_held, name)
+
+    async def _remove_unless_held(self, name: str) -> None:
+        async with self._holding:
+            if self._holders.get(name) == set():
+                with contextlib.suppress(Error):  # the pool is closing, or a client has just removed it
+                    await self.remove(name)
 
     def _networks_changed(self) -> None:
         self._layouts = {model: layout for model, layout in self._layouts.items() if model in self.dispatcher.models}
-        layouts = [self.layout(model) for model in self._core.registry.current.values()]
-        self.greetings = {full: frames.encode_greeting(self.limits, layouts, full) for full in (False, True)}
+        for model in self._core.registry.current.values():
+            self.layout(model)  # a client that reconnects may use its id at once
+        self._greetings.clear()
         self.announce()
 
     async def wait_ready(self) -> None:

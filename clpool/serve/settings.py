@@ -86,9 +86,12 @@ def read_configuration(
             for text in for_server.get("listen", [])
         ]
         for_pool = checked(tables.get("pool", {}), Settings, f"{config}: in [pool], ")
-    if not (listed := {**listed, **networks}):
-        raise RequestError("there is no network to serve: name one, or list some under [networks] in --config")
     for_server |= checked(server, ServerSettings)
+    if not (listed := {**listed, **networks}) and not for_server.get("allow_swap"):
+        raise RequestError(
+            "there is no network to serve: name one, list some under [networks] in --config, or let clients add"
+            " theirs with --allow-swap"
+        )
     for_pool |= {key: value for key, value in pool.items() if value is not None}
     return listed, server_settings(**for_server), read_settings(cast(Options, for_pool))
 

@@ -44,7 +44,7 @@ async def watch(service: Service, name: str, source: NetworkFile, served: Signat
                 continue
             if (network.inputs, network.outputs) != (old.inputs, old.outputs):
                 raise NetworkError("its inputs or outputs differ from those that clients are using")
-            await service.install(name, network)
+            await service.swap({name: network})
         except Exception as error:
             reason = str(service.as_error(error))
             service.log.warning("watched_file_refused", network=name, file=source.file, reason=reason)

@@ -15,7 +15,7 @@ async def test_named_networks_come_and_go(open_pool):
             await pool.forward(x)
         assert await pool.add("five", scaler(5)) == 1
         with pytest.raises(clpool.RequestError, match="already has"):
-            await pool.add("five", scaler(5))
+            await pool.add("five", scaler(9))
         with frozen(pool):
             tickets = {
                 n: pool.submit_nowait(x, network=name) for name, n in [("double", 2), ("triple", 3), ("five", 5)]

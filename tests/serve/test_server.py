@@ -78,7 +78,7 @@ def test_a_bad_request_fails_alone_and_the_connection_goes_on(server):
             "cannot read the request's options": client.infer(1, numbered(0, 1), options=b"[" * 9999),
             "timeout of 0 or more": client.infer(1, numbered(0, 1), timeout=float("nan")),
             "--allow-swap": frames.encode_call(1, b'{"call": "swap"}', [b"data"]),
-            "unknown field `path`": frames.encode_call(1, b'{"call": "swap", "path": "a.onnx"}'),
+            "unknown field `folder`": frames.encode_call(1, b'{"call": "swap", "folder": "a.onnx"}'),
             "no pin": frames.encode_call(1, b'{"call": "unpin", "network": "default", "version": 1}'),
         }
         for message, frame in bad.items():
