@@ -1,12 +1,15 @@
 """Finds run-time indices that are out of range, which kernels clamp without a word."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from clpool.network import layers
 from clpool.network.graph import FLOAT, Array, Graph, Tensor, evaluate, in_order, static_value
-from clpool.network.movement import Broadcast, Concat, Gather, Reshape, Slice, Transpose
+from clpool.network.marks import alarm_unless, with_marks
+from clpool.network.movement import Broadcast, Concat, Gather, Reshape, Slice, Transpose, stray_index
+from clpool.network.network import Network
 from clpool.network.pointwise import Apply, Cast
 from clpool.network.reductions import Reduce
 from clpool.network.selection import Scatter, TopIndices
@@ -51,6 +54,65 @@ class IndexCheck:
                     " Such indices are clamped to the axis. This warning is given only once"
                 )
         return None
+
+
+class GuardedIndices:
+    """`graph` reads element 0 for an index that is out of range, and `alarms` tell where it did.
+
+    Indices that are sure to be in range cost nothing.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.alarms: list[Tensor] = []
+        self._checked: dict[tuple[Tensor, int], Tensor] = {}
+        lookups = [t for t in graph.tensors if isinstance(t.op, Gather | Scatter) and not t.inputs[1].static]
+        bounds = _bounds([t.inputs[1] for t in lookups])
+        doubtful = {t for t in lookups if not _within(bounds[t.inputs[1]], _extent(t))}
+        self.graph = graph.rewrite(lambda new, old: self._guard(new) if old in doubtful else None)
+
+    def strays(self, inputs: Mapping[str, Array]) -> dict[int, str]:
+        """By row, what is wrong with each of these positions that has an index out of range."""
+        found: dict[int, str] = {}
+        names = {x: name for name, x in self.graph.inputs.items()}
+        given = {x: inputs[name].astype(x.dtype, copy=False) for x, name in names.items()}
+        for (tensor, extent), rows in zip(self._checked, evaluate([x for x, _ in self._checked], given), strict=True):
+            for row, indices in enumerate(rows):
+                if row not in found and (problem := stray_index(indices, extent)):
+                    sources = ", ".join(repr(names[x]) for x in in_order([tensor]) if x in names)
+                    found[row] = f"{problem}; it comes from input {sources}"
+        return found
+
+    def _guard(self, lookup: Tensor) -> Tensor:
+        data, indices, *updates = lookup.inputs
+        if (key := (indices, extent := _extent(lookup))) not in self._checked:
+            limits = np.iinfo(indices.dtype)
+            clipped = layers.clip(indices, max(-extent, limits.min), min(extent - 1, limits.max))
+            inside = layers.apply("equal", clipped, indices)
+            self.alarms.append(alarm_unless(inside))
+            self._checked[key] = layers.apply("where", inside, indices, 0)
+        assert lookup.op is not None
+        return lookup.op(data, self._checked[key], *updates)
+
+
+class MarkingReference:
+    """As `network.reference`, but a position with an index out of range is marked, as it is on a device."""
+
+    def __init__(self, network: Network) -> None:
+        guarded = GuardedIndices(network._graph)
+        self.strays = guarded.strays
+        self._outputs = network.outputs
+        self._network = Network(with_marks(guarded.graph, guarded.alarms), network.description)
+
+    def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return {name: y.view(self._outputs[name].dtype) for name, y in self._network.reference(inputs).items()}
+
+
+def _extent(lookup: Tensor) -> int:
+    return lookup.inputs[0].shape[lookup.op.axis if isinstance(lookup.op, Gather) else 1]
+
+
+def _within(bounds: Bounds, extent: int) -> bool:
+    return -extent <= bounds[0] <= bounds[1] < extent
 
 
 def _is_cheap(indices: Tensor) -> bool:

@@ -17,6 +17,14 @@ def check_axes(x: Tensor, *axes: int) -> None:
         raise NetworkError(f"{list(axes)} are not distinct axes of a position of shape {list(x.shape)}")
 
 
+def stray_index(indices: Array, extent: int) -> str | None:
+    """What is wrong with these indices into an axis, if one is out of range."""
+    for index in int(indices.min()), int(indices.max()):
+        if not -extent <= index < extent:
+            return f"index {index} is out of range for an axis of {extent}"
+    return None
+
+
 @dataclass(frozen=True)
 class Reshape(Operator):
     shape: Shape
