@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol
 
+from clpool.compiler.targets import kernels_in
 from clpool.device.discovery import DeviceInfo
 from clpool.device.messages import Load, Ready, Refused, Unload
 from clpool.device.slots import Slots
@@ -142,7 +143,7 @@ class ModelLoader:
         demoted = purpose != "retry" and self._owner.clock() < self._fp32_until(model)
         precision, max_batch, kernels = settings.precision, settings.max_batch, settings.kernels
         if demoted or purpose == "retry":
-            precision, kernels = "fp32", "auto" if kernels == "nvidia" else kernels  # that family has only fp16
+            precision, kernels = "fp32", kernels_in("fp32", kernels)
         if purpose == "retry":
             max_batch = min(_RETRY_BATCH, self.instances[model].ready.max_batch)
         load = Loading(model.serial, model.kind, precision, required=purpose == "serve")

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, TypedDict, get_args, get_origin
 import msgspec
 import numpy as np
 
+from clpool.compiler.targets import TargetName
 from clpool.errors import RequestError, os_errors_as
 
 FORMAT_VERSION = 1
@@ -27,7 +28,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     devices: int | str | Annotated[list[int | str], msgspec.Meta(min_length=1)]
     queues: Annotated[int, msgspec.Meta(ge=1, le=16)] | Auto
     precision: Literal["auto", "fp32", "fp16"]
-    kernels: Literal["auto", "portable", "cpu", "nvidia"]
+    kernels: TargetName
     max_batch: Annotated[int, msgspec.Meta(ge=1, le=1 << 16)] | Auto
     max_outstanding: _Count
     max_outstanding_bytes: _Count
