@@ -1,3 +1,4 @@
+/* scripts/amalgamate.py writes this file from clients/c/parts. Make changes there. */
 /* A client of `clpool serve` for C99 and C++, on little-endian Linux, macOS and Windows. MIT licence.
  *
  * Include it anywhere; there is nothing to link. In strict ISO mode, define _POSIX_C_SOURCE as 200809L first.
@@ -9,10 +10,13 @@
  *
  * On Linux, requests to a "unix:" address go through shared memory if the server offers it.
  * There is no TLS, and no reconnection: after CLPOOL_CLOSED, call clpool_close and clpool_connect again.
+ * A forked child may go on using a client. Its first call opens a connection of its own.
  */
 #ifndef CLPOOL_H
 #define CLPOOL_H
 
+#include <errno.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,24 +31,28 @@
 #pragma comment(lib, "ws2_32")
 #endif
 #else
-#include <errno.h>
 #include <fcntl.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <poll.h>
 #include <pthread.h>
+#include <signal.h>
+#include <spawn.h>
 #include <sys/socket.h>
 #include <sys/un.h>
+#include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 #endif
 #ifdef __linux__
-#include <poll.h>
 #include <semaphore.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #endif
 
 #define CLPOOL_PROTOCOL_VERSION 1
+#define CLPOOL_NOT_FOUND UINT32_MAX
 
 typedef enum {
     CLPOOL_OK = 0,
@@ -88,7 +96,7 @@ typedef struct {
     const clpool_input *inputs; /* one for each of the network's, in its order */
     const uint8_t *wanted;      /* 0 or 1 for each output; NULL for all */
     int32_t priority;
-    double timeout;      /* in seconds; 0 for none */
+    double timeout;      /* in seconds, even if the server has stalled; 0 for none */
     const char *options; /* JSON, such as {"symmetry": "random"}; or NULL */
 } clpool_request;
 
@@ -103,16 +111,67 @@ typedef struct {
     /* The networks at the time of connecting. They stay valid through swaps that keep their inputs and outputs. */
     uint32_t network_count;
     clpool_network *networks;
-    /* The window. With more positions, or bytes of inputs and outputs, unanswered, clpool_send may block for ever. */
+    /* The window. With more positions, or bytes of inputs and outputs, unanswered, clpool_send may wait for replies. */
     uint32_t max_rows, max_bytes;
     uint32_t max_request_bytes;
     char error[512]; /* the last message of any thread. Where threads share the client, use clpool_error */
     struct clpool_session_ *session_;
 } clpool_client;
 
+/* A network for clpool_add. Zero it, then set either `path`, or `data` and `size`. */
+typedef struct {
+    const char *path;
+    const void *data; /* the contents of a network file */
+    size_t size;
+    /* With NULL, the server names it by its digest, shares it among the clients that add the same network, and removes
+     * it when they have all closed. A network with a name stays. */
+    const char *name;
+    const char *options; /* JSON, such as {"board": [9, 13], "outputs": ["policy"], "shapes": {"x": [3, 9]}}; or NULL */
+    double timeout;      /* in seconds; 0 for none */
+} clpool_source;
+
+typedef struct {
+    const char *key, *value; /* a number or a boolean is written as in JSON */
+} clpool_entry;
+
+/* What the server says of a network's newest version. */
+typedef struct {
+    const char *digest;    /* 64 hexadecimal digits, which change with its layers or weights */
+    const char *precision; /* "fp16" or "fp32" */
+    const char *device;    /* the names of the devices that run it */
+    uint32_t version;
+    uint32_t batch_size; /* the smallest batch that runs at nearly the full rate. Call clpool_wait_ready first */
+    uint32_t metadata_count;
+    clpool_entry *metadata;
+    char *texts_;
+} clpool_details;
+
+/* How clpool_start_server runs `COMMAND serve --private ARGUMENTS`. Each list ends with NULL. */
+typedef struct {
+    const char *const *command;   /* such as {"python", "-m", "clpool", NULL}; NULL for clpool, on the PATH */
+    const char *const *arguments; /* such as {"--precision", "fp32", NULL}; or NULL */
+    double timeout;               /* in seconds; 0 for none */
+} clpool_server_options;
+
+typedef struct {
+    char address[1024]; /* for clpool_connect */
+    char error[512];
+    struct clpool_process_ *process_;
+} clpool_server;
+
+/* Starts a server of this process's own, with no networks. It ends with this process, however that ends, and has only
+ * standard error in common with it. `options` may be NULL. On failure, `server->error` has the message. */
+static inline int clpool_start_server(clpool_server *server, const clpool_server_options *options);
+
+/* Ends the server, and waits for that. It does nothing to a server that did not start, or that a parent started. */
+static inline void clpool_stop_server(clpool_server *server);
+
 /* `address` is "unix:PATH" or "tcp://HOST:PORT". With NULL for `token`, $CLPOOL_TOKEN is used if it is set.
- * Call clpool_close afterwards, whether or not this succeeds. */
+ * It gives up after 30 seconds. Call clpool_close afterwards, whether or not this succeeds. */
 static inline int clpool_connect(clpool_client *client, const char *address, const char *token);
+
+/* The same, with a timeout in seconds, or 0 for none. It also holds for clpool_describe. */
+static inline int clpool_connect_within(clpool_client *client, const char *address, const char *token, double timeout);
 
 /* Frees everything, the networks too. The server cancels what is unanswered. */
 static inline void clpool_close(clpool_client *client);
@@ -123,6 +182,20 @@ static inline const char *clpool_error(clpool_client *client);
 /* The network of that name, or with NULL the only one. NULL if there is no such network. */
 static inline const clpool_network *clpool_find(const clpool_client *client, const char *name);
 
+/* Loads a network on a server that allows swaps, and sets `*network`, which lasts until clpool_close. */
+static inline int clpool_add(clpool_client *client, const clpool_source *source, const clpool_network **network);
+
+/* Call clpool_free_details afterwards, whether or not this succeeds. */
+static inline int clpool_describe(clpool_client *client, const clpool_network *network, clpool_details *details);
+static inline void clpool_free_details(clpool_details *details);
+
+/* The value of that key in the network's metadata, or NULL. */
+static inline const char *clpool_metadata(const clpool_details *details, const char *key);
+
+/* The index of the input or output of that name, or CLPOOL_NOT_FOUND. */
+static inline uint32_t clpool_find_input(const clpool_network *network, const char *name);
+static inline uint32_t clpool_find_output(const clpool_network *network, const char *name);
+
 /* Waits until the server has built its fastest kernels. It answers requests before that too, more slowly. */
 static inline int clpool_wait_ready(clpool_client *client);
 
@@ -132,20 +205,104 @@ static inline int clpool_forward(clpool_client *client, const clpool_request *re
 /* Sends a request whose reply clpool_receive will give, and sets its id. The inputs may be reused at once. */
 static inline int clpool_send(clpool_client *client, const clpool_request *request, uint64_t *id);
 
-/* Waits for the next reply to any thread's clpool_send, and returns that request's status. */
+/* Waits for the next reply to a clpool_send of any thread of this process, and returns that request's status. */
 static inline int clpool_receive(clpool_client *client, clpool_reply *reply);
 
 /* The request still gets exactly one reply: CLPOOL_BAD_REQUEST, or its result if that was already on its way. */
 static inline int clpool_cancel(clpool_client *client, uint64_t id);
 
-/* Output `index` of a reply, in C order and aligned for its type. NULL if it was not asked for. */
+/* Output `index` of a reply, in C order and aligned for its type. NULL if it was not asked for, or there is none. */
 static inline const void *clpool_output(const clpool_reply *reply, uint32_t index);
 
-/* The rest is the implementation. Names that end in an underscore may change. docs/protocol.md has the formats. */
+/* The rest is the implementation. Names that end in an underscore may change. docs/protocol.md has the formats.
+ * A function that returns text returns why it failed, or NULL. A deadline is a time of clpool_now_, or 0 for none. */
 
-/* ---- The operating system's locks and sockets. A function that returns text returns why it failed, or NULL. ---- */
+/* ---- Byte buffers, and the words and texts of the wire protocol. ---- */
+
+enum {
+    CLPOOL_HELLO_ = 1, CLPOOL_GREETING_, CLPOOL_INFER_, CLPOOL_RESULT_,
+    CLPOOL_ERROR_, CLPOOL_CANCEL_, CLPOOL_CALL_, CLPOOL_REPLY_
+};
+
+enum { CLPOOL_SECRET_BYTES_ = 32 }; /* what a client sends first to a "unix:" address on Windows */
+
+typedef struct {
+    uint32_t size, kind;
+    uint64_t id;
+} clpool_header_;
+
+typedef struct {
+    uint8_t *data;
+    size_t size, capacity;
+} clpool_buffer_;
+
+typedef struct {
+    const uint8_t *at, *end;
+    int bad; /* cut short, or out of memory */
+} clpool_reader_;
+
+static inline uint64_t clpool_round_up_(uint64_t size, uint64_t unit) { return (size + unit - 1) / unit * unit; }
+
+/* Adds `size` bytes to the buffer and returns them, or NULL if there is no memory. A zero byte follows them. */
+static inline uint8_t *clpool_grow_(clpool_buffer_ *buffer, size_t size) {
+    if (buffer->size + size >= buffer->capacity) {
+        void *grown = realloc(buffer->data, 2 * buffer->size + size + 1);
+        if (!grown) return NULL;
+        buffer->data = (uint8_t *)grown;
+        buffer->capacity = 2 * buffer->size + size + 1;
+    }
+    buffer->size += size;
+    buffer->data[buffer->size] = 0;
+    return buffer->data + buffer->size - size;
+}
+
+static inline uint8_t *clpool_put_(uint8_t *to, const void *data, size_t size) {
+    if (size) memcpy(to, data, size);
+    return to + size;
+}
+
+static inline uint8_t *clpool_put_word_(uint8_t *to, uint32_t word) { return clpool_put_(to, &word, 4); }
+
+static inline uint8_t *clpool_pad_(uint8_t *to, const uint8_t *start) {
+    while ((to - start) % 8) *to++ = 0;
+    return to;
+}
+
+/* Returns whether there was memory for it. */
+static inline int clpool_append_(clpool_buffer_ *buffer, const char *text, size_t size) {
+    uint8_t *to = clpool_grow_(buffer, size);
+    return to && clpool_put_(to, text, size);
+}
+
+static inline void clpool_free_buffer_(clpool_buffer_ *buffer) {
+    free(buffer->data);
+    memset(buffer, 0, sizeof *buffer);
+}
+
+static inline clpool_reader_ clpool_read_payload_(const clpool_buffer_ *payload) {
+    clpool_reader_ reader = {payload->data, payload->data + payload->size, 0};
+    return reader;
+}
+
+static inline uint32_t clpool_word_(clpool_reader_ *reader) {
+    uint32_t word = 0;
+    if (reader->end - reader->at < 4) reader->bad = 1;
+    if (reader->bad) return 0;
+    memcpy(&word, reader->at, 4);
+    reader->at += 4;
+    return word;
+}
+
+static inline const char *clpool_text_(clpool_reader_ *reader) {
+    size_t size = clpool_word_(reader);
+    if (size >= (size_t)(reader->end - reader->at) || reader->at[size]) reader->bad = 1;
+    if (reader->bad) return "";
+    reader->at += size + 1;
+    return (const char *)reader->at - size - 1;
+}
 
 #ifdef _WIN32
+/* ---- Windows: locks, clocks and sockets. ---- */
 
 typedef SOCKET clpool_socket_;
 #define CLPOOL_NO_SOCKET_ INVALID_SOCKET
@@ -184,6 +341,13 @@ static inline void clpool_event_wait_(clpool_event_ *event) {
     clpool_unlock_(&event->mutex);
 }
 
+static inline double clpool_now_(void) { return 1 + (double)GetTickCount64() / 1000; }
+static inline void clpool_pause_(void) { Sleep(2); }
+
+/* Windows has no fork, so a process owns all that it has. */
+static inline int clpool_adopt_(long *owner) { return (void)owner, 0; }
+static inline void clpool_own_(long *owner) { (void)owner; }
+
 static inline uintptr_t clpool_thread_id_(void) { return GetCurrentThreadId(); }
 static inline int clpool_defer_cancellation_(void) { return 0; }
 static inline void clpool_restore_cancellation_(int state) { (void)state; }
@@ -206,22 +370,25 @@ static inline const char *clpool_lookup_problem_(int problem) {
 /* Winsock counts bytes in an int. */
 static inline int clpool_at_most_(size_t size) { return size < 1u << 30 ? (int)size : 1 << 30; }
 
-static inline const char *clpool_write_all_(clpool_socket_ socket, const uint8_t *data, size_t size) {
-    for (size_t sent = 0; sent < size;) {
-        int count = send(socket, (const char *)data + sent, clpool_at_most_(size - sent), 0);
-        if (count < 0) return clpool_socket_problem_();
-        sent += (size_t)count;
-    }
-    return NULL;
+static inline ptrdiff_t clpool_send_some_(clpool_socket_ socket, const void *data, size_t size) {
+    return send(socket, (const char *)data, clpool_at_most_(size), 0);
 }
 
-static inline const char *clpool_read_all_(clpool_socket_ socket, void *into, size_t size) {
-    for (size_t got = 0; got < size;) {
-        int count = recv(socket, (char *)into + got, clpool_at_most_(size - got), 0);
-        if (count <= 0) return count ? clpool_socket_problem_() : "the server closed the connection";
-        got += (size_t)count;
-    }
-    return NULL;
+static inline ptrdiff_t clpool_receive_some_(clpool_socket_ socket, void *into, size_t size) {
+    return recv(socket, (char *)into, clpool_at_most_(size), 0);
+}
+
+static inline int clpool_would_block_(void) { return WSAGetLastError() == WSAEWOULDBLOCK; }
+static inline int clpool_connecting_(void) { return clpool_would_block_(); }
+static inline void clpool_set_socket_error_(int error) { WSASetLastError(error); }
+
+/* WSAPoll would miss a refused connection, before Windows 10 2004. */
+static inline int clpool_socket_ready_(clpool_socket_ socket, int writing, int milliseconds) {
+    struct timeval patience = {0, 1000L * milliseconds};
+    fd_set ready, failed;
+    ready.fd_count = failed.fd_count = 1;
+    ready.fd_array[0] = failed.fd_array[0] = socket;
+    return select(0, writing ? NULL : &ready, writing ? &ready : NULL, &failed, &patience) != 0;
 }
 
 static inline void clpool_shut_down_(clpool_socket_ socket, int both) { shutdown(socket, both ? SD_BOTH : SD_SEND); }
@@ -233,52 +400,60 @@ static inline const char *clpool_start_sockets_(void) {
     return WSAStartup(MAKEWORD(2, 2), &unused) ? "Winsock does not start" : NULL;
 }
 
-static inline const char *clpool_dial_(const struct sockaddr *place, size_t size, clpool_socket_ *connected) {
+/* A socket that does not block, and that no child inherits. */
+static inline clpool_socket_ clpool_new_socket_(int family) {
     DWORD flags = WSA_FLAG_OVERLAPPED | WSA_FLAG_NO_HANDLE_INHERIT; /* without the first, a read blocks a write */
-    BOOL on = TRUE;
-    SOCKET made = WSASocketW(place->sa_family, SOCK_STREAM, 0, NULL, 0, flags);
-    if (made == INVALID_SOCKET) return clpool_socket_problem_();
-    if (connect(made, place, (int)size)) {
-        const char *problem = clpool_socket_problem_();
-        closesocket(made);
-        return problem;
-    }
-    setsockopt(made, IPPROTO_TCP, TCP_NODELAY, (const char *)&on, sizeof on);
-    *connected = made;
-    return NULL;
+    u_long on = 1;
+    SOCKET made = WSASocketW(family, SOCK_STREAM, 0, NULL, 0, flags);
+    if (made != INVALID_SOCKET) ioctlsocket(made, (long)FIONBIO, &on);
+    return made;
 }
 
-static inline HANDLE clpool_open_file_(const char *path, DWORD sharing) {
-    return CreateFileA(path, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE | sharing, NULL, OPEN_EXISTING, 0, NULL);
+/* A copy in UTF-16, to be freed; or NULL. A private server's address is in UTF-8, but `argv` is in the code page. */
+static inline wchar_t *clpool_widen_(const char *text) {
+    UINT page = MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, text, -1, NULL, 0) ? CP_UTF8 : CP_ACP;
+    wchar_t *wide = (wchar_t *)calloc(strlen(text) + 1, sizeof *wide);
+    if (wide) MultiByteToWideChar(page, 0, text, -1, wide, (int)strlen(text) + 1);
+    return wide;
 }
 
-/* The path is that of a port file: "clpool 1 PORT SECRET". A running server has it open for writing. */
-static inline const char *clpool_dial_path_(const char *path, clpool_socket_ *connected) {
-    enum { SECRET_BYTES = 32 };
+static inline FILE *clpool_open_for_reading_(const char *path) {
+    wchar_t *wide = clpool_widen_(path);
+    FILE *file = wide ? _wfopen(wide, L"rb") : NULL;
+    free(wide);
+    return file;
+}
+
+/* What to connect to for "unix:PATH". The path is that of a port file, "clpool 1 PORT SECRET", which a running server
+ * has open for writing. */
+static inline const char *clpool_resolve_path_(const char *path, struct sockaddr_storage *found, size_t *size,
+                                               char secret[CLPOOL_SECRET_BYTES_ + 1]) {
     const char *no_server = "no server is listening there";
+    const DWORD sharing = FILE_SHARE_READ | FILE_SHARE_DELETE;
     char line[64] = {0}, *rest;
-    DWORD size;
-    struct sockaddr_in place;
-    HANDLE file = clpool_open_file_(path, 0);
-    if (file != INVALID_HANDLE_VALUE) {
-        CloseHandle(file);
-        return no_server;
-    }
-    if (GetLastError() == ERROR_SHARING_VIOLATION) file = clpool_open_file_(path, FILE_SHARE_WRITE);
-    if (file == INVALID_HANDLE_VALUE) return GetLastError() == ERROR_ACCESS_DENIED ? "access is denied" : no_server;
-    BOOL was_read = ReadFile(file, line, sizeof line - 1, &size, NULL);
+    DWORD got;
+    struct sockaddr_in *place = (struct sockaddr_in *)found;
+    wchar_t *wide = clpool_widen_(path);
+    if (!wide) return "out of memory";
+    HANDLE file = CreateFileW(wide, GENERIC_READ, sharing, NULL, OPEN_EXISTING, 0, NULL);
+    int in_use = file == INVALID_HANDLE_VALUE && GetLastError() == ERROR_SHARING_VIOLATION;
+    if (in_use) file = CreateFileW(wide, GENERIC_READ, sharing | FILE_SHARE_WRITE, NULL, OPEN_EXISTING, 0, NULL);
+    DWORD error = GetLastError();
+    free(wide);
+    if (file == INVALID_HANDLE_VALUE) return error == ERROR_ACCESS_DENIED ? "access is denied" : no_server;
+    BOOL was_read = in_use && ReadFile(file, line, sizeof line - 1, &got, NULL);
     CloseHandle(file);
     if (!was_read || strncmp(line, "clpool 1 ", 9)) return no_server;
-    memset(&place, 0, sizeof place);
-    place.sin_family = AF_INET;
-    place.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-    place.sin_port = htons((u_short)strtoul(line + 9, &rest, 10));
-    if (strlen(rest) != 1 + SECRET_BYTES + 1) return no_server;
-    const char *problem = clpool_dial_((struct sockaddr *)&place, sizeof place, connected);
-    return problem ? problem : clpool_write_all_(*connected, (const uint8_t *)rest + 1, SECRET_BYTES);
+    place->sin_family = AF_INET;
+    place->sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+    place->sin_port = htons((u_short)strtoul(line + 9, &rest, 10));
+    *size = sizeof *place;
+    if (strlen(rest) != 1 + CLPOOL_SECRET_BYTES_ + 1) return no_server;
+    memcpy(secret, rest + 1, CLPOOL_SECRET_BYTES_);
+    return NULL;
 }
-
 #else
+/* ---- POSIX: locks, clocks and sockets. ---- */
 
 typedef int clpool_socket_;
 #define CLPOOL_NO_SOCKET_ (-1)
@@ -342,6 +517,24 @@ static inline void clpool_event_wait_(clpool_event_ *event) {
 
 #endif
 
+static inline double clpool_now_(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return 1 + (double)now.tv_sec + (double)now.tv_nsec / 1e9;
+}
+
+static inline void clpool_pause_(void) { poll(NULL, 0, 2); }
+
+/* Whether `*owner` is another process, whose fork this is. That is true for one thread, and the others wait here until
+ * it has called clpool_own_. A lock would not do: the parent may have held it at the fork. */
+static inline int clpool_adopt_(long *owner) {
+    for (long self = getpid(), seen; (seen = __atomic_load_n(owner, __ATOMIC_ACQUIRE)) != self; clpool_pause_())
+        if (seen != -self && __sync_bool_compare_and_swap(owner, seen, -self)) return 1;
+    return 0;
+}
+
+static inline void clpool_own_(long *owner) { __atomic_store_n(owner, (long)getpid(), __ATOMIC_RELEASE); }
+
 static inline uintptr_t clpool_thread_id_(void) { return (uintptr_t)pthread_self(); }
 
 /* A thread may be reading on behalf of others, so pthread_cancel takes effect only between calls. */
@@ -353,23 +546,22 @@ static inline int clpool_defer_cancellation_(void) {
 
 static inline void clpool_restore_cancellation_(int state) { pthread_setcancelstate(state, &state); }
 
-static inline const char *clpool_write_all_(clpool_socket_ socket, const uint8_t *data, size_t size) {
-    for (size_t sent = 0; sent < size;) {
-        ssize_t count = send(socket, data + sent, size - sent, CLPOOL_SEND_FLAGS_);
-        if (count < 0 && errno != EINTR) return strerror(errno);
-        if (count > 0) sent += (size_t)count;
-    }
-    return NULL;
+static inline ptrdiff_t clpool_send_some_(clpool_socket_ socket, const void *data, size_t size) {
+    return send(socket, data, size, CLPOOL_SEND_FLAGS_);
 }
 
-static inline const char *clpool_read_all_(clpool_socket_ socket, void *into, size_t size) {
-    for (size_t got = 0; got < size;) {
-        ssize_t count = recv(socket, (uint8_t *)into + got, size - got, 0);
-        if (count == 0) return "the server closed the connection";
-        if (count < 0 && errno != EINTR) return strerror(errno);
-        if (count > 0) got += (size_t)count;
-    }
-    return NULL;
+static inline ptrdiff_t clpool_receive_some_(clpool_socket_ socket, void *into, size_t size) {
+    return recv(socket, into, size, 0);
+}
+
+static inline const char *clpool_socket_problem_(void) { return strerror(errno); }
+static inline int clpool_would_block_(void) { return errno == EAGAIN || errno == EINTR; }
+static inline int clpool_connecting_(void) { return errno == EINPROGRESS || errno == EINTR; }
+static inline void clpool_set_socket_error_(int error) { errno = error; }
+
+static inline int clpool_socket_ready_(clpool_socket_ socket, int writing, int milliseconds) {
+    struct pollfd file = {socket, (short)(writing ? POLLOUT : POLLIN), 0};
+    return poll(&file, 1, milliseconds) > 0;
 }
 
 static inline void clpool_shut_down_(clpool_socket_ socket, int both) { shutdown(socket, both ? SHUT_RDWR : SHUT_WR); }
@@ -377,41 +569,127 @@ static inline void clpool_close_socket_(clpool_socket_ socket) { close(socket); 
 static inline const char *clpool_start_sockets_(void) { return NULL; }
 static inline const char *clpool_lookup_problem_(int problem) { return gai_strerror(problem); }
 
-static inline const char *clpool_dial_(const struct sockaddr *place, size_t size, clpool_socket_ *connected) {
-    int made = socket(place->sa_family, SOCK_STREAM, 0), on = 1;
-    if (made < 0) return strerror(errno);
-#ifdef SO_NOSIGPIPE
-    setsockopt(made, SOL_SOCKET, SO_NOSIGPIPE, &on, sizeof on);
+#ifdef SOCK_CLOEXEC
+#define CLPOOL_STREAM_ (SOCK_STREAM | SOCK_CLOEXEC)
+#else
+#define CLPOOL_STREAM_ SOCK_STREAM
 #endif
-    if (fcntl(made, F_SETFD, FD_CLOEXEC) || connect(made, place, (socklen_t)size)) {
-        const char *problem = strerror(errno);
-        close(made);
+
+/* Makes it a socket that does not block, and that no other program inherits. */
+static inline void clpool_set_up_socket_(clpool_socket_ socket) {
+#ifdef SO_NOSIGPIPE
+    int on = 1;
+    setsockopt(socket, SOL_SOCKET, SO_NOSIGPIPE, &on, sizeof on);
+#endif
+    fcntl(socket, F_SETFD, FD_CLOEXEC);
+    fcntl(socket, F_SETFL, O_NONBLOCK);
+}
+
+static inline clpool_socket_ clpool_new_socket_(int family) {
+    int made = socket(family, CLPOOL_STREAM_, 0);
+    if (made >= 0) clpool_set_up_socket_(made);
+    return made;
+}
+
+static inline FILE *clpool_open_for_reading_(const char *path) { return fopen(path, "rb"); }
+
+/* What to connect to for "unix:PATH". */
+static inline const char *clpool_resolve_path_(const char *path, struct sockaddr_storage *found, size_t *size,
+                                               char secret[CLPOOL_SECRET_BYTES_ + 1]) {
+    struct sockaddr_un *place = (struct sockaddr_un *)found;
+    (void)secret;
+    if (strlen(path) >= sizeof place->sun_path) return "the path is too long for a socket";
+    place->sun_family = AF_UNIX;
+    strcpy(place->sun_path, path);
+    *size = sizeof *place;
+    return NULL;
+}
+#endif
+
+/* ---- Connecting, reading and writing. No wait lasts longer than a tick, so that deadlines can be checked. ---- */
+
+enum { CLPOOL_TICK_MS_ = 50 };
+
+static inline double clpool_deadline_(double timeout) { return timeout > 0 ? clpool_now_() + timeout : 0; }
+static inline int clpool_overdue_(double deadline) { return deadline > 0 && clpool_now_() >= deadline; }
+
+/* Goes on from `*done`, until all is written or the socket has taken nothing for a tick. */
+static inline const char *clpool_write_(clpool_socket_ socket, const void *data, size_t size, size_t *done) {
+    while (*done < size) {
+        ptrdiff_t count = clpool_send_some_(socket, (const uint8_t *)data + *done, size - *done);
+        if (count >= 0) *done += (size_t)count;
+        else if (!clpool_would_block_()) return clpool_socket_problem_();
+        else if (!clpool_socket_ready_(socket, 1, CLPOOL_TICK_MS_)) break;
+    }
+    return NULL;
+}
+
+/* Goes on from `*done`, until all is read or nothing has come for so many milliseconds. */
+static inline const char *clpool_read_(clpool_socket_ socket, void *into, size_t size, size_t *done, int patience) {
+    while (*done < size) {
+        ptrdiff_t count = clpool_receive_some_(socket, (uint8_t *)into + *done, size - *done);
+        if (count > 0) *done += (size_t)count;
+        else if (count == 0) return "the server closed the connection";
+        else if (!clpool_would_block_()) return clpool_socket_problem_();
+        else if (!clpool_socket_ready_(socket, 0, patience)) break;
+    }
+    return NULL;
+}
+
+static inline const char *clpool_await_connection_(clpool_socket_ socket, const struct sockaddr *place, size_t size,
+                                                   double deadline) {
+    const char *late = "the server did not answer in time";
+    int error = 0;
+    socklen_t error_size = sizeof error;
+    while (connect(socket, place, (socklen_t)size) && !clpool_connecting_()) {
+        if (!clpool_would_block_()) return clpool_socket_problem_();
+        if (clpool_overdue_(deadline)) return late;
+        clpool_pause_(); /* a Unix socket's backlog is full */
+    }
+    while (!clpool_socket_ready_(socket, 1, CLPOOL_TICK_MS_))
+        if (clpool_overdue_(deadline)) return late;
+    getsockopt(socket, SOL_SOCKET, SO_ERROR, (char *)&error, &error_size);
+    clpool_set_socket_error_(error);
+    return error ? clpool_socket_problem_() : NULL;
+}
+
+static inline const char *clpool_dial_(const struct sockaddr *place, size_t size, double deadline,
+                                       clpool_socket_ *connected) {
+    int on = 1;
+    clpool_socket_ made = clpool_new_socket_(place->sa_family);
+    if (made == CLPOOL_NO_SOCKET_) return clpool_socket_problem_();
+    const char *problem = clpool_await_connection_(made, place, size, deadline);
+    if (problem) {
+        clpool_close_socket_(made);
         return problem;
     }
-    if (place->sa_family != AF_UNIX) setsockopt(made, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    if (place->sa_family != AF_UNIX) setsockopt(made, IPPROTO_TCP, TCP_NODELAY, (const char *)&on, sizeof on);
     *connected = made;
     return NULL;
 }
 
-static inline const char *clpool_dial_path_(const char *path, clpool_socket_ *connected) {
-    struct sockaddr_un place;
-    if (strlen(path) >= sizeof place.sun_path) return "the path is too long for a socket";
+static inline const char *clpool_dial_path_(const char *path, double deadline, clpool_socket_ *connected) {
+    struct sockaddr_storage place;
+    char secret[CLPOOL_SECRET_BYTES_ + 1] = {0};
+    size_t size = 0, sent = 0;
     memset(&place, 0, sizeof place);
-    place.sun_family = AF_UNIX;
-    strcpy(place.sun_path, path);
-    return clpool_dial_((struct sockaddr *)&place, sizeof place, connected);
+    const char *problem = clpool_resolve_path_(path, &place, &size, secret);
+    if (!problem) problem = clpool_dial_((struct sockaddr *)&place, size, deadline, connected);
+    return problem ? problem : clpool_write_(*connected, secret, strlen(secret), &sent);
 }
 
-#endif
+static inline int clpool_dial_status_(const char *problem, double deadline) {
+    return !problem ? CLPOOL_OK : clpool_overdue_(deadline) ? CLPOOL_DEADLINE_EXCEEDED : CLPOOL_CLOSED;
+}
 
 /* Sets `connected` on success, and `why` on failure. */
-static inline int clpool_open_(const char *address, clpool_socket_ *connected, const char **why) {
+static inline int clpool_open_(const char *address, double deadline, clpool_socket_ *connected, const char **why) {
     struct addrinfo hints, *found;
     char host[256];
     const char *colon = strrchr(address, ':');
     if ((*why = clpool_start_sockets_())) return CLPOOL_CLOSED;
     if (!strncmp(address, "unix:", 5))
-        return (*why = clpool_dial_path_(address + 5, connected)) ? CLPOOL_CLOSED : CLPOOL_OK;
+        return clpool_dial_status_(*why = clpool_dial_path_(address + 5, deadline, connected), deadline);
     if (strncmp(address, "tcp://", 6) || colon <= address + 6 || (size_t)(colon - address) >= sizeof host) {
         *why = "expected unix:PATH or tcp://HOST:PORT";
         return CLPOOL_BAD_REQUEST;
@@ -426,63 +704,152 @@ static inline int clpool_open_(const char *address, clpool_socket_ *connected, c
         return CLPOOL_CLOSED;
     }
     for (struct addrinfo *each = found; each; each = each->ai_next)
-        if (!(*why = clpool_dial_(each->ai_addr, each->ai_addrlen, connected))) break;
+        if (!(*why = clpool_dial_(each->ai_addr, each->ai_addrlen, deadline, connected))) break;
     freeaddrinfo(found);
-    return *why ? CLPOOL_CLOSED : CLPOOL_OK;
+    return clpool_dial_status_(*why, deadline);
 }
 
-/* ---- Encoding and decoding. ---- */
+/* ---- The GREETING, which lists the networks. ---- */
 
-enum {
-    CLPOOL_HELLO_ = 1, CLPOOL_GREETING_, CLPOOL_INFER_, CLPOOL_RESULT_,
-    CLPOOL_ERROR_, CLPOOL_CANCEL_, CLPOOL_CALL_, CLPOOL_REPLY_
-};
+/* Reads a count, and allocates so many items. Each takes at least a word of the message, which bounds them. */
+static inline void *clpool_items_(clpool_reader_ *reader, uint32_t *count, size_t size) {
+    uint32_t wanted = clpool_word_(reader);
+    void *items = wanted <= (size_t)(reader->end - reader->at) / 4 ? calloc((size_t)wanted + 1, size) : NULL;
+    if (!items) reader->bad = 1;
+    *count = items ? wanted : 0;
+    return items;
+}
 
-typedef struct {
-    uint32_t size, kind;
-    uint64_t id;
-} clpool_header_;
+static inline clpool_tensor *clpool_tensors_(clpool_reader_ *reader, uint32_t *count) {
+    clpool_tensor *tensors = (clpool_tensor *)clpool_items_(reader, count, sizeof *tensors);
+    for (uint32_t i = 0; i < *count; i++) {
+        clpool_tensor *tensor = &tensors[i];
+        tensor->name = clpool_text_(reader);
+        uint32_t type = clpool_word_(reader);
+        if (type > CLPOOL_UINT64) reader->bad = 1;
+        tensor->type = reader->bad ? CLPOOL_FLOAT32 : (clpool_type)type;
+        tensor->shape = (uint32_t *)clpool_items_(reader, &tensor->rank, sizeof *tensor->shape);
+        tensor->elements = 1;
+        for (uint32_t axis = 0; axis < tensor->rank; axis++)
+            tensor->elements *= tensor->shape[axis] = clpool_word_(reader);
+    }
+    return tensors;
+}
 
-typedef struct {
-    uint8_t *data;
-    size_t size, capacity;
-} clpool_buffer_;
+/* The networks' names point into the payload. Returns whether it could be read. */
+static inline int clpool_decode_greeting_(clpool_client *client, const clpool_buffer_ *payload,
+                                          uint32_t *max_swap_bytes) {
+    clpool_reader_ reader = clpool_read_payload_(payload);
+    if (clpool_word_(&reader) != CLPOOL_PROTOCOL_VERSION) return 0;
+    client->max_rows = clpool_word_(&reader);
+    client->max_bytes = clpool_word_(&reader);
+    client->max_request_bytes = clpool_word_(&reader);
+    *max_swap_bytes = clpool_word_(&reader);
+    client->networks = (clpool_network *)clpool_items_(&reader, &client->network_count, sizeof *client->networks);
+    for (uint32_t i = 0; i < client->network_count; i++) {
+        clpool_network *network = &client->networks[i];
+        network->id = clpool_word_(&reader);
+        network->name = clpool_text_(&reader);
+        network->description = clpool_text_(&reader);
+        network->inputs = clpool_tensors_(&reader, &network->input_count);
+        network->outputs = clpool_tensors_(&reader, &network->output_count);
+    }
+    return !reader.bad;
+}
 
-typedef struct {
-    const uint8_t *at, *end;
-    int bad; /* cut short, or out of memory */
-} clpool_reader_;
+static inline void clpool_free_network_(clpool_network *network) {
+    for (uint32_t i = 0; i < network->input_count; i++) free(network->inputs[i].shape);
+    for (uint32_t i = 0; i < network->output_count; i++) free(network->outputs[i].shape);
+    free(network->inputs);
+    free(network->outputs);
+}
+
+/* ---- The JSON of calls and replies. A value is a pointer to its first character, or NULL if it is missing. ---- */
+
+static inline const char *clpool_json_space_(const char *at) { return at + strspn(at, " \t\r\n"); }
+
+static inline const char *clpool_json_end_(const char *at) {
+    int depth = 0;
+    if (!strchr("\"[{", *at)) return at + strcspn(at, ",]} \t\r\n");
+    while (*at) {
+        if (*at == '"')
+            for (at++; *at && *at != '"'; at++) at += *at == '\\' && at[1];
+        else
+            depth += (*at == '[' || *at == '{') - (*at == ']' || *at == '}');
+        if (*at) at++;
+        if (!depth) break;
+    }
+    return at;
+}
+
+/* These two go through an array's items, or through an object's keys and values in turn. */
+static inline const char *clpool_json_first_(const char *parent) {
+    const char *at = parent && (*parent == '[' || *parent == '{') ? clpool_json_space_(parent + 1) : "";
+    return strchr("]}", *at) ? NULL : at;
+}
+
+static inline const char *clpool_json_next_(const char *item) {
+    const char *at = item ? clpool_json_space_(clpool_json_end_(item)) : "";
+    return *at == ',' || *at == ':' ? clpool_json_space_(at + 1) : NULL;
+}
+
+static inline uint32_t clpool_json_count_(const char *parent) {
+    uint32_t count = 0;
+    for (const char *item = clpool_json_first_(parent); item; item = clpool_json_next_(item)) count++;
+    return count;
+}
+
+static inline const char *clpool_json_member_(const char *object, const char *key) {
+    size_t size = strlen(key);
+    for (const char *at = clpool_json_first_(object); at; at = clpool_json_next_(clpool_json_next_(at)))
+        if (*at == '"' && !strncmp(at + 1, key, size) && at[size + 1] == '"') return clpool_json_next_(at);
+    return NULL;
+}
+
+static inline uint32_t clpool_json_word_(const char *value) { return value ? (uint32_t)strtoul(value, NULL, 10) : 0; }
+
+/* Copies a string's text, or any other value as it stands, to `*room`, and moves that on. It takes at most one byte
+ * more than the JSON. The server writes UTF-8, and uses \u only for control characters. */
+static inline const char *clpool_json_text_(const char *value, char **room) {
+    static const char escapes[] = "bfnrt", meanings[] = "\b\f\n\r\t";
+    if (!value) return "";
+    const char *text = *room, *end = clpool_json_end_(value);
+    int quoted = *value == '"';
+    for (const char *at = value + quoted; at < end - quoted; at++) {
+        char next = *at;
+        if (quoted && next == '\\') {
+            const char *escape = strchr(escapes, next = *++at);
+            if (escape) next = meanings[escape - escapes];
+            if (next == 'u' && end - at > 4) {
+                char digits[] = {at[3], at[4], 0};
+                next = (char)strtoul(digits, NULL, 16);
+                at += 4;
+            }
+        }
+        *(*room)++ = next;
+    }
+    *(*room)++ = 0;
+    return text;
+}
+
+/* Appends `,"key":"text"`. Returns whether there was memory for it. */
+static inline int clpool_json_add_(clpool_buffer_ *json, const char *key, const char *text) {
+    int fits = clpool_append_(json, ",\"", 2) && clpool_append_(json, key, strlen(key)) &&
+               clpool_append_(json, "\":\"", 3);
+    for (; fits && *text; text++) {
+        char escape[8];
+        snprintf(escape, sizeof escape, "\\u%04x", (uint8_t)*text);
+        int special = (uint8_t)*text < ' ' || *text == '"' || *text == '\\';
+        fits = special ? clpool_append_(json, escape, 6) : clpool_append_(json, text, 1);
+    }
+    return fits && clpool_append_(json, "\"", 1);
+}
+
+/* ---- The payloads of INFER and RESULT. ---- */
 
 static inline size_t clpool_type_size_(clpool_type type) {
     static const uint8_t sizes[] = {4, 2, 1, 1, 1, 2, 4, 8, 2, 4, 8};
     return sizes[type];
-}
-
-static inline uint64_t clpool_round_up_(uint64_t size, uint64_t unit) { return (size + unit - 1) / unit * unit; }
-
-/* Adds `size` bytes to the buffer and returns them, or NULL if there is no memory. A zero byte follows them. */
-static inline uint8_t *clpool_grow_(clpool_buffer_ *buffer, size_t size) {
-    if (buffer->size + size >= buffer->capacity) {
-        void *grown = realloc(buffer->data, 2 * buffer->size + size + 1);
-        if (!grown) return NULL;
-        buffer->data = (uint8_t *)grown;
-        buffer->capacity = 2 * buffer->size + size + 1;
-    }
-    buffer->size += size;
-    buffer->data[buffer->size] = 0;
-    return buffer->data + buffer->size - size;
-}
-
-static inline uint8_t *clpool_put_(uint8_t *to, const void *data, size_t size) {
-    if (size) memcpy(to, data, size);
-    return to + size;
-}
-
-static inline uint8_t *clpool_put_word_(uint8_t *to, uint32_t word) { return clpool_put_(to, &word, 4); }
-
-static inline uint8_t *clpool_pad_(uint8_t *to, const uint8_t *start) {
-    while ((to - start) % 8) *to++ = 0;
-    return to;
 }
 
 static inline uint64_t clpool_infer_size_(const clpool_request *request) {
@@ -527,73 +894,6 @@ static inline void clpool_encode_infer_(const clpool_request *request, uint8_t *
     }
 }
 
-static inline clpool_reader_ clpool_read_payload_(const clpool_buffer_ *payload) {
-    clpool_reader_ reader = {payload->data, payload->data + payload->size, 0};
-    return reader;
-}
-
-static inline uint32_t clpool_word_(clpool_reader_ *reader) {
-    uint32_t word = 0;
-    if (reader->end - reader->at < 4) reader->bad = 1;
-    if (reader->bad) return 0;
-    memcpy(&word, reader->at, 4);
-    reader->at += 4;
-    return word;
-}
-
-static inline const char *clpool_text_(clpool_reader_ *reader) {
-    size_t size = clpool_word_(reader);
-    if (size >= (size_t)(reader->end - reader->at) || reader->at[size]) reader->bad = 1;
-    if (reader->bad) return "";
-    reader->at += size + 1;
-    return (const char *)reader->at - size - 1;
-}
-
-/* Reads a count, and allocates so many items. Each takes at least a word of the message, which bounds them. */
-static inline void *clpool_items_(clpool_reader_ *reader, uint32_t *count, size_t size) {
-    uint32_t wanted = clpool_word_(reader);
-    void *items = wanted <= (size_t)(reader->end - reader->at) / 4 ? calloc((size_t)wanted + 1, size) : NULL;
-    if (!items) reader->bad = 1;
-    *count = items ? wanted : 0;
-    return items;
-}
-
-static inline clpool_tensor *clpool_tensors_(clpool_reader_ *reader, uint32_t *count) {
-    clpool_tensor *tensors = (clpool_tensor *)clpool_items_(reader, count, sizeof *tensors);
-    for (uint32_t i = 0; i < *count; i++) {
-        clpool_tensor *tensor = &tensors[i];
-        tensor->name = clpool_text_(reader);
-        uint32_t type = clpool_word_(reader);
-        if (type > CLPOOL_UINT64) reader->bad = 1;
-        tensor->type = reader->bad ? CLPOOL_FLOAT32 : (clpool_type)type;
-        tensor->shape = (uint32_t *)clpool_items_(reader, &tensor->rank, sizeof *tensor->shape);
-        tensor->elements = 1;
-        for (uint32_t axis = 0; axis < tensor->rank; axis++)
-            tensor->elements *= tensor->shape[axis] = clpool_word_(reader);
-    }
-    return tensors;
-}
-
-/* The networks' names point into the payload. Returns whether it could be read. */
-static inline int clpool_decode_greeting_(clpool_client *client, const clpool_buffer_ *payload) {
-    clpool_reader_ reader = clpool_read_payload_(payload);
-    if (clpool_word_(&reader) != CLPOOL_PROTOCOL_VERSION) return 0;
-    client->max_rows = clpool_word_(&reader);
-    client->max_bytes = clpool_word_(&reader);
-    client->max_request_bytes = clpool_word_(&reader);
-    clpool_word_(&reader); /* max_swap_bytes */
-    client->networks = (clpool_network *)clpool_items_(&reader, &client->network_count, sizeof *client->networks);
-    for (uint32_t i = 0; i < client->network_count; i++) {
-        clpool_network *network = &client->networks[i];
-        network->id = clpool_word_(&reader);
-        network->name = clpool_text_(&reader);
-        network->description = clpool_text_(&reader);
-        network->inputs = clpool_tensors_(&reader, &network->input_count);
-        network->outputs = clpool_tensors_(&reader, &network->output_count);
-    }
-    return !reader.bad;
-}
-
 static inline int clpool_decode_result_(clpool_reply *reply, const clpool_buffer_ *payload) {
     clpool_reader_ reader = clpool_read_payload_(payload);
     reply->version = clpool_word_(&reader);
@@ -606,23 +906,39 @@ static inline int clpool_decode_result_(clpool_reply *reply, const clpool_buffer
     return reply->payload_ != NULL;
 }
 
+static inline const void *clpool_output(const clpool_reply *reply, uint32_t index) {
+    uint32_t count = 0;
+    uint64_t size = 0;
+    if (reply->payload_) memcpy(&count, reply->payload_ + 4, 4);
+    if (index >= count) return NULL;
+    const uint8_t *data = reply->payload_ + 8 + 8 * (size_t)count;
+    for (uint32_t i = 0; i <= index; i++) {
+        data += (size + 7) / 8 * 8;
+        memcpy(&size, reply->payload_ + 8 + 8 * (size_t)i, 8);
+    }
+    return size ? data : NULL;
+}
+
 /* ---- Channels: threads that share a socket, with no thread of the library's own. ----
  *
  * This is the leader/followers pattern. One waiting thread, the leader, reads for all, and the others sleep. The
  * threads of a batch wake each other along a tree, since waking hundreds from one thread would take milliseconds.
+ * The leader also ends overdue calls, and sends what a stalled server has not yet taken.
  *
  * One lock guards a session and its channels. The functions here are called with it held, and release it for I/O.
  */
 
 enum { CLPOOL_BUCKETS_ = 251, CLPOOL_SIZE_CLASSES_ = 33, CLPOOL_DECLINED_ = 1, CLPOOL_FAN_OUT_ = 3 };
+enum { CLPOOL_EXPIRED_ = 255 }; /* as the kind of a reply */
 
 /* A request, from when it is sent until its reply is taken. */
 typedef struct clpool_call_ {
     struct clpool_call_ *next;       /* in a channel's `pending`, a session's `inbox` or a segment's `unused` */
-    struct clpool_session_ *session; /* NULL if its client has closed */
+    struct clpool_session_ *session; /* NULL if its client has closed, or its deadline has passed */
     struct clpool_thread_ *thread;   /* the one that waits for it; NULL for clpool_send */
     uint64_t id;
     uint64_t key; /* by which the server answers: its id on a socket, or its offset in shared memory */
+    double deadline;
     int answered;
     uint32_t kind; /* of its reply; 0 if the server declined it */
     clpool_buffer_ payload;
@@ -649,12 +965,17 @@ typedef struct {
 typedef struct clpool_channel_ {
     clpool_socket_ socket;
     clpool_mutex_ *lock;
-    void (*read)(struct clpool_channel_ *channel, int interruptible);
+    void (*read)(struct clpool_channel_ *channel, int interruptible, int milliseconds);
     clpool_call_ *pending[CLPOOL_BUCKETS_];
     clpool_thread_ *leader;
     clpool_queue_ followers, waking;
     clpool_buffer_ unsent, sending;
+    size_t sent; /* of `sending` */
     int writing;
+    clpool_header_ header; /* of the frame that is being read */
+    clpool_buffer_ payload;
+    size_t header_read, payload_read;
+    double deadline; /* no pending call has an earlier one */
     const char *write_problem;
     char ended[512]; /* why, once it has */
 } clpool_channel_;
@@ -674,18 +995,24 @@ typedef struct clpool_segment_ {
     struct clpool_registry_ *registry;
     struct clpool_segment_ *next;
     char server[256];
-    long process, users;
+    long users;
 } clpool_segment_;
 
 typedef struct clpool_session_ {
     clpool_channel_ channel;  /* the socket. Its lock is the segment's, if there is one */
     clpool_mutex_ own_lock;
     clpool_segment_ *segment; /* or NULL */
-    uint64_t last_id;
+    uint64_t last_id, last_call, unreceived;
+    int parent_was_receiving; /* at the fork, and this process has sent nothing since */
     clpool_call_ *inbox, *inbox_last; /* answered, for clpool_receive */
     clpool_thread_ *receivers;
     clpool_thread_ *threads[CLPOOL_BUCKETS_];
-    clpool_buffer_ greeting;
+    /* A fork keeps the rest, and starts afresh with the fields above. */
+    long process;
+    clpool_buffer_ address, token, greeting;
+    uint32_t max_swap_bytes;
+    double timeout; /* of connecting and describing */
+    struct clpool_added_ *added;
 } clpool_session_;
 
 static inline void clpool_enqueue_(clpool_queue_ *queue, clpool_thread_ *thread) {
@@ -738,6 +1065,8 @@ static inline void clpool_end_(clpool_channel_ *channel, const char *what, const
 }
 
 static inline void clpool_expect_(clpool_channel_ *channel, clpool_call_ *call) {
+    if (call->deadline > 0 && (channel->deadline <= 0 || call->deadline < channel->deadline))
+        channel->deadline = call->deadline;
     call->answered = 0;
     call->next = channel->pending[call->key % CLPOOL_BUCKETS_];
     channel->pending[call->key % CLPOOL_BUCKETS_] = call;
@@ -766,22 +1095,65 @@ static inline void clpool_deliver_(clpool_channel_ *channel, clpool_call_ *call)
     clpool_mark_runnable_(channel, thread);
 }
 
-/* Sends `unsent`. If another thread is already writing, that one sends it, with whatever else has gathered. */
-static inline void clpool_flush_(clpool_channel_ *channel) {
-    if (channel->writing) return;
+/* Answers overdue calls. The server may still reply, and write to the call's region, so a copy stays pending. */
+static inline void clpool_expire_(clpool_channel_ *channel) {
+    if (!clpool_overdue_(channel->deadline)) return;
+    channel->deadline = 0;
+    for (int i = 0; i < CLPOOL_BUCKETS_; i++) {
+        clpool_call_ *call = channel->pending[i], *next, *copy;
+        for (channel->pending[i] = NULL; call; call = next) {
+            next = call->next;
+            if (call->session && clpool_overdue_(call->deadline) && (copy = (clpool_call_ *)malloc(sizeof *copy))) {
+                *copy = *call;
+                copy->session = NULL;
+                call->kind = CLPOOL_EXPIRED_;
+                call->size_class = 0;
+                clpool_deliver_(channel, call);
+                call = copy;
+            }
+            if (!call->session) call->deadline = 0;
+            clpool_expect_(channel, call);
+        }
+    }
+}
+
+/* Sends `unsent`. If another thread is already writing, that one sends it, with whatever else has gathered.
+ * Returns 0 if the server has stopped taking it, and then the next flush goes on. */
+static inline int clpool_flush_(clpool_channel_ *channel) {
+    clpool_buffer_ *sending = &channel->sending;
+    if (channel->writing) return 1;
     channel->writing = 1;
-    while (channel->unsent.size) {
-        clpool_buffer_ bytes = channel->unsent;
-        channel->unsent = channel->sending;
-        channel->unsent.size = 0;
-        channel->sending = bytes;
+    while (channel->sent < sending->size || channel->unsent.size) {
+        if (channel->sent == sending->size) {
+            clpool_buffer_ spare = *sending;
+            *sending = channel->unsent;
+            channel->unsent = spare;
+            channel->unsent.size = channel->sent = 0;
+        }
         clpool_unlock_(channel->lock);
-        const char *problem = clpool_write_all_(channel->socket, bytes.data, bytes.size);
+        const char *problem = clpool_write_(channel->socket, sending->data, sending->size, &channel->sent);
         if (problem) clpool_shut_down_(channel->socket, 0); /* the leader then reads the server's reason, or the end */
         clpool_lock_(channel->lock);
-        if (problem) channel->write_problem = problem;
+        if (problem) channel->write_problem = problem, channel->sent = sending->size;
+        if (channel->sent < sending->size) break;
     }
     channel->writing = 0;
+    return channel->sent == sending->size;
+}
+
+static inline void clpool_resign_(clpool_channel_ *channel) {
+    clpool_mark_runnable_(channel, channel->leader = channel->followers.first);
+}
+
+/* Flushes until the deadline. It reads meanwhile, since a server whose replies are not read stops reading too. */
+static inline void clpool_drain_(clpool_channel_ *channel, clpool_thread_ *thread, double deadline) {
+    while (!clpool_flush_(channel) && !*channel->ended && !clpool_overdue_(deadline)) {
+        if (channel->leader) continue;
+        channel->leader = thread;
+        channel->read(channel, 0, 0);
+        clpool_resign_(channel);
+        clpool_wake_(channel);
+    }
 }
 
 /* Waits for the call's answer, or with NULL for the session's inbox. Returns 0 if the channel ends first. */
@@ -790,14 +1162,15 @@ static inline int clpool_wait_(clpool_channel_ *channel, clpool_session_ *sessio
     for (;;) {
         int ready = call ? call->answered : session->inbox != NULL;
         if (ready || *channel->ended) {
-            if (channel->leader == thread) clpool_mark_runnable_(channel, channel->leader = channel->followers.first);
+            if (channel->leader == thread) clpool_resign_(channel);
             return ready;
         }
         if (channel->waking.first) {
             clpool_wake_(channel);
         } else if (!channel->leader || channel->leader == thread) {
             channel->leader = thread;
-            channel->read(channel, !call);
+            channel->read(channel, !call, clpool_flush_(channel) ? CLPOOL_TICK_MS_ : 0);
+            clpool_expire_(channel);
         } else {
             thread->following = 1;
             clpool_enqueue_(&channel->followers, thread);
@@ -830,42 +1203,56 @@ static inline void clpool_close_channel_(clpool_channel_ *channel) {
     for (int i = 0; i < CLPOOL_BUCKETS_; i++) clpool_free_calls_(channel->pending[i]);
     free(channel->unsent.data);
     free(channel->sending.data);
-    if (channel->socket != CLPOOL_NO_SOCKET_) clpool_close_socket_(channel->socket);
+    free(channel->payload.data);
+    if (channel->socket == CLPOOL_NO_SOCKET_) return;
+    clpool_shut_down_(channel->socket, 1); /* a fork may still have it open */
+    clpool_close_socket_(channel->socket);
 }
 
 /* ---- The socket transport. ---- */
 
-static inline const char *clpool_receive_payload_(clpool_socket_ socket, const clpool_header_ *header,
-                                                  clpool_buffer_ *payload) {
-    uint32_t kind = header->kind;
-    if (kind != CLPOOL_GREETING_ && kind != CLPOOL_RESULT_ && kind != CLPOOL_ERROR_ && kind != CLPOOL_REPLY_)
-        return "the other end is not a clpool server";
-    if (!clpool_grow_(payload, header->size)) return "out of memory";
-    return clpool_read_all_(socket, payload->data, header->size);
+/* Goes on reading a frame, without the lock. Returns whether it is whole, and ends the channel if it cannot be. */
+static inline int clpool_receive_frame_(clpool_channel_ *channel, int patience) {
+    clpool_header_ *header = &channel->header;
+    clpool_unlock_(channel->lock);
+    const char *problem = clpool_read_(channel->socket, header, sizeof *header, &channel->header_read, patience);
+    if (!problem && channel->header_read == sizeof *header) {
+        uint32_t kind = header->kind;
+        clpool_buffer_ *payload = &channel->payload;
+        if (kind != CLPOOL_GREETING_ && kind != CLPOOL_RESULT_ && kind != CLPOOL_ERROR_ && kind != CLPOOL_REPLY_)
+            problem = "the other end is not a clpool server";
+        else if (!payload->data && !clpool_grow_(payload, header->size))
+            problem = "out of memory";
+        else
+            problem = clpool_read_(channel->socket, payload->data, header->size, &channel->payload_read, patience);
+    }
+    clpool_lock_(channel->lock);
+    if (problem) clpool_end_(channel, "cannot receive: ", problem);
+    if (problem || channel->header_read < sizeof *header || channel->payload_read < header->size) return 0;
+    channel->header_read = channel->payload_read = 0;
+    return 1;
 }
 
-static inline void clpool_read_frame_(clpool_channel_ *channel, int interruptible) {
-    clpool_header_ header;
-    clpool_buffer_ payload = {NULL, 0, 0};
-    clpool_call_ *call;
-    (void)interruptible; /* without shared memory, only the leader adds to the inbox */
-    clpool_unlock_(channel->lock);
-    const char *problem = clpool_read_all_(channel->socket, &header, sizeof header);
-    if (!problem) problem = clpool_receive_payload_(channel->socket, &header, &payload);
-    clpool_lock_(channel->lock);
-    if (problem) {
-        clpool_end_(channel, "cannot receive: ", problem);
-    } else if ((call = clpool_claim_(channel, header.id))) {
-        call->kind = header.kind;
-        call->payload = payload;
-        clpool_deliver_(channel, call);
-        return;
-    } else if (header.kind == CLPOOL_ERROR_) {
-        clpool_reader_ reader = clpool_read_payload_(&payload);
-        clpool_word_(&reader);
-        clpool_end_(channel, "the server says: ", clpool_text_(&reader));
+/* Without shared memory, only the leader adds to the inbox, so nothing need interrupt it. */
+static inline void clpool_read_frames_(clpool_channel_ *channel, int interruptible, int patience) {
+    (void)interruptible;
+    while (clpool_receive_frame_(channel, patience)) {
+        clpool_call_ *call = clpool_claim_(channel, channel->header.id);
+        if (call && call->session) {
+            call->kind = channel->header.kind;
+            call->payload = channel->payload;
+            channel->payload.data = NULL;
+            clpool_deliver_(channel, call);
+        } else if (call) {
+            free(call);
+        } else if (channel->header.kind == CLPOOL_ERROR_) {
+            clpool_reader_ reader = clpool_read_payload_(&channel->payload);
+            clpool_word_(&reader);
+            clpool_end_(channel, "the server says: ", clpool_text_(&reader));
+        }
+        clpool_free_buffer_(&channel->payload);
+        if (patience) break; /* with none, the caller has more to send, and the server waits until all is read */
     }
-    free(payload.data);
 }
 
 /* Adds a frame to `unsent`, and returns the room for its payload. NULL if there is no memory. */
@@ -877,7 +1264,7 @@ static inline uint8_t *clpool_add_frame_(clpool_channel_ *channel, uint32_t kind
 
 /* Adds a frame that will be answered, as `*call`. */
 static inline uint8_t *clpool_add_call_(clpool_session_ *session, clpool_thread_ *thread, uint32_t kind, uint64_t id,
-                                        size_t size, clpool_call_ **call) {
+                                        size_t size, double deadline, clpool_call_ **call) {
     clpool_call_ *made = (clpool_call_ *)calloc(1, sizeof *made);
     uint8_t *to = made ? clpool_add_frame_(&session->channel, kind, id, size) : NULL;
     if (!to) {
@@ -886,6 +1273,7 @@ static inline uint8_t *clpool_add_call_(clpool_session_ *session, clpool_thread_
     }
     made->session = session;
     made->thread = thread;
+    made->deadline = deadline;
     made->id = made->key = id;
     clpool_expect_(&session->channel, *call = made);
     return to;
@@ -946,6 +1334,7 @@ static inline clpool_call_ *clpool_add_shared_(clpool_session_ *session, const c
     clpool_lock_(&segment->lock);
     call->session = session;
     call->size = (uint32_t)size;
+    call->deadline = clpool_deadline_(request->timeout);
     clpool_expect_(&segment->doorbell, call);
     clpool_add_notice_(segment, call, call->size);
     return call;
@@ -985,7 +1374,7 @@ typedef struct clpool_registry_ {
     clpool_segment_ *segments;
 } clpool_registry_;
 
-static inline void clpool_read_notices_(clpool_channel_ *doorbell, int interruptible) {
+static inline void clpool_read_notices_(clpool_channel_ *doorbell, int interruptible, int patience) {
     clpool_segment_ *segment = (clpool_segment_ *)doorbell;
     struct pollfd files[] = {{doorbell->socket, POLLIN, 0}, {segment->interrupt, POLLIN, 0}};
     uint8_t *bytes = (uint8_t *)segment->notices;
@@ -993,12 +1382,13 @@ static inline void clpool_read_notices_(clpool_channel_ *doorbell, int interrupt
     const char *problem = NULL;
     eventfd_t interrupts;
     clpool_unlock_(doorbell->lock);
-    if (interruptible && poll(files, 2, -1) > 0 && files[1].revents) eventfd_read(segment->interrupt, &interrupts);
-    if (!interruptible || files[0].revents) {
+    if (poll(files, interruptible ? 2 : 1, patience) > 0 && files[1].revents)
+        eventfd_read(segment->interrupt, &interrupts);
+    if (files[0].revents) {
         ssize_t count = recv(doorbell->socket, bytes + size, sizeof segment->notices - size, 0);
         if (count > 0) size += (size_t)count;
         if (count == 0) problem = "the server closed the connection";
-        if (count < 0 && errno != EINTR) problem = strerror(errno);
+        if (count < 0 && !clpool_would_block_()) problem = strerror(errno);
     }
     clpool_lock_(doorbell->lock);
     if (problem) clpool_end_(doorbell, "cannot receive: ", problem);
@@ -1044,21 +1434,20 @@ static inline clpool_segment_ *clpool_map_segment_(const int files[2], uint64_t 
     segment->doorbell.socket = files[1];
     segment->doorbell.lock = &segment->lock;
     segment->doorbell.read = clpool_read_notices_;
-    if (segment->memory != MAP_FAILED && segment->interrupt >= 0 && !fcntl(files[1], F_SETFL, 0)) return segment;
+    clpool_set_up_socket_(files[1]);
+    if (segment->memory != MAP_FAILED && segment->interrupt >= 0) return segment;
     clpool_free_segment_(segment);
     return NULL;
 }
 
 /* Asks the server for a segment, whose files come with the first byte of the reply. NULL if there is none. */
-static inline clpool_segment_ *clpool_request_segment_(clpool_channel_ *channel) {
+static inline clpool_segment_ *clpool_request_segment_(clpool_channel_ *channel, double deadline) {
     static const char json[] = "{\"call\":\"share_memory\"}";
     union {
         size_t alignment;
         char bytes[CMSG_SPACE(2 * sizeof(int))];
     } control;
-    clpool_header_ header;
-    clpool_buffer_ payload = {NULL, 0, 0};
-    struct iovec first_byte = {&header, 1};
+    struct iovec first_byte = {&channel->header, 1};
     struct msghdr message;
     int files[] = {-1, -1};
     ssize_t count;
@@ -1072,28 +1461,45 @@ static inline clpool_segment_ *clpool_request_segment_(clpool_channel_ *channel)
     message.msg_iovlen = 1;
     message.msg_control = control.bytes;
     message.msg_controllen = sizeof control.bytes;
-    while ((count = recvmsg(channel->socket, &message, MSG_CMSG_CLOEXEC)) < 0 && errno == EINTR) continue;
+    while (!clpool_socket_ready_(channel->socket, 0, CLPOOL_TICK_MS_) && !clpool_overdue_(deadline)) continue;
+    count = recvmsg(channel->socket, &message, MSG_CMSG_CLOEXEC);
     struct cmsghdr *rights = count > 0 ? CMSG_FIRSTHDR(&message) : NULL;
     if (rights && rights->cmsg_type == SCM_RIGHTS) memcpy(files, CMSG_DATA(rights), rights->cmsg_len - CMSG_LEN(0));
-    const char *problem = count > 0 ? NULL : "the server closed the connection";
-    if (!problem) problem = clpool_read_all_(channel->socket, (uint8_t *)&header + 1, sizeof header - 1);
-    if (!problem) problem = clpool_receive_payload_(channel->socket, &header, &payload);
-    if (problem) clpool_end_(channel, "cannot receive: ", problem);
-    const char *size = problem || files[1] < 0 ? NULL : strstr((const char *)payload.data, "\"size\":");
+    int whole = 0;
+    channel->header_read = count > 0;
+    while (!whole && !*channel->ended && !clpool_overdue_(deadline))
+        whole = clpool_receive_frame_(channel, CLPOOL_TICK_MS_);
+    if (!whole) clpool_end_(channel, "", "the server did not answer in time");
+    const char *size = whole && files[1] >= 0 ? strstr((const char *)channel->payload.data, "\"size\":") : NULL;
     clpool_segment_ *segment = size ? clpool_map_segment_(files, strtoull(size + 7, NULL, 10)) : NULL;
     for (int i = 0; i < 2; i++)
         if (!size && files[i] >= 0) close(files[i]);
-    free(payload.data);
+    clpool_free_buffer_(&channel->payload);
     return segment;
 }
 
+static inline clpool_registry_ *clpool_the_registry_(void) {
+    static clpool_registry_ registry = {PTHREAD_MUTEX_INITIALIZER, NULL};
+    return &registry;
+}
+
+/* The segments are the parent's, and so may the lock be. */
+static inline void clpool_reset_registry_(void) {
+    clpool_mutex_init_(&clpool_the_registry_()->lock);
+    clpool_the_registry_()->segments = NULL;
+}
+
+static inline void clpool_watch_forks_(void) { pthread_atfork(NULL, NULL, clpool_reset_registry_); }
+
 /* This process's segment of that server, as one more user. If there is none, `fresh` becomes it. */
 static inline clpool_segment_ *clpool_join_segment_(const char *server, clpool_segment_ *fresh) {
-    static clpool_registry_ registry = {PTHREAD_MUTEX_INITIALIZER, NULL};
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    clpool_registry_ *registry = clpool_the_registry_();
     clpool_segment_ *segment;
-    clpool_lock_(&registry.lock);
-    for (segment = registry.segments; segment; segment = segment->next) {
-        if (segment->process != getpid() || strncmp(segment->server, server, sizeof segment->server - 1)) continue;
+    pthread_once(&once, clpool_watch_forks_);
+    clpool_lock_(&registry->lock);
+    for (segment = registry->segments; segment; segment = segment->next) {
+        if (strncmp(segment->server, server, sizeof segment->server - 1)) continue;
         clpool_lock_(&segment->lock);
         int usable = !*segment->doorbell.ended;
         clpool_unlock_(&segment->lock);
@@ -1101,13 +1507,12 @@ static inline clpool_segment_ *clpool_join_segment_(const char *server, clpool_s
     }
     if (!segment && (segment = fresh)) {
         snprintf(fresh->server, sizeof fresh->server, "%s", server);
-        fresh->process = getpid();
-        fresh->registry = &registry;
-        fresh->next = registry.segments;
-        registry.segments = fresh;
+        fresh->registry = registry;
+        fresh->next = registry->segments;
+        registry->segments = fresh;
     }
     if (segment) segment->users++;
-    clpool_unlock_(&registry.lock);
+    clpool_unlock_(&registry->lock);
     if (fresh && fresh != segment) clpool_free_segment_(fresh);
     return segment;
 }
@@ -1123,23 +1528,14 @@ static inline void clpool_leave_segment_(clpool_segment_ *segment) {
     if (!users) clpool_free_segment_(segment);
 }
 
-/* After a fork the segment is still the parent's, so the child goes on with the socket alone. */
-static inline void clpool_check_fork_(clpool_session_ *session) {
-    if (!session->segment || session->segment->process == getpid()) return;
-    session->segment = NULL;
-    session->inbox = NULL;
-    session->channel.lock = &session->own_lock;
-}
-
 #else
 
 static inline void clpool_interrupt_(clpool_segment_ *segment) { (void)segment; }
 static inline void clpool_leave_segment_(clpool_segment_ *segment) { (void)segment; }
-static inline void clpool_check_fork_(clpool_session_ *session) { (void)session; }
 
 #endif
 
-/* ---- Requests, over either transport. ---- */
+/* ---- A thread's record, its errors, and its wait for a reply of any kind. ---- */
 
 /* `thread` may be NULL. */
 static inline int clpool_fail_(clpool_client *client, clpool_thread_ *thread, int status, const char *what,
@@ -1150,14 +1546,9 @@ static inline int clpool_fail_(clpool_client *client, clpool_thread_ *thread, in
 }
 
 /* Takes the lock, and returns the calling thread's record. On failure it returns NULL, without the lock. */
-static inline clpool_thread_ *clpool_enter_(clpool_client *client) {
+static inline clpool_thread_ *clpool_lock_session_(clpool_client *client) {
     clpool_session_ *session = client->session_;
     uintptr_t id = clpool_thread_id_();
-    if (!session) {
-        clpool_fail_(client, NULL, CLPOOL_CLOSED, "not connected", "");
-        return NULL;
-    }
-    clpool_check_fork_(session);
     clpool_lock_(session->channel.lock);
     clpool_thread_ **place = &session->threads[id % CLPOOL_BUCKETS_];
     while (*place && (*place)->id != id) place = &(*place)->next_in_bucket;
@@ -1202,6 +1593,8 @@ static inline int clpool_take_(clpool_client *client, clpool_thread_ *thread, cl
     }
     clpool_release_(client->session_->segment, call);
     if (kind == expected) return CLPOOL_OK;
+    if (kind == CLPOOL_EXPIRED_)
+        return clpool_fail_(client, thread, CLPOOL_DEADLINE_EXCEEDED, "the server did not answer in time", "");
     if (kind != CLPOOL_ERROR_) return clpool_fail_(client, thread, CLPOOL_CLOSED, "cannot read the server's reply", "");
     clpool_reader_ reader = clpool_read_payload_(&thread->payload);
     int status = (int)clpool_word_(&reader);
@@ -1210,6 +1603,190 @@ static inline int clpool_take_(clpool_client *client, clpool_thread_ *thread, cl
     return status > 0 ? status : CLPOOL_CLOSED;
 }
 
+/* Sends a CALL with the JSON and then the data, and waits. Sets `*reply` to the JSON of the REPLY, which the caller
+ * frees. The thread's last result stays as it is, since the program may still be reading it. */
+static inline int clpool_call_json_(clpool_client *client, clpool_thread_ *thread, const char *json, const void *data,
+                                    size_t data_size, double deadline, char **reply) {
+    clpool_session_ *session = client->session_;
+    clpool_buffer_ last_result = thread->payload;
+    clpool_call_ *call = NULL;
+    size_t size = strlen(json);
+    uint64_t id = UINT64_MAX - ++session->last_call; /* requests count up from 1 */
+    memset(&thread->payload, 0, sizeof thread->payload);
+    uint8_t *to = clpool_add_call_(session, thread, CLPOOL_CALL_, id, 4 + size + data_size, deadline, &call);
+    if (to) clpool_put_(clpool_put_(clpool_put_word_(to, (uint32_t)size), json, size), data, data_size);
+    int status = clpool_complete_(client, thread, call);
+    if (!status) status = clpool_take_(client, thread, call, CLPOOL_REPLY_);
+    *reply = (char *)thread->payload.data;
+    thread->payload = last_result;
+    clpool_channel_ *channel = &session->channel;
+    if (data_size && !channel->writing && channel->sent == channel->sending.size && !channel->unsent.size) {
+        clpool_free_buffer_(&channel->sending); /* one of these has grown to the size of a network */
+        clpool_free_buffer_(&channel->unsent);
+        channel->sent = 0;
+    }
+    return status;
+}
+
+/* ---- Connecting and closing, and a fork's own connection. ---- */
+
+/* A network that clpool_add has made. */
+typedef struct clpool_added_ {
+    struct clpool_added_ *next;
+    clpool_network network;
+    char *texts;
+} clpool_added_;
+
+static inline void clpool_free_added_(clpool_added_ *added) {
+    clpool_free_network_(&added->network);
+    free(added->texts);
+    free(added);
+}
+
+/* Sets `session->segment` if the server offers shared memory. */
+static inline int clpool_share_memory_(clpool_client *client, clpool_thread_ *thread, double deadline) {
+#ifdef __linux__
+    const char *json = "{\"call\":\"negotiate\",\"features\":[\"shared_memory\",\"single_greeting\"]}";
+    clpool_session_ *session = client->session_;
+    char *offer; /* it names the server */
+    int status = clpool_call_json_(client, thread, json, NULL, 0, deadline, &offer);
+    if (!status && strstr(offer, "\"shared_memory\"") && !(session->segment = clpool_join_segment_(offer, NULL)))
+        session->segment = clpool_join_segment_(offer, clpool_request_segment_(&session->channel, deadline));
+    free(offer);
+    if (status || !*session->channel.ended) return status;
+    return clpool_fail_(client, thread, clpool_dial_status_("", deadline), session->channel.ended, "");
+#else
+    (void)client, (void)thread, (void)deadline;
+    return CLPOOL_OK;
+#endif
+}
+
+static inline int clpool_greet_(clpool_client *client, clpool_thread_ *thread) {
+    static const uint8_t hello[] = {'C', 'L', 'P', 'L', CLPOOL_PROTOCOL_VERSION, 0, 0, 0};
+    clpool_session_ *session = client->session_;
+    const clpool_buffer_ *token = &session->token;
+    const char *address = (const char *)session->address.data, *why = "";
+    double deadline = clpool_deadline_(session->timeout);
+    clpool_call_ *call = NULL;
+    int status = clpool_open_(address, deadline, &session->channel.socket, &why);
+    if (status) return clpool_fail_(client, thread, status, address, why);
+    uint8_t *to = clpool_add_call_(session, thread, CLPOOL_HELLO_, 0, sizeof hello + token->size, deadline, &call);
+    if (to) clpool_put_(clpool_put_(to, hello, sizeof hello), token->data, token->size);
+    if ((status = clpool_complete_(client, thread, call))) return status;
+    if ((status = clpool_take_(client, thread, call, CLPOOL_GREETING_))) return status;
+    if (!session->greeting.data) { /* a fork keeps the networks that the program already points to */
+        session->greeting = thread->payload;
+        memset(&thread->payload, 0, sizeof thread->payload);
+        if (!clpool_decode_greeting_(client, &session->greeting, &session->max_swap_bytes))
+            return clpool_fail_(client, thread, CLPOOL_CLOSED, "cannot read the server's greeting", "");
+    }
+    return strncmp(address, "unix:", 5) ? CLPOOL_OK : clpool_share_memory_(client, thread, deadline);
+}
+
+/* Forgets the connection, and frees nothing: in a fork, a thread of the parent may have left any of it half changed. */
+static inline void clpool_reset_session_(clpool_session_ *session) {
+    memset(session, 0, offsetof(clpool_session_, process));
+    clpool_mutex_init_(&session->own_lock);
+    session->channel.socket = CLPOOL_NO_SOCKET_;
+    session->channel.lock = &session->own_lock;
+    session->channel.read = clpool_read_frames_;
+}
+
+/* After a fork, lets go of the parent's connection and returns true. clpool_own_ must follow. */
+static inline int clpool_leave_parent_(clpool_session_ *session) {
+    if (!clpool_adopt_(&session->process)) return 0;
+    int was_receiving = session->unreceived || session->parent_was_receiving;
+    if (session->channel.socket != CLPOOL_NO_SOCKET_) clpool_close_socket_(session->channel.socket);
+    clpool_reset_session_(session);
+    session->parent_was_receiving = was_receiving;
+    return 1;
+}
+
+static inline int clpool_open_session_(clpool_client *client) {
+    clpool_session_ *session = client->session_;
+    clpool_thread_ *thread = clpool_lock_session_(client);
+    int status = thread ? clpool_greet_(client, thread) : CLPOOL_CLOSED;
+    if (status) clpool_end_(&session->channel, "not connected: ", client->error);
+    if (thread) clpool_leave_(client, thread, status);
+    if (session->segment) session->channel.lock = &session->segment->lock;
+    clpool_own_(&session->process);
+    return status;
+}
+
+/* Begins every call on a client, as clpool_lock_session_ does. */
+static inline clpool_thread_ *clpool_enter_(clpool_client *client) {
+    if (!client->session_) {
+        clpool_fail_(client, NULL, CLPOOL_CLOSED, "not connected", "");
+        return NULL;
+    }
+    int cancel_state = clpool_defer_cancellation_();
+    if (clpool_leave_parent_(client->session_)) clpool_open_session_(client);
+    clpool_restore_cancellation_(cancel_state);
+    return clpool_lock_session_(client);
+}
+
+static inline int clpool_connect_within(clpool_client *client, const char *address, const char *token, double timeout) {
+    memset(client, 0, sizeof *client);
+    clpool_session_ *session = client->session_ = (clpool_session_ *)calloc(1, sizeof *session);
+    if (!session) return clpool_fail_(client, NULL, CLPOOL_CLOSED, "out of memory", "");
+    if (!token && !(token = getenv("CLPOOL_TOKEN"))) token = "";
+    clpool_reset_session_(session);
+    clpool_own_(&session->process);
+    session->timeout = timeout;
+    if (clpool_append_(&session->address, address, strlen(address)) &&
+        clpool_append_(&session->token, token, strlen(token)))
+        return clpool_open_session_(client);
+    clpool_close(client);
+    return clpool_fail_(client, NULL, CLPOOL_CLOSED, "out of memory", "");
+}
+
+static inline int clpool_connect(clpool_client *client, const char *address, const char *token) {
+    return clpool_connect_within(client, address, token, 30);
+}
+
+static inline void clpool_close_session_(clpool_session_ *session) {
+    int cancel_state = clpool_defer_cancellation_();
+    clpool_leave_parent_(session);
+    if (session->segment) {
+        clpool_lock_(session->channel.lock);
+        clpool_cancel_shared_(session, 0);
+        for (clpool_call_ *call; (call = session->inbox); clpool_release_(session->segment, call))
+            session->inbox = call->next;
+        clpool_unlock_(session->channel.lock);
+        clpool_leave_segment_(session->segment);
+    }
+    clpool_free_calls_(session->inbox);
+    clpool_close_channel_(&session->channel);
+    for (int i = 0; i < CLPOOL_BUCKETS_; i++)
+        for (clpool_thread_ *thread; (thread = session->threads[i]); free(thread)) {
+            session->threads[i] = thread->next_in_bucket;
+            clpool_event_free_(&thread->woken);
+            free(thread->payload.data);
+        }
+    clpool_mutex_free_(&session->own_lock);
+    for (clpool_added_ *added; (added = session->added); clpool_free_added_(added)) session->added = added->next;
+    free(session->address.data);
+    free(session->token.data);
+    free(session->greeting.data);
+    free(session);
+    clpool_restore_cancellation_(cancel_state);
+}
+
+static inline void clpool_close(clpool_client *client) {
+    for (uint32_t i = 0; i < client->network_count; i++) clpool_free_network_(&client->networks[i]);
+    free(client->networks);
+    if (client->session_) clpool_close_session_(client->session_);
+    memset(client, 0, sizeof *client);
+}
+
+static inline const char *clpool_error(clpool_client *client) {
+    clpool_thread_ *thread = client->session_ ? clpool_enter_(client) : NULL;
+    if (thread) clpool_leave_(client, thread, CLPOOL_OK);
+    return thread ? thread->error : client->error;
+}
+
+/* ---- Forward requests, over either transport. ---- */
+
 /* Fills in the reply from an answered INFER. One that was declined in shared memory first goes by the socket. */
 static inline int clpool_finish_(clpool_client *client, clpool_thread_ *thread, clpool_call_ *call,
                                  clpool_reply *reply) {
@@ -1217,7 +1794,7 @@ static inline int clpool_finish_(clpool_client *client, clpool_thread_ *thread, 
     int status;
     if (!call->kind) {
         clpool_call_ *again = NULL;
-        uint8_t *to = clpool_add_call_(session, thread, CLPOOL_INFER_, call->id, call->size, &again);
+        uint8_t *to = clpool_add_call_(session, thread, CLPOOL_INFER_, call->id, call->size, call->deadline, &again);
         if (to) clpool_put_(to, session->segment->memory + call->key, call->size);
         clpool_release_(session->segment, call);
         if ((status = clpool_complete_(client, thread, call = again))) return status;
@@ -1255,141 +1832,11 @@ static inline int clpool_start_(clpool_client *client, clpool_thread_ *thread, c
         (*call)->thread = thread;
         return CLPOOL_OK;
     }
-    uint8_t *to = clpool_add_call_(session, thread, CLPOOL_INFER_, id, (size_t)size, call);
+    double deadline = clpool_deadline_(request->timeout);
+    uint8_t *to = clpool_add_call_(session, thread, CLPOOL_INFER_, id, (size_t)size, deadline, call);
     if (!to) return clpool_fail_(client, thread, CLPOOL_CLOSED, "out of memory", "");
     clpool_encode_infer_(request, to);
     return CLPOOL_OK;
-}
-
-/* Sends a HELLO or a CALL, which is `prefix` and then `text`, and waits for the reply. */
-static inline int clpool_exchange_(clpool_client *client, clpool_thread_ *thread, uint32_t kind, const void *prefix,
-                                   size_t prefix_size, const char *text) {
-    clpool_call_ *call = NULL;
-    /* A thread has one CALL at a time, and requests count up from 1, so this id is free. */
-    uint64_t id = kind == CLPOOL_HELLO_ ? 0 : UINT64_MAX - thread->id;
-    uint8_t *to = clpool_add_call_(client->session_, thread, kind, id, prefix_size + strlen(text), &call);
-    if (to) clpool_put_(clpool_put_(to, prefix, prefix_size), text, strlen(text));
-    int status = clpool_complete_(client, thread, call);
-    return status ? status : clpool_take_(client, thread, call, kind + 1);
-}
-
-static inline int clpool_call_json_(clpool_client *client, clpool_thread_ *thread, const char *json) {
-    uint32_t size = (uint32_t)strlen(json);
-    return clpool_exchange_(client, thread, CLPOOL_CALL_, &size, sizeof size, json);
-}
-
-/* NULL if the server does not offer shared memory. An older one refuses the call. */
-static inline clpool_segment_ *clpool_share_memory_(clpool_client *client, clpool_thread_ *thread) {
-#ifdef __linux__
-    const char *json = "{\"call\":\"negotiate\",\"features\":[\"shared_memory\",\"single_greeting\"]}";
-    if (clpool_call_json_(client, thread, json)) return NULL;
-    const char *offer = (const char *)thread->payload.data; /* it names the server */
-    if (!strstr(offer, "\"shared_memory\"")) return NULL;
-    clpool_segment_ *segment = clpool_join_segment_(offer, NULL);
-    return segment ? segment : clpool_join_segment_(offer, clpool_request_segment_(&client->session_->channel));
-#else
-    (void)client, (void)thread;
-    return NULL;
-#endif
-}
-
-static inline int clpool_greet_(clpool_client *client, clpool_thread_ *thread, const char *address, const char *token) {
-    static const uint8_t hello[] = {'C', 'L', 'P', 'L', CLPOOL_PROTOCOL_VERSION, 0, 0, 0};
-    clpool_session_ *session = client->session_;
-    const char *why = "";
-    int status = clpool_open_(address, &session->channel.socket, &why);
-    if (status) return clpool_fail_(client, thread, status, address, why);
-    if ((status = clpool_exchange_(client, thread, CLPOOL_HELLO_, hello, sizeof hello, token))) return status;
-    session->greeting = thread->payload;
-    memset(&thread->payload, 0, sizeof thread->payload);
-    if (!clpool_decode_greeting_(client, &session->greeting))
-        return clpool_fail_(client, thread, CLPOOL_CLOSED, "cannot read the server's greeting", "");
-    if (!strncmp(address, "unix:", 5)) session->segment = clpool_share_memory_(client, thread);
-    *client->error = *thread->error = 0;
-    return CLPOOL_OK;
-}
-
-/* ---- The interface. ---- */
-
-static inline int clpool_connect(clpool_client *client, const char *address, const char *token) {
-    clpool_session_ *session = (clpool_session_ *)calloc(1, sizeof *session);
-    memset(client, 0, sizeof *client);
-    if (!session) return clpool_fail_(client, NULL, CLPOOL_CLOSED, "out of memory", "");
-    if (!token && !(token = getenv("CLPOOL_TOKEN"))) token = "";
-    clpool_mutex_init_(&session->own_lock);
-    session->channel.socket = CLPOOL_NO_SOCKET_;
-    session->channel.lock = &session->own_lock;
-    session->channel.read = clpool_read_frame_;
-    client->session_ = session;
-    clpool_thread_ *thread = clpool_enter_(client);
-    if (!thread) return CLPOOL_CLOSED;
-    int status = clpool_greet_(client, thread, address, token);
-    if (status) clpool_end_(&session->channel, "", "not connected");
-    clpool_leave_(client, thread, status);
-    if (session->segment) session->channel.lock = &session->segment->lock;
-    return status;
-}
-
-static inline void clpool_close_session_(clpool_session_ *session) {
-    int cancel_state = clpool_defer_cancellation_();
-    clpool_check_fork_(session);
-    if (session->segment) {
-        clpool_lock_(session->channel.lock);
-        clpool_cancel_shared_(session, 0);
-        for (clpool_call_ *call; (call = session->inbox); clpool_release_(session->segment, call))
-            session->inbox = call->next;
-        clpool_unlock_(session->channel.lock);
-        clpool_leave_segment_(session->segment);
-    }
-    clpool_free_calls_(session->inbox);
-    clpool_close_channel_(&session->channel);
-    for (int i = 0; i < CLPOOL_BUCKETS_; i++)
-        for (clpool_thread_ *thread; (thread = session->threads[i]); free(thread)) {
-            session->threads[i] = thread->next_in_bucket;
-            clpool_event_free_(&thread->woken);
-            free(thread->payload.data);
-        }
-    clpool_mutex_free_(&session->own_lock);
-    free(session->greeting.data);
-    free(session);
-    clpool_restore_cancellation_(cancel_state);
-}
-
-static inline void clpool_close(clpool_client *client) {
-    for (uint32_t i = 0; i < client->network_count; i++) {
-        clpool_network *network = &client->networks[i];
-        for (uint32_t j = 0; j < network->input_count; j++) free(network->inputs[j].shape);
-        for (uint32_t j = 0; j < network->output_count; j++) free(network->outputs[j].shape);
-        free(network->inputs);
-        free(network->outputs);
-    }
-    free(client->networks);
-    if (client->session_) clpool_close_session_(client->session_);
-    memset(client, 0, sizeof *client);
-}
-
-static inline const char *clpool_error(clpool_client *client) {
-    clpool_thread_ *thread = client->session_ ? clpool_enter_(client) : NULL;
-    if (thread) clpool_leave_(client, thread, CLPOOL_OK);
-    return thread ? thread->error : client->error;
-}
-
-static inline const clpool_network *clpool_find(const clpool_client *client, const char *name) {
-    for (uint32_t i = 0; i < client->network_count; i++)
-        if (name ? !strcmp(name, client->networks[i].name) : client->network_count == 1) return &client->networks[i];
-    return NULL;
-}
-
-static inline int clpool_wait_ready(clpool_client *client) {
-    clpool_thread_ *thread = clpool_enter_(client);
-    if (!thread) return CLPOOL_CLOSED;
-    clpool_buffer_ last_reply = thread->payload; /* the caller may still be reading it */
-    memset(&thread->payload, 0, sizeof thread->payload);
-    int status = clpool_call_json_(client, thread, "{\"call\":\"wait_ready\"}");
-    free(thread->payload.data);
-    thread->payload = last_reply;
-    /* A server that does not know the call was ready when it opened. */
-    return clpool_leave_(client, thread, status == CLPOOL_BAD_REQUEST ? CLPOOL_OK : status);
 }
 
 static inline int clpool_forward(clpool_client *client, const clpool_request *request, clpool_reply *reply) {
@@ -1411,6 +1858,8 @@ static inline int clpool_send(clpool_client *client, const clpool_request *reque
     int status = clpool_start_(client, thread, request, &call);
     if (status) return clpool_leave_(client, thread, status);
     *id = call->id;
+    session->unreceived++;
+    session->parent_was_receiving = 0;
     clpool_channel_ *channel = session->segment ? &session->segment->doorbell : &session->channel;
     if (session->segment && !call->size_class) {
         /* Shared memory is full. Receivers watch only the doorbell, so this thread reads the reply for them. */
@@ -1420,7 +1869,7 @@ static inline int clpool_send(clpool_client *client, const clpool_request *reque
         clpool_interrupt_(session->segment);
     } else {
         call->thread = NULL;
-        clpool_flush_(channel);
+        clpool_drain_(channel, thread, call->deadline);
         if (channel->write_problem)
             status = clpool_fail_(client, thread, CLPOOL_CLOSED, "cannot send", channel->write_problem);
     }
@@ -1433,11 +1882,15 @@ static inline int clpool_receive(clpool_client *client, clpool_reply *reply) {
     clpool_thread_ *thread = clpool_enter_(client);
     memset(reply, 0, sizeof *reply);
     if (!thread) return CLPOOL_CLOSED;
+    if (session->parent_was_receiving) {
+        const char *why = "the replies to what was sent before the fork go to the parent";
+        return clpool_leave_(client, thread, clpool_fail_(client, thread, CLPOOL_CLOSED, why, ""));
+    }
     clpool_channel_ *channel = session->segment ? &session->segment->doorbell : &session->channel;
     thread->next_receiver = session->receivers;
     session->receivers = thread;
     clpool_call_ *call = clpool_wait_(channel, session, thread, NULL) ? session->inbox : NULL;
-    if (call) session->inbox = call->next;
+    if (call) session->inbox = call->next, session->unreceived--;
     clpool_thread_ **place = &session->receivers;
     while (*place != thread) place = &(*place)->next_receiver;
     *place = thread->next_receiver;
@@ -1459,17 +1912,384 @@ static inline int clpool_cancel(clpool_client *client, uint64_t id) {
     return clpool_leave_(client, thread, status);
 }
 
-static inline const void *clpool_output(const clpool_reply *reply, uint32_t index) {
-    uint32_t count = 0;
-    uint64_t size = 0;
-    if (reply->payload_) memcpy(&count, reply->payload_ + 4, 4);
-    if (index >= count) return NULL;
-    const uint8_t *data = reply->payload_ + 8 + 8 * (size_t)count;
-    for (uint32_t i = 0; i <= index; i++) {
-        data += (size + 7) / 8 * 8;
-        memcpy(&size, reply->payload_ + 8 + 8 * (size_t)i, 8);
+/* ---- Finding, adding and describing networks. ---- */
+
+static inline const clpool_network *clpool_find(const clpool_client *client, const char *name) {
+    const clpool_network *found = NULL;
+    uint32_t count = client->network_count;
+    for (uint32_t i = 0; i < count; i++)
+        if (name ? !strcmp(name, client->networks[i].name) : count == 1) return &client->networks[i];
+    clpool_client shared; /* the same session, but an error leaves the caller's client as it is */
+    shared.session_ = client->session_;
+    clpool_thread_ *thread = name || !count ? clpool_enter_(&shared) : NULL;
+    if (!thread) return NULL;
+    for (const clpool_added_ *added = shared.session_->added; added && !found; added = added->next)
+        if (name ? !strcmp(name, added->network.name) : added == shared.session_->added && !added->next)
+            found = &added->network;
+    clpool_leave_(&shared, thread, CLPOOL_OK);
+    return found;
+}
+
+static inline uint32_t clpool_find_tensor_(const clpool_tensor *tensors, uint32_t count, const char *name) {
+    for (uint32_t i = 0; i < count; i++)
+        if (!strcmp(tensors[i].name, name)) return i;
+    return CLPOOL_NOT_FOUND;
+}
+
+static inline uint32_t clpool_find_input(const clpool_network *network, const char *name) {
+    return clpool_find_tensor_(network->inputs, network->input_count, name);
+}
+
+static inline uint32_t clpool_find_output(const clpool_network *network, const char *name) {
+    return clpool_find_tensor_(network->outputs, network->output_count, name);
+}
+
+/* Returns whether the list could be read. */
+static inline int clpool_json_tensors_(const char *list, char **room, clpool_tensor **tensors, uint32_t *count) {
+    if (!list || !(*tensors = (clpool_tensor *)calloc(clpool_json_count_(list) + 1, sizeof **tensors))) return 0;
+    for (const char *item = clpool_json_first_(list); item; item = clpool_json_next_(item)) {
+        clpool_tensor *tensor = &(*tensors)[(*count)++];
+        const char *shape = clpool_json_member_(item, "shape");
+        uint32_t type = clpool_json_word_(clpool_json_member_(item, "type"));
+        tensor->shape = (uint32_t *)calloc(clpool_json_count_(shape) + 1, sizeof *tensor->shape);
+        if (!tensor->shape || type > CLPOOL_UINT64) return 0;
+        tensor->name = clpool_json_text_(clpool_json_member_(item, "name"), room);
+        tensor->type = (clpool_type)type;
+        tensor->elements = 1;
+        for (const char *extent = clpool_json_first_(shape); extent; extent = clpool_json_next_(extent))
+            tensor->elements *= tensor->shape[tensor->rank++] = clpool_json_word_(extent);
     }
-    return size ? data : NULL;
+    return 1;
+}
+
+/* Keeps the network that a reply describes, once however often it is added. NULL if the reply cannot be read. */
+static inline const clpool_network *clpool_keep_network_(clpool_session_ *session, const char *reply) {
+    uint32_t id = clpool_json_word_(clpool_json_member_(reply, "id"));
+    for (const clpool_added_ *known = session->added; known; known = known->next)
+        if (known->network.id == id) return &known->network;
+    clpool_added_ *added = (clpool_added_ *)calloc(1, sizeof *added);
+    if (!added) return NULL;
+    clpool_network *network = &added->network;
+    char *room = added->texts = (char *)malloc(strlen(reply) + 1);
+    const char *inputs = clpool_json_member_(reply, "inputs"), *outputs = clpool_json_member_(reply, "outputs");
+    if (!room || !clpool_json_tensors_(inputs, &room, &network->inputs, &network->input_count) ||
+        !clpool_json_tensors_(outputs, &room, &network->outputs, &network->output_count)) {
+        clpool_free_added_(added);
+        return NULL;
+    }
+    network->id = id;
+    network->name = clpool_json_text_(clpool_json_member_(reply, "network"), &room);
+    network->description = clpool_json_text_(clpool_json_member_(reply, "description"), &room);
+    added->next = session->added;
+    session->added = added;
+    return network;
+}
+
+static inline const char *clpool_read_file_(const char *path, clpool_buffer_ *contents) {
+    char block[1 << 14];
+    const char *problem = NULL;
+    FILE *file = clpool_open_for_reading_(path);
+    if (!file) return strerror(errno);
+    for (size_t count; !problem && (count = fread(block, 1, sizeof block, file));)
+        if (!clpool_append_(contents, block, count)) problem = "out of memory";
+    if (ferror(file)) problem = strerror(errno);
+    fclose(file);
+    return problem;
+}
+
+/* The caller's options come last, without their opening brace. Returns whether there was memory for it. */
+static inline int clpool_encode_add_(const clpool_source *source, const char *options, clpool_buffer_ *json) {
+    const char *start = source->name ? "{\"call\":\"add\"" : "{\"call\":\"add\",\"temporary\":true";
+    const char *rest = clpool_json_first_(options);
+    return clpool_append_(json, start, strlen(start)) &&
+           (!source->name || clpool_json_add_(json, "network", source->name)) &&
+           (!source->path || clpool_json_add_(json, "label", source->path)) &&
+           clpool_append_(json, rest ? "," : "}", 1) && (!rest || clpool_append_(json, rest, strlen(rest)));
+}
+
+static inline int clpool_add(clpool_client *client, const clpool_source *source, const clpool_network **network) {
+    clpool_buffer_ file = {NULL, 0, 0}, json = {NULL, 0, 0};
+    const char *options = clpool_json_space_(source->options ? source->options : "{}");
+    double deadline = clpool_deadline_(source->timeout);
+    const char *unreadable = source->path ? clpool_read_file_(source->path, &file) : NULL;
+    const void *data = source->path ? file.data : source->data;
+    size_t size = source->path ? file.size : source->size;
+    char *reply = NULL;
+    int status;
+    *network = NULL;
+    clpool_thread_ *thread = clpool_enter_(client);
+    if (!thread)
+        status = CLPOOL_CLOSED;
+    else if (unreadable)
+        status = clpool_fail_(client, thread, CLPOOL_BAD_NETWORK, source->path, unreadable);
+    else if (*options != '{')
+        status = clpool_fail_(client, thread, CLPOOL_BAD_REQUEST, "the options must be a JSON object", "");
+    else if (!client->session_->max_swap_bytes)
+        status = clpool_fail_(client, thread, CLPOOL_BAD_REQUEST, "the server takes no networks from its clients",
+                              "start it with --allow-swap");
+    else if (size > client->session_->max_swap_bytes)
+        status = clpool_fail_(client, thread, CLPOOL_BAD_NETWORK, "the file is past the server's max_swap_bytes", "");
+    else if (!clpool_encode_add_(source, options, &json))
+        status = clpool_fail_(client, thread, CLPOOL_CLOSED, "out of memory", "");
+    else
+        status = clpool_call_json_(client, thread, (const char *)json.data, data, size, deadline, &reply);
+    if (!status && !(*network = clpool_keep_network_(client->session_, reply)))
+        status = clpool_fail_(client, thread, CLPOOL_CLOSED, "cannot read the server's reply", "");
+    free(file.data);
+    free(json.data);
+    free(reply);
+    return thread ? clpool_leave_(client, thread, status) : status;
+}
+
+/* Returns whether there was memory for it. */
+static inline int clpool_decode_details_(const char *reply, clpool_details *details) {
+    const char *metadata = clpool_json_member_(reply, "metadata");
+    char *room = details->texts_ = (char *)malloc(strlen(reply) + 1);
+    details->metadata = (clpool_entry *)calloc(clpool_json_count_(metadata) / 2 + 1, sizeof *details->metadata);
+    if (!room || !details->metadata) return 0;
+    details->digest = clpool_json_text_(clpool_json_member_(reply, "digest"), &room);
+    details->precision = clpool_json_text_(clpool_json_member_(reply, "precision"), &room);
+    details->device = clpool_json_text_(clpool_json_member_(reply, "device"), &room);
+    details->version = clpool_json_word_(clpool_json_member_(reply, "version"));
+    details->batch_size = clpool_json_word_(clpool_json_member_(reply, "batch_size"));
+    for (const char *key = clpool_json_first_(metadata); key; key = clpool_json_next_(clpool_json_next_(key))) {
+        clpool_entry *entry = &details->metadata[details->metadata_count++];
+        entry->key = clpool_json_text_(key, &room);
+        entry->value = clpool_json_text_(clpool_json_next_(key), &room);
+    }
+    return 1;
+}
+
+static inline int clpool_describe(clpool_client *client, const clpool_network *network, clpool_details *details) {
+    static const char start[] = "{\"call\":\"describe\"";
+    clpool_buffer_ json = {NULL, 0, 0};
+    char *reply = NULL;
+    memset(details, 0, sizeof *details);
+    clpool_thread_ *thread = clpool_enter_(client);
+    if (!thread) return CLPOOL_CLOSED;
+    int fits = clpool_append_(&json, start, sizeof start - 1) &&
+               (!network || clpool_json_add_(&json, "network", network->name)) && clpool_append_(&json, "}", 1);
+    double deadline = clpool_deadline_(client->session_->timeout);
+    int status = CLPOOL_OK;
+    if (fits) status = clpool_call_json_(client, thread, (const char *)json.data, NULL, 0, deadline, &reply);
+    if (!status && !(fits && clpool_decode_details_(reply, details)))
+        status = clpool_fail_(client, thread, CLPOOL_CLOSED, "out of memory", "");
+    free(json.data);
+    free(reply);
+    return clpool_leave_(client, thread, status);
+}
+
+static inline void clpool_free_details(clpool_details *details) {
+    free(details->texts_);
+    free(details->metadata);
+    memset(details, 0, sizeof *details);
+}
+
+static inline const char *clpool_metadata(const clpool_details *details, const char *key) {
+    for (uint32_t i = 0; i < details->metadata_count; i++)
+        if (!strcmp(details->metadata[i].key, key)) return details->metadata[i].value;
+    return NULL;
+}
+
+static inline int clpool_wait_ready(clpool_client *client) {
+    char *reply;
+    clpool_thread_ *thread = clpool_enter_(client);
+    if (!thread) return CLPOOL_CLOSED;
+    int status = clpool_call_json_(client, thread, "{\"call\":\"wait_ready\"}", NULL, 0, 0, &reply);
+    free(reply);
+    return clpool_leave_(client, thread, status);
+}
+
+#ifdef _WIN32
+/* ---- Windows: a private server's process, with pipes as its standard input and output. ---- */
+
+typedef struct clpool_process_ {
+    HANDLE process, input, output;
+} clpool_process_;
+
+/* Appends a word in quotes, within which backslashes are special only before a quote. */
+static inline int clpool_quote_(clpool_buffer_ *line, const char *word) {
+    int fits = clpool_append_(line, "\"", 1);
+    for (; fits && *word; word++) {
+        char after = word[strspn(word, "\\")];
+        if (after == '"' || !after) fits = clpool_append_(line, "\\", 1);
+        fits = fits && clpool_append_(line, word, 1);
+    }
+    return fits && clpool_append_(line, "\" ", 2);
+}
+
+/* The child inherits those handles alone: with the engine's pipes, it would keep a GUI waiting for their end. */
+static inline BOOL clpool_create_process_(wchar_t *line, HANDLE handles[3], PROCESS_INFORMATION *created) {
+    uint64_t attributes[32];
+    SIZE_T size = sizeof attributes;
+    STARTUPINFOEXW start;
+    memset(&start, 0, sizeof start);
+    start.StartupInfo.cb = sizeof start;
+    start.StartupInfo.dwFlags = STARTF_USESTDHANDLES;
+    start.StartupInfo.hStdInput = handles[0];
+    start.StartupInfo.hStdOutput = handles[1];
+    start.StartupInfo.hStdError = handles[2];
+    start.lpAttributeList = (LPPROC_THREAD_ATTRIBUTE_LIST)attributes;
+    DWORD flags = EXTENDED_STARTUPINFO_PRESENT | CREATE_NEW_PROCESS_GROUP | (GetConsoleCP() ? 0 : CREATE_NO_WINDOW);
+    return InitializeProcThreadAttributeList(start.lpAttributeList, 1, 0, &size) &&
+           UpdateProcThreadAttribute(start.lpAttributeList, 0, PROC_THREAD_ATTRIBUTE_HANDLE_LIST, handles,
+                                     (handles[2] ? 3 : 2) * sizeof *handles, NULL, NULL) &&
+           CreateProcessW(NULL, line, NULL, NULL, TRUE, flags, NULL, NULL, &start.StartupInfo, created);
+}
+
+static inline const char *clpool_spawn_(clpool_process_ *process, const char **words) {
+    clpool_buffer_ line = {NULL, 0, 0};
+    HANDLE handles[] = {NULL, NULL, NULL}, self = GetCurrentProcess();
+    PROCESS_INFORMATION created;
+    while (*words && clpool_quote_(&line, *words)) words++;
+    wchar_t *wide = *words ? NULL : clpool_widen_((const char *)line.data);
+    DuplicateHandle(self, GetStdHandle(STD_ERROR_HANDLE), self, &handles[2], 0, TRUE, DUPLICATE_SAME_ACCESS);
+    BOOL started = wide && CreatePipe(&handles[0], &process->input, NULL, 0) &&
+                   CreatePipe(&process->output, &handles[1], NULL, 0) &&
+                   SetHandleInformation(handles[0], HANDLE_FLAG_INHERIT, HANDLE_FLAG_INHERIT) &&
+                   SetHandleInformation(handles[1], HANDLE_FLAG_INHERIT, HANDLE_FLAG_INHERIT) &&
+                   clpool_create_process_(wide, handles, &created);
+    DWORD error = GetLastError();
+    for (int i = 0; i < 3; i++)
+        if (handles[i]) CloseHandle(handles[i]);
+    free(line.data);
+    free(wide);
+    if (started) {
+        CloseHandle(created.hThread);
+        process->process = created.hProcess;
+        return NULL;
+    }
+    if (process->input) CloseHandle(process->input);
+    if (process->output) CloseHandle(process->output);
+    if (error == ERROR_FILE_NOT_FOUND || error == ERROR_PATH_NOT_FOUND) return "there is no such program";
+    return error == ERROR_ACCESS_DENIED ? "access is denied" : "Windows cannot start it";
+}
+
+/* Reads one byte of its output, if one has come. Returns 0 at the end of the output. */
+static inline int clpool_read_output_(clpool_process_ *process, char *text, size_t *size) {
+    DWORD count;
+    if (!PeekNamedPipe(process->output, NULL, 0, NULL, &count, NULL)) return 0;
+    if (!count) clpool_pause_();
+    else if (!ReadFile(process->output, text + *size, 1, &count, NULL)) return 0;
+    *size += count;
+    return 1;
+}
+
+static inline void clpool_end_process_(clpool_process_ *process, double grace) {
+    CloseHandle(process->input);
+    CloseHandle(process->output);
+    if (WaitForSingleObject(process->process, (DWORD)(1000 * grace))) TerminateProcess(process->process, 1);
+    CloseHandle(process->process);
+}
+#else
+/* ---- POSIX: a private server's process. One socket is its standard input and output. ---- */
+
+extern char **environ;
+
+typedef struct clpool_process_ {
+    pid_t id, parent;
+    int socket;
+} clpool_process_;
+
+/* It gets a process group of its own, so that Ctrl-C is for this process alone. */
+static inline const char *clpool_spawn_(clpool_process_ *process, const char **words) {
+    posix_spawn_file_actions_t actions;
+    posix_spawnattr_t attributes;
+    sigset_t none;
+    int ends[2];
+    if (socketpair(AF_UNIX, CLPOOL_STREAM_, 0, ends)) return strerror(errno);
+    clpool_set_up_socket_(ends[0]);
+    fcntl(ends[1], F_SETFD, FD_CLOEXEC);
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
+    posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
+    sigemptyset(&none);
+    posix_spawnattr_init(&attributes);
+    posix_spawnattr_setsigmask(&attributes, &none);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
+    int error = posix_spawnp(&process->id, words[0], &actions, &attributes, (char *const *)(void *)words, environ);
+    posix_spawnattr_destroy(&attributes);
+    posix_spawn_file_actions_destroy(&actions);
+    close(ends[1]);
+    if (error) close(ends[0]);
+    process->socket = ends[0];
+    process->parent = getpid();
+    return error ? strerror(error) : NULL;
+}
+
+/* Reads one byte of its output, if that comes within a tick. Returns 0 at the end of the output. */
+static inline int clpool_read_output_(clpool_process_ *process, char *text, size_t *size) {
+    return !clpool_read_(process->socket, text, *size + 1, size, CLPOOL_TICK_MS_);
+}
+
+static inline void clpool_end_process_(clpool_process_ *process, double grace) {
+    double deadline = clpool_now_() + grace;
+    int own = process->parent == getpid();
+    if (own) clpool_shut_down_(process->socket, 1); /* a fork may still have it open */
+    close(process->socket);
+    while (own && !waitpid(process->id, NULL, WNOHANG)) {
+        if (clpool_overdue_(deadline)) kill(process->id, SIGKILL);
+        clpool_pause_();
+    }
+}
+#endif
+
+/* ---- A private server. It prints its address, and ends when its standard input does. ---- */
+
+static inline size_t clpool_count_words_(const char *const *words) {
+    size_t count = 0;
+    while (words && words[count]) count++;
+    return count;
+}
+
+/* To be freed; or NULL. */
+static inline const char **clpool_command_line_(const char *const *command, const char *const *arguments) {
+    size_t before = clpool_count_words_(command), after = clpool_count_words_(arguments);
+    const char **words = (const char **)calloc(before + after + 4, sizeof *words), **to = words;
+    if (!words) return NULL;
+    if (!before) *to++ = "clpool";
+    for (size_t i = 0; i < before; i++) *to++ = command[i];
+    *to++ = "serve";
+    *to++ = "--private";
+    for (size_t i = 0; i < after; i++) *to++ = arguments[i];
+    return words;
+}
+
+static inline const char *clpool_read_address_(clpool_server *server, double deadline) {
+    char *address = server->address;
+    for (size_t size = 0; !size || address[size - 1] != '\n';) {
+        if (size == sizeof server->address - 1) return "it printed no address";
+        if (clpool_overdue_(deadline)) return "it did not start in time";
+        if (!clpool_read_output_(server->process_, address, &size)) return "it ended; see its standard error";
+    }
+    address[strcspn(address, "\r\n")] = 0;
+    return strncmp(address, "unix:", 5) ? "it printed no address" : NULL;
+}
+
+static inline int clpool_start_server(clpool_server *server, const clpool_server_options *options) {
+    static const clpool_server_options defaults = {NULL, NULL, 0};
+    if (!options) options = &defaults;
+    double deadline = clpool_deadline_(options->timeout);
+    const char **words = clpool_command_line_(options->command, options->arguments);
+    memset(server, 0, sizeof *server);
+    server->process_ = (clpool_process_ *)calloc(1, sizeof *server->process_);
+    const char *problem = words && server->process_ ? clpool_spawn_(server->process_, words) : "out of memory";
+    if (!problem && (problem = clpool_read_address_(server, deadline)))
+        clpool_end_process_(server->process_, clpool_overdue_(deadline) ? 0 : 5);
+    if (problem) {
+        free(server->process_);
+        memset(server, 0, sizeof *server);
+        const char *program = words ? *words : "";
+        snprintf(server->error, sizeof server->error, "cannot start the server %.300s: %.100s", program, problem);
+    }
+    free((void *)words);
+    return clpool_dial_status_(problem, deadline);
+}
+
+static inline void clpool_stop_server(clpool_server *server) {
+    if (server->process_) clpool_end_process_(server->process_, 5);
+    free(server->process_);
+    memset(server, 0, sizeof *server);
 }
 
 #endif
