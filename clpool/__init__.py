@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0.dev0"
 
-# In a checkout, kernels/ and config/ lie beside this package, not inside it as they do once installed.
+# In a checkout, kernels/, config/ and clients/ lie beside this package, not inside it as they do once installed.
 if not os.path.isdir(os.path.join(__path__[0], "kernels")):
     __path__.append(os.path.dirname(__path__[0]))
 

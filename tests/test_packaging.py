@@ -35,7 +35,7 @@ def imports():
 def test_every_package_is_listed():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     folders = {".".join(path.parent.relative_to(ROOT).parts) for path in SOURCES}
-    assert sorted(listed) == sorted({*folders, "clpool.kernels", "clpool.config"})
+    assert sorted(listed) == sorted({*folders, "clpool.kernels", "clpool.config", "clpool.clients"})
 
 
 def test_a_package_imports_only_from_those_above_it():
@@ -86,7 +86,7 @@ def test_a_dependency_stays_in_its_packages(module, allowed):
 @pytest.mark.long
 def test_a_wheel_installed_elsewhere_finds_its_kernels_and_runs(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    for folder in ("clpool", "kernels", "config"):
+    for folder in ("clpool", "kernels", "config", "clients"):
         shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
     shipped = {
         Path("clpool", path.relative_to(source if path.is_relative_to(source / folder) else source / "clpool"))
@@ -94,6 +94,8 @@ def test_a_wheel_installed_elsewhere_finds_its_kernels_and_runs(tmp_path):
         for path in [*(source / folder).rglob("*"), *(source / "clpool").rglob("*")]
         if path.is_file()
     }
+    clients = ["clients/__init__.py", "clients/c/clpool.h", "clients/onnxruntime/*"]
+    shipped |= {Path("clpool", path.relative_to(source)) for pattern in clients for path in source.glob(pattern)}
     for file in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / file, source)
     pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
@@ -111,6 +113,7 @@ def test_a_wheel_installed_elsewhere_finds_its_kernels_and_runs(tmp_path):
 
     where = "from importlib.resources import files; print(files('clpool.kernels'), files('clpool.config'), sep='\\n')"
     assert run(sys.executable, "-c", where).stdout.splitlines() == [f"{site}/clpool/kernels", f"{site}/clpool/config"]
+    assert run(site / "bin/clpool", "--include-dir").stdout == f"{site}/clpool/clients/c\n"
     (verdict,) = json.loads(run(site / "bin/clpool", "check", "builtin:chess-1x16", "-d", "0", "--json").stdout)
     assert verdict["ok"]
     assert verdict["kernels"] != "numpy"

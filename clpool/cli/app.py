@@ -3,9 +3,12 @@
 import io
 import sys
 import warnings
+from importlib.resources import files
+from typing import Annotated
 
 import typer
 
+from clpool import __version__
 from clpool.cli import analyse, bench, check, devices, inspect, load, run, serve, stats, tune
 from clpool.cli.output import complain
 from clpool.errors import Error
@@ -30,6 +33,30 @@ for command in (
     stats.stats,
 ):
     app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"clpool {__version__}")
+        raise typer.Exit
+
+
+def _print_include_dir(wanted: bool) -> None:
+    if wanted:
+        print(files("clpool.clients") / "c")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+    include_dir: Annotated[
+        bool, typer.Option("--include-dir", callback=_print_include_dir, help="Show the folder of clpool.h and exit.")
+    ] = False,
+) -> None:
+    """The options that come before a subcommand."""
 
 
 def execute() -> int:

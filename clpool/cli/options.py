@@ -12,6 +12,7 @@ from typing import Annotated, TypedDict
 
 import typer
 
+from clpool.compiler.targets import TARGETS
 from clpool.errors import RequestError
 from clpool.pool.settings import Options
 
@@ -22,11 +23,8 @@ class PrecisionName(enum.StrEnum):
     fp16 = "fp16"
 
 
-class FamilyName(enum.StrEnum):
-    auto = "auto"
-    portable = "portable"
-    cpu = "cpu"
-    nvidia = "nvidia"
+# Typer takes its choices from an enum, and mypy cannot follow one that is made from a table.
+FamilyName = enum.StrEnum("FamilyName", ["auto", *TARGETS])  # type: ignore[misc]
 
 
 def positive(value: float | None) -> float | None:
@@ -38,7 +36,11 @@ def positive(value: float | None) -> float | None:
 
 Net = Annotated[str, typer.Argument(metavar="NET", help="A network file, or a name such as builtin:chess-6x64.")]
 Board = Annotated[
-    int | None, typer.Option(metavar="N", help="The board size of a KataGo network (19 by default) or an ONNX model.")
+    str | None,
+    typer.Option(
+        metavar="N|HxW",
+        help="The board of a KataGo network (19 by default) or an ONNX model: a size, or a height and a width.",
+    ),
 ]
 Outputs = Annotated[
     list[str] | None, typer.Option("--outputs", metavar="NAME,NAME", help="Compute only these outputs of the network.")
@@ -99,15 +101,25 @@ def pool_options(
 
 
 class LoadArguments(TypedDict):
-    board: int | None
+    board: int | tuple[int, int] | None
     outputs: list[str] | None
     shapes: dict[str, list[int]] | None
 
 
-def load_arguments(board: int | None, outputs: list[str] | None, shapes: list[str] | None) -> LoadArguments:
+def load_arguments(board: str | None, outputs: list[str] | None, shapes: list[str] | None) -> LoadArguments:
     """The shared options, as arguments for `clpool.load`."""
     names = [name.strip() for text in outputs or () for name in text.split(",")]
-    return LoadArguments(board=board, outputs=names or None, shapes=dict(map(_shape, shapes or ())) or None)
+    return LoadArguments(board=_board(board), outputs=names or None, shapes=dict(map(_shape, shapes or ())) or None)
+
+
+def _board(text: str | None) -> int | tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (sizes := re.fullmatch(r"\s*(\d{1,9})\s*(?:[xX,]\s*(\d{1,9})\s*)?", text)):
+        raise typer.BadParameter(
+            f"expected a size, or a height and a width as in 9x13, got {text!r}", param_hint="--board"
+        )
+    return (int(sizes[1]), int(sizes[2])) if sizes[2] else int(sizes[1])
 
 
 def _shape(text: str) -> tuple[str, list[int]]:

@@ -117,7 +117,7 @@ def _read(
             planes = old.inputs["spatial"].shape if old and "spatial" in old.inputs else options.shapes.get("spatial")
             if planes and len(planes) == 3:
                 board = load_options((planes[1], planes[2])).board or board
-            return read_katago(stream, name, board)
+            return read_katago(stream, name, board, options.outputs)
         case "leela_zero":
             from clpool.formats.leela_zero import read_leela_zero
 

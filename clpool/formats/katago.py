@@ -1,5 +1,6 @@
 """KataGo's networks, binary or text: the header, the trunk's blocks and the two heads, in file order."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from clpool.errors import NetworkError
@@ -10,6 +11,7 @@ from clpool.formats.text import Words
 from clpool.formats.weights import check_blocks, check_count, within
 from clpool.network import layers
 from clpool.network.graph import Graph, Tensor, placeholder
+from clpool.network.load_options import check_names
 from clpool.network.network import Metadata, Network
 from clpool.network.windows import Pair
 
@@ -26,20 +28,26 @@ _MULTIPLIERS = {
     "shortterm_value_error_multiplier": 0.25,
     "shortterm_score_error_multiplier": 30.0,
 }
+_POLICIES = ("policy", "policy_optimistic")  # the first policy channels. Any others are Q values
 _FEATURE_FLAGS = ("prefer_pass_alive_under_suicide_rules", "prefer_exclude_territory_adjacent_to_atari")
 
 
-def read_katago(stream: Stream, name: str, board: Pair) -> Network:
+def read_katago(stream: Stream, name: str, board: Pair, outputs: Sequence[str] | None = None) -> Network:
+    """The optimistic policy is there only if `outputs` names it."""
     words = Words(stream)
     version, inputs, metadata = _header(words, board)
     read = Layers(words, version, Board(layers.take(inputs["spatial"], range(1))))
     trunk = _Trunk(read).read(inputs)
-    outputs = {"policy": _policy_head(read, trunk), **_value_head(read, trunk)}
+    heads = _policy_head(read, trunk) | _value_head(read, trunk)
+    metadata = {**metadata, "heads": " ".join(heads)}
+    check_names("outputs", outputs or (), heads)
+    if "policy_optimistic" not in (outputs or ()):
+        heads.pop("policy_optimistic", None)
     if not words.at_end():
         raise NetworkError("the file is damaged: more data follows the value head")
     sampler = partial(samplers.katago, {key: x.shape for key, x in inputs.items()})
-    network = Network(Graph(inputs, outputs), f"{name} (KataGo version {version})", sampler, metadata)
-    return network.with_symmetries(board, ["spatial", "policy", "ownership"])
+    network = Network(Graph(inputs, heads), f"{name} (KataGo version {version})", sampler, metadata)
+    return network.with_symmetries(board, ["spatial", *(head for head in _POLICIES if head in heads), "ownership"])
 
 
 def _header(words: Words, board: Pair) -> tuple[int, dict[str, Tensor], Metadata]:
@@ -138,8 +146,8 @@ def _pooled(read: Layers, name: str, x: Tensor) -> Tensor:
     return read.board.pool(read.norm_activation(f"{name}.pool_norm", read.conv(f"{name}.pool", x)))
 
 
-def _policy_head(read: Layers, trunk: Tensor) -> Tensor:
-    """Channel 0, which is the plain policy, at each point and then for the pass."""
+def _policy_head(read: Layers, trunk: Tensor) -> dict[str, Tensor]:
+    """Each policy, at each point and then for the pass."""
     with within("policy"):
         read.words.word()
         channels = 1 if read.version < 12 else 2 if read.version < 16 else 4
@@ -149,11 +157,14 @@ def _policy_head(read: Layers, trunk: Tensor) -> Tensor:
     x = read.conv("policy.first", trunk)
     pooled = _pooled(read, "policy", trunk)
     x = read.norm_activation("policy.norm", read.add_matmul("policy.pool_bias", x, pooled))
-    points = read.conv("policy.output", x, channels, keep=1)
+    points = read.conv_channels("policy.output", x, channels)
     if read.version >= 15:
         pooled = read.activation(read.dense("policy.pass_hidden", pooled))
-    passing = layers.take(read.matmul("policy.pass", pooled, channels), range(1))
-    return layers.concat([layers.reshape(points, -1), passing])
+    passing = read.matmul("policy.pass", pooled, channels)
+    return {
+        name: layers.concat([layers.reshape(points[i], -1), layers.take(passing, range(i, i + 1))])
+        for i, name in enumerate(_POLICIES[:channels])
+    }
 
 
 def _value_head(read: Layers, trunk: Tensor) -> dict[str, Tensor]:

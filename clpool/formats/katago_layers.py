@@ -60,8 +60,18 @@ class Layers:
         self.board = board
         self._rows, self._columns = np.indices(board.mask.shape[1:], np.float32).reshape(2, -1, 1)
 
-    def conv(self, name: str, x: Tensor, outputs: int | None = None, *, keep: int | None = None) -> Tensor:
-        """With `keep`, only so many of the first channels are computed."""
+    def conv(self, name: str, x: Tensor, outputs: int | None = None) -> Tensor:
+        weights, window = self._filters(name, x, outputs)
+        with within(name):
+            return layers.conv(x, weights, window=window)
+
+    def conv_channels(self, name: str, x: Tensor, outputs: int) -> list[Tensor]:
+        """A convolution for each output channel, so that only those in use are computed."""
+        weights, window = self._filters(name, x, outputs)
+        with within(name):
+            return [layers.conv(x, layers.take(weights, range(i, i + 1)), window=window) for i in range(outputs)]
+
+    def _filters(self, name: str, x: Tensor, outputs: int | None) -> tuple[Tensor, Window]:
         with within(name):
             self.words.word()
             height, width, inputs, count, down, across = self.words.integers(6)
@@ -71,8 +81,7 @@ class Layers:
                 raise NetworkError(f"expected a kernel of odd size, got {height}x{width}")
             weights = constant(self.words.array(height, width, inputs, count).transpose(3, 2, 0, 1), f"{name}.weight")
             margin = (height // 2 * down, width // 2 * across)
-            window = Window((height, width), dilation=(down, across), before=margin, after=margin)
-            return layers.conv(x, layers.take(weights, range(keep or count)), window=window)
+            return weights, Window((height, width), dilation=(down, across), before=margin, after=margin)
 
     def matmul(self, name: str, x: Tensor, outputs: int | None = None) -> Tensor:
         """Of a vector, or of the channels at each point of a map."""

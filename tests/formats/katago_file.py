@@ -49,7 +49,7 @@ class KataGoFile:
         self.policy, self.value = self.policy_head(), self.value_head()
         self.data = b"".join(self.parts)
 
-    def expected(self, inputs):
+    def expected(self, inputs, policy_channel=0):
         mask = inputs["spatial"][0]
         height, width = int(mask[:, 0].sum()), int(mask[0].sum())
         x = self.stem(inputs["spatial"][:, :height, :width]) + channels(self.globals(inputs["global"]))
@@ -58,7 +58,7 @@ class KataGoFile:
         x = self.trunk(x)
         (points, passing), (value, score, ownership) = self.policy(x), self.value(x)
         margins = [(0, mask.shape[0] - height), (0, mask.shape[1] - width)]
-        policy = np.append(np.pad(points, margins), passing)
+        policy = np.append(np.pad(points[policy_channel], margins), passing[policy_channel])
         return {"policy": policy, "value": value, "score": score, "ownership": np.pad(ownership, margins)}
 
     def words(self, *words):
@@ -176,7 +176,7 @@ class KataGoFile:
         passing = (
             chain(self.dense(9, 4), self.act(), self.matmul(4, count)) if self.version >= 15 else self.matmul(9, count)
         )
-        return lambda x: (last(first(x) + channels(bias(pooled(x))))[0], passing(pooled(x))[0])
+        return lambda x: (last(first(x) + channels(bias(pooled(x)))), passing(pooled(x)))
 
     def value_head(self):
         self.words("value", *[0, 0, 0] * (self.version >= 17))

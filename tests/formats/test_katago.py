@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from clpool.errors import NetworkError
-from clpool.formats import load_bytes, text
+from clpool.formats import load, load_bytes, text
 from tests.formats.katago_file import WIDTH, KataGoFile
 from tests.formats.plain import assert_close
 
@@ -65,6 +65,18 @@ def test_every_kind_of_block(blocks, activation):
 )
 def test_options(options):
     check(KataGoFile(17, **options))
+
+
+@pytest.mark.parametrize("version", [12, 15, 16, 17])
+def test_the_optimistic_policy_is_the_second_channel(version):
+    file = KataGoFile(version)
+    net = load(file.data, board=(7, 6), outputs=["policy_optimistic", "policy"])
+    inputs = position(net, 4, 5)
+    expected = {"policy_optimistic": file.expected(inputs, 1)["policy"], "policy": file.expected(inputs)["policy"]}
+    assert_close(net.reference(inputs), expected)
+    assert net.metadata["heads"] == "policy policy_optimistic value score ownership"
+    with pytest.raises(NetworkError, match="policy_optimistic"):
+        load(KataGoFile(11).data, outputs="policy_optimistic")
 
 
 def test_metadata_is_a_third_input():

@@ -88,13 +88,25 @@ int main(int argc, char **argv) {
     puts(shared.session_->segment ? "shared memory" : "socket");
     fflush(stdout);
 
-    if (!fork()) { /* the child takes the client over, and its parent goes on with a new one */
-        forward(&shared, 1, 5);
+    /* Two forks and their parent all go on with the client, from several threads, and each gets its own rows. */
+    clpool_reply reply;
+    size_t process = 0;
+    send_number(&shared, 1, 7);
+    for (size_t i = 1; i <= 2 && !process; i++) process = fork() ? 0 : i;
+    for (size_t i = 0; i < 3; i++) assert(!pthread_create(&threads[i], NULL, forward_shared, (void *)(3 * process + i)));
+    for (size_t i = 0; i < 3; i++) pthread_join(threads[i], NULL);
+    if (process) {
+        assert(clpool_receive(&shared, &reply) == CLPOOL_CLOSED && strstr(clpool_error(&shared), "before the fork"));
+        send_number(&shared, 1, 8);
+    }
+    assert(clpool_receive(&shared, &reply) == CLPOOL_OK);
+    assert(*(const float *)clpool_output(&reply, 0) == (process ? 16 : 14));
+    if (process) {
         clpool_close(&shared);
         _exit(0);
     }
-    forward_alone(NULL);
-    assert(wait(&status) > 0 && status == 0);
+    for (int i = 0; i < 2; i++) assert(wait(&status) > 0 && status == 0);
+    forward(&shared, 1, 5);
     clpool_close(&shared);
     return 0;
 }

@@ -2,12 +2,15 @@
 
 import shutil
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import clpool
+from scripts import amalgamate
 from tests.cli.command import NET
 from tests.pool.helpers import frozen, scaler, wait_until
 from tests.serve.servers import RawClient, ServerThread
@@ -15,6 +18,7 @@ from tests.serve.servers import RawClient, ServerThread
 FOLDER = Path(__file__).resolve().parents[2] / "clients" / "c"
 FLAGS = ["-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Werror", "-fsanitize=address,undefined", f"-I{FOLDER}"]
 COMPILERS = {"cc": ["-std=c99", "-D_POSIX_C_SOURCE=200809L"], "c++": ["-std=c++11", "-xc++"]}
+WIDE = clpool.Builder((1 << 14,), "x").reduce("sum", 0).output("total").build()
 
 
 def build(compiler, source, folder):
@@ -25,6 +29,10 @@ def build(compiler, source, folder):
         [compiler, *COMPILERS[compiler], *FLAGS, "-fno-sanitize-recover=all", source, "-o", program], check=True
     )
     return program
+
+
+def test_the_header_is_made_of_its_parts():
+    assert amalgamate.HEADER.read_text("utf-8") == amalgamate.amalgamate(), "run scripts/amalgamate.py"
 
 
 @pytest.mark.parametrize(("compiler", "transport"), [("cc", 0), ("c++", 1)])
@@ -100,6 +108,30 @@ def test_errors_cancellation_and_a_lost_server(checks, options):
                 step("frozen")
             server.__exit__()
             step("gone")
+    assert process.returncode == 0
+
+
+@pytest.fixture(scope="module")
+def stalled(tmp_path_factory):
+    return build("cc", Path(__file__).with_name("c_client_stalled.c"), tmp_path_factory.mktemp("stalled"))
+
+
+@pytest.mark.parametrize("listen", ["unix:s", "tcp://127.0.0.1:0"])
+def test_timeouts_hold_while_the_server_stalls_and_the_client_then_goes_on(stalled, listen, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stalling, resume, pipe = threading.Event(), threading.Event(), subprocess.PIPE
+    with (
+        ServerThread(WIDE, listen=[listen]) as server,
+        subprocess.Popen([stalled, server.address], stdin=pipe, stdout=pipe, text=True) as process,
+        ThreadPoolExecutor() as other,
+    ):
+        assert process.stdout.readline() == "connected\n"
+        other.submit(server.call, lambda: (stalling.set(), resume.wait(50)))
+        assert stalling.wait(50)
+        print(file=process.stdin, flush=True)
+        said = process.stdout.readline()
+        resume.set()
+        assert (said, process.stdout.readline()) == ("timed out\n", "served\n")
     assert process.returncode == 0
 
 
