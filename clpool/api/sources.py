@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from clpool.api.options import bad_name, unknown_network
 from clpool.errors import NetworkError, RequestError
 from clpool.formats import Loadable, load, load_successor
-from clpool.formats.torch import Module, is_module, module_weights
+from clpool.formats.torch import Module, is_module
 from clpool.network.load_options import Board, LoadOptions, Outputs, Shapes, load_options
 from clpool.network.network import Network
 
@@ -65,8 +65,8 @@ def to_network(source: Any, loading: LoadOptions | None = None) -> Network:
 
 def successor(source: Any, old: Network) -> Network:
     """What a swap puts in place of `old`."""
-    if isinstance(source, Mapping) or is_module(source):
-        return old.with_weights(module_weights(source, old.metadata) if is_module(source) else source)
+    if is_weights(source):
+        return old.with_weights(source)
     return source if isinstance(source, Network) else load_successor(source, old)
 
 

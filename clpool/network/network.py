@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +13,9 @@ from clpool.network.arrays import Inputs, check_inputs
 from clpool.network.graph import Array, Graph, Tensor, TensorSpec, constant, evaluate
 from clpool.network.load_options import LoadOptions
 from clpool.network.symmetry import Symmetries, Tensors, declare
+
+if TYPE_CHECKING:
+    from clpool.formats.torch import Module
 
 Sampler = Callable[[np.random.Generator, int], Mapping[str, Array]]
 """Makes so many positions that look like a format's real inputs. Picklable: it goes to device processes."""
@@ -55,13 +59,29 @@ class Network:
             {t.name: np.broadcast_to(t.value, t.shape) for t in self._graph.tensors if t.name and t.value is not None}
         )
 
-    def with_weights(self, weights: Mapping[str, ArrayLike]) -> "Network":
+    def with_weights(self, weights: "Mapping[str, ArrayLike] | Module") -> "Network":
         """Return a network that has copies of these arrays in place of the weights of the same names.
 
         An unknown name raises NetworkError, except for the `num_batches_tracked` counters in a PyTorch state_dict.
+
+        A network from `from_torch` also takes a module, or its whole state_dict. It raises NetworkError where it would
+        not then compute what the module does. The module is run in eval mode and left as it was, and no other thread
+        may use it meanwhile.
         """
+        from clpool.formats.torch import is_module
+        from clpool.formats.torch.record import Record
+
+        if is_module(weights):
+            from clpool.formats.torch.swap import with_module
+
+            return with_module(self, weights)
         if not isinstance(weights, Mapping):
             raise NetworkError(f"expected a mapping from names to arrays, got {type(weights).__name__}")
+        if "module_record" in self._metadata:
+            weights = Record.from_metadata(self._metadata).weights_in_state(weights)
+        return self._with_arrays(weights)
+
+    def _with_arrays(self, weights: Mapping[str, ArrayLike]) -> "Network":
         known = self.weights
         if unknown := [name for name in weights if name not in known and not str(name).endswith(_COUNTER)]:
             more = f" and {len(unknown) - 4} more" if len(unknown) > 4 else ""

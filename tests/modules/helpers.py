@@ -1,6 +1,8 @@
 import numpy as np
 import torch
 
+import clpool
+
 
 def trained(module, seed):
     """The module, with all its floating-point parameters and buffers changed, as by a round of training."""
@@ -35,3 +37,7 @@ def assert_same(actual, expected):
     for (name, array), tensor in zip(actual.items(), expected, strict=True):
         np.testing.assert_allclose(array, tensor.numpy(), rtol=3e-4, atol=1e-4, err_msg=name, strict=False)
         assert array.shape == tensor.shape, name
+
+
+def with_metadata(net, changes):
+    return clpool.Network(net._graph, net.description, metadata={**net.metadata, **changes})

@@ -14,9 +14,8 @@ import torch
 from torch import nn
 
 import clpool
-from clpool.formats.torch import module_weights
 from tests.modules.alphazero import Prediction
-from tests.modules.helpers import assert_same, in_eval_mode, trained
+from tests.modules.helpers import assert_same, in_eval_mode
 
 X = torch.rand(3, 4, generator=torch.Generator().manual_seed(0))
 
@@ -24,7 +23,7 @@ X = torch.rand(3, 4, generator=torch.Generator().manual_seed(0))
 class Methods(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layer, self.outside = nn.Linear(4, 4), [nn.Linear(4, 4)]
+        self.layer = nn.Linear(4, 4)
         self.scale = 3
 
     def forward(self, board):
@@ -79,9 +78,6 @@ class Methods(nn.Module):
 
     def distribution(self, board):
         return torch.distributions.Categorical(logits=board)
-
-    def unregistered(self, board):
-        return self.outside[0](board)
 
     def determinant(self, board):
         return torch.det(board.view(-1, 2, 2))
@@ -176,16 +172,6 @@ def test_refusals(example, options, message):
     assert module.training
 
 
-def test_a_layer_that_the_module_does_not_own_is_a_constant(caplog):
-    module = Methods()
-    net = clpool.from_torch(module, X, method="unregistered")
-    assert "parameters_outside_module" in caplog.text
-    assert_same(net.reference(X.numpy()), in_eval_mode(module, X, method="unregistered"))
-    trained(module.outside[0], 1)
-    with pytest.raises(clpool.NetworkError, match="plain attribute that has changed: 'outside'"):
-        module_weights(module, net.metadata)
-
-
 class Awkward(nn.Module):
     """PyTorch's exporter takes none of these lines as it stands."""
 
@@ -202,10 +188,9 @@ class Awkward(nn.Module):
         return torch.cdist(x, x + 1).detach().cpu().numpy()
 
 
-def test_code_that_the_exporter_alone_refuses(caplog):
+def test_code_that_the_exporter_alone_refuses():
     module, x = Awkward().eval(), X - 0.5
     assert_same(clpool.from_torch(module, X).reference(x.numpy()), [torch.from_numpy(module(x))])
-    assert "export_differs_from_module" not in caplog.text
 
 
 def test_each_position_takes_its_own_branches():
@@ -215,14 +200,14 @@ def test_each_position_takes_its_own_branches():
     assert sum("layer.bias" in [x.name for x in tensor.inputs] for tensor in net._graph.tensors) == 1
     module.scale = 4  # which the example's own path does not read
     with pytest.raises(clpool.NetworkError, match="'scale' was 3"):
-        module_weights(module, net.metadata)
+        net.with_weights(module)
 
 
-def test_an_export_that_differs_from_the_module_is_reported(caplog):
+def test_an_export_that_differs_from_the_module_is_refused():
     module = nn.Linear(4, 4)
     module.register_forward_hook(lambda _, __, y: y + 1 if torch.compiler.is_exporting() else y)
-    clpool.from_torch(module, X)
-    assert "export_differs_from_module" in caplog.text
+    with pytest.raises(clpool.NetworkError, match=r"would not compute what the module does: \['output'\]"):
+        clpool.from_torch(module, X)
 
 
 def test_what_is_not_a_finished_module():

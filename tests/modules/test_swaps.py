@@ -11,8 +11,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 import clpool
-from clpool.formats.torch import module_weights
-from tests.modules.helpers import assert_same, in_eval_mode, trained
+from tests.modules.helpers import assert_same, in_eval_mode, trained, with_metadata
 from tests.serve.servers import ServerProcess
 
 BOARDS = torch.rand(3, 2, 3, 3, generator=torch.Generator().manual_seed(0))
@@ -63,10 +62,13 @@ def test_rounds_of_training(pool, name, module):
         check(pool, name, module)
 
 
-def test_through_a_client_of_a_server_that_cannot_import_torch(exported, tmp_path):
+def test_through_a_client_of_a_server_that_cannot_import_torch(exported, tmp_path, monkeypatch):
+    monkeypatch.setenv("CLPOOL_TOKEN", token := "a-token-for-swaps")
     (tmp_path / "torch.py").write_text("raise ImportError('no PyTorch here')")
     module, arguments = copy.deepcopy(exported[0]), ("builtin:go3-0x2", "--allow-swap", "--device=numpy")
-    with ServerProcess(*arguments, "--listen=tcp://127.0.0.1:0", PYTHONPATH=str(tmp_path)) as server:
+    with ServerProcess(
+        *arguments, "--listen=tcp://127.0.0.1:0", PYTHONPATH=str(tmp_path), CLPOOL_TOKEN=token
+    ) as server:
         with clpool.BlockingClient(server.address) as first:
             first.add("net", exported[1])
 
@@ -161,9 +163,9 @@ def test_a_pickled_network_still_takes_a_module(exported, pool, name, module):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"module_record_version": 2}, "in format 2"), ({"module_record": "AAAA"}, "damaged")]
+    ("change", "message"), [({"module_record_version": 3}, "in format 3"), ({"module_record": "AAAA"}, "damaged")]
 )
 def test_a_record_that_cannot_be_read(exported, change, message):
     module, net = exported
     with pytest.raises(clpool.NetworkError, match=message):
-        module_weights(module, {**net.metadata, **change})
+        with_metadata(net, change).with_weights(module)

@@ -1,12 +1,11 @@
 """PyTorch modules in memory. Importing this package imports neither PyTorch nor onnx."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any, Protocol, TypeGuard
 
 from clpool.errors import NetworkError
-from clpool.network.graph import Array
 from clpool.network.network import Network
 
 
@@ -33,25 +32,10 @@ def from_torch(
 
     The module is left as it was, but no other thread may use it meanwhile. Raises NetworkError, which names the cause.
     """
-    _check_module(module)
+    if not is_module(module):
+        raise NetworkError(f"expected a torch.nn.Module, got {type(module).__name__}")
     if find_spec("onnxscript") is None:
         raise NetworkError("from_torch needs onnxscript, for PyTorch's exporter; install clpool's `torch` extra")
     from clpool.formats.torch.export import export_network
 
     return export_network(module, example, method, outputs)
-
-
-def module_weights(module: Module, metadata: Mapping[str, object]) -> dict[str, Array]:
-    """Copies of the module's weights, for `with_weights` of the network from `from_torch` that has this metadata.
-
-    Raises NetworkError where the network would not then compute what the module does.
-    """
-    _check_module(module)
-    from clpool.formats.torch.state import Record
-
-    return Record.from_metadata(metadata).weights_of(module)
-
-
-def _check_module(module: object) -> None:
-    if not is_module(module):
-        raise NetworkError(f"expected a torch.nn.Module, got {type(module).__name__}")

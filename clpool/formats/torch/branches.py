@@ -10,7 +10,7 @@ from functools import reduce
 import torch
 
 from clpool.errors import NetworkError
-from clpool.formats.torch.call import Call, Tensors
+from clpool.formats.torch.call import Call, Tensors, failure
 from clpool.formats.torch.substitutes import Condition, Substitutes, describe, too_many_branches
 
 MAX_PATHS = 8
@@ -31,7 +31,7 @@ def find_paths(call: Call, inputs: Tensors) -> list[Path]:
         fork = next(reversed(beginning), None)
         if fork is None:
             if isinstance(results, Exception):
-                raise NetworkError(f"it fails on the example: {type(results).__name__}: {results}") from results
+                raise failure(results) from results
             shapes = {name: y.shape for name, y in results.items()}
         elif isinstance(results, Exception):
             if run.last_condition is None:

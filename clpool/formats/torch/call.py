@@ -3,57 +3,71 @@
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, is_dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from clpool.errors import NetworkError
-from clpool.formats.torch.borrowing import borrowed
+from clpool.formats.torch.eval_mode import preserved
+from clpool.formats.torch.nesting import Nesting, constants, flatten, parts_of, unflatten
 from clpool.formats.torch.state import unwrap
 from clpool.formats.torch.substitutes import NumpyResult, Substitutes
 
 Tensors = dict[str, torch.Tensor]
 
 
+@dataclass(frozen=True)
+class Arguments:
+    nesting: Nesting
+    """Of a dict from the names of the method's parameters to their values."""
+    examples: Tensors
+    """Each with its batch axis first."""
+    axes: dict[str, int]
+    """Where the method takes each tensor's batch axis."""
+
+
 class Call:
-    """`examples` has the example's tensors, each with its batch axis first."""
+    """Only for use while the module is in eval mode."""
 
-    def __init__(self, module: nn.Module, example: object, method: str, outputs: Sequence[str | None] | None) -> None:
-        self.module, self._outputs = module, outputs
-        self._function = _find_method(module, method)
-        self._arguments = _bind(self._function, example)
-        names, self._leaves, self._tree = _flatten(dict(self._arguments.arguments))
-        self._places = {name: at for at, name in enumerate(names) if _is_array(self._leaves[at])}
-        if not self._places:
-            raise NetworkError("the example has no tensor")
-        if len(set(names)) < len(names):
-            raise NetworkError(f"the inputs need distinct names, but would be called {names}")
-        tensors = {name: _fit(self._leaves[at], module) for name, at in self._places.items()}
-        self._axes = _input_axes(tensors)
-        self.examples = {name: x.movedim(self._axes[name], 0) for name, x in tensors.items()}
+    def __init__(self, module: nn.Module, method: str, arguments: Arguments) -> None:
+        self.module, self.arguments = module, arguments
+        self.function, self.signature = find_method(module, method)
+        self.examples = {name: _fit(x, module) for name, x in arguments.examples.items()}
+        self.outputs: dict[str, str] = {}
+        """For each wanted output, its name in the method's result. Until it is set, all are wanted."""
 
-    def repeated(self, rows: int) -> Tensors:
-        """A batch of the example's first position."""
-        return {name: torch.cat([x[:1]] * rows) for name, x in self.examples.items()}
+    def repeated(self, rows: int, position: Tensors | None = None) -> Tensors:
+        """A batch of one position, by default the example's first."""
+        return {name: torch.cat([x[:1]] * rows) for name, x in (position or self.examples).items()}
+
+    def result(self, tensors: Tensors, substitutes: Substitutes | None = None) -> Any:
+        """What the method returns for tensors that are laid out as it takes them."""
+        # Copies, since the method may change them in place.
+        copies = {name: x.clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
+        bound = inspect.BoundArguments(self.signature, unflatten(self.arguments.nesting, copies))
+        with substitutes or Substitutes({}):
+            return self.function(*bound.args, **bound.kwargs)
+
+    def laid_out(self, inputs: Tensors) -> Tensors:
+        return {name: x.movedim(0, self.arguments.axes[name]) for name, x in inputs.items()}
 
     def __call__(self, inputs: Tensors, substitutes: Substitutes | None = None) -> Tensors:
-        """The wanted outputs, in the shapes that the method gives them. The module must be borrowed."""
-        leaves = list(self._leaves)
-        for name, x in inputs.items():  # a copy, since the method may change it in place
-            leaves[self._places[name]] = x.movedim(0, self._axes[name]).clone(memory_format=torch.contiguous_format)
-        self._arguments.arguments = pytree.tree_unflatten(leaves, self._tree)
-        with substitutes or Substitutes({}):
-            result = self._function(*self._arguments.args, **self._arguments.kwargs)
-        return _select(_named_results(result), self._outputs)
+        """The wanted outputs, in the shapes that the method gives them."""
+        _, leaves = flatten_result(self.result(self.laid_out(inputs), substitutes))
+        results = {name: y.tensor if isinstance(y, NumpyResult) else y for name, y in leaves.items()}
+        if not self.outputs:
+            return results
+        if not results.keys() >= set(self.outputs.values()):
+            raise NetworkError(f"the method returns {list(results)}, but {list(self.outputs.values())} are wanted")
+        return {name: results[source] for name, source in self.outputs.items()}
 
     def attempt(self, inputs: Tensors, substitutes: Substitutes | None = None) -> Tensors | Exception:
-        """The outputs, or what the user's code raised."""
+        """The outputs, or what the user's code raised. The module is left as it was."""
         try:
-            with borrowed(self.module):
+            with preserved(self.module) as copies, copies:
                 return self(inputs, substitutes)
         except NetworkError:
             raise
@@ -61,44 +75,56 @@ class Call:
             return error
 
 
-def _find_method(module: nn.Module, method: str) -> Callable[..., Any]:
+def failure(error: Exception) -> NetworkError:
+    return NetworkError(f"it fails on the example: {type(error).__name__}: {error}")
+
+
+def find_method(module: nn.Module, method: str) -> tuple[Callable[..., Any], inspect.Signature]:
+    """`forward` is a call of the module itself, so that its hooks run, and those of its wrappers."""
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
         raise NetworkError("PyTorch's exporter does not take TorchScript; pass the module as it was before torch.jit")
     try:
-        found = module if method == "forward" else operator.attrgetter(method)(module)
+        found = module if method == "forward" else operator.attrgetter(method)(unwrap(module))
     except (AttributeError, TypeError):
         found = None
     if not callable(found):
         raise NetworkError(f"the module has no method or submodule named {method!r}")
-    function: Callable[..., Any] = unwrap(found) if isinstance(found, nn.Module) else found
-    return function
+    return found, inspect.signature(unwrap(found).forward if isinstance(found, nn.Module) else found)
 
 
-def _bind(function: Callable[..., Any], example: object) -> inspect.BoundArguments:
+def read_example(signature: inspect.Signature, example: object) -> Arguments:
+    nesting, leaves = flatten(_bind(signature, example).arguments, lambda x: isinstance(x, torch.Tensor | np.ndarray))
+    if not leaves:
+        raise NetworkError("the example has no tensor")
+    _check_names("inputs", nesting, leaves)
+    tensors = {name: torch.tensor(x.copy()) if isinstance(x, np.ndarray) else x.detach() for name, x in leaves}
+    axes = _input_axes(tensors)
+    return Arguments(nesting, {name: x.movedim(axes[name], 0) for name, x in tensors.items()}, axes)
+
+
+def _bind(signature: inspect.Signature, example: object) -> inspect.BoundArguments:
     """A mapping is the arguments by name if its keys are all names of parameters, and otherwise one argument."""
-    signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
     try:
         if isinstance(example, Mapping) and example.keys() <= signature.parameters.keys():
             return signature.bind(**example)
-        return signature.bind(*example) if isinstance(example, tuple | list) else signature.bind(example)
+        several = isinstance(example, tuple | list) and not (hasattr(example, "_fields") and _takes_one(signature))
+        return signature.bind(*example) if several else signature.bind(example)  # type: ignore[misc]
     except TypeError as error:
         raise NetworkError(f"the example does not fit the parameters {list(signature.parameters)}: {error}") from None
 
 
-def _flatten(tree: object) -> tuple[list[str], list[Any], Any]:
-    """Names, leaves and structure. The names in {"state": (h, c)} are state_0 and state_1."""
-    found, structure = pytree.tree_flatten_with_path(tree)
-    names = ["_".join(str(*astuple(key)) for key in path) for path, _ in found]
-    return names, [leaf for _, leaf in found], structure
+def _takes_one(signature: inspect.Signature) -> bool:
+    return sum(parameter.default is parameter.empty for parameter in signature.parameters.values()) == 1
 
 
-def _is_array(value: object) -> bool:
-    return isinstance(value, torch.Tensor | np.ndarray)
+def _check_names(side: str, nesting: Nesting, leaves: list[tuple[str, Any]]) -> None:
+    names = [name for name, _ in leaves] + [constant.name for constant in constants(nesting)]
+    if len(set(names)) < len(names):
+        raise NetworkError(f"the {side} need distinct names, but would be called {names}")
 
 
-def _fit(array: Any, module: nn.Module) -> torch.Tensor:
+def _fit(x: torch.Tensor, module: nn.Module) -> torch.Tensor:
     """The tensor on the module's device, and if it holds floats, in a type that the module has."""
-    x = torch.tensor(array) if isinstance(array, np.ndarray) else array.detach()
     state = [tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.is_floating_point()]
     if state and x.device not in {tensor.device for tensor in state}:
         x = x.to(state[0].device)
@@ -119,42 +145,43 @@ def _input_axes(tensors: Tensors) -> dict[str, int]:
     return {name: x.shape.index(rows[0]) for name, x in tensors.items()}
 
 
-def _named_results(result: Any) -> Tensors:
+def flatten_result(result: Any) -> tuple[Nesting, dict[str, torch.Tensor | NumpyResult]]:
     """Plain Python values, such as None or a list of zeros for rewards, are no outputs."""
-    if isinstance(result, NumpyResult):
-        result = result.tensor
-    if is_dataclass(result) and not isinstance(result, Mapping):
-        result = vars(result)
-    elif hasattr(result, "_asdict"):
-        result = result._asdict()
-    names, leaves, _ = _flatten(dict(result) if isinstance(result, Mapping) else {"output": result})
-    leaves = [leaf.tensor if isinstance(leaf, NumpyResult) else leaf for leaf in leaves]
-    for name, leaf in zip(names, leaves, strict=True):
-        if not (leaf is None or isinstance(leaf, torch.Tensor | int | float | str)):
+
+    def is_leaf(value: object) -> bool:
+        return isinstance(value, torch.Tensor | NumpyResult)
+
+    has_names = not is_leaf(result) and (
+        isinstance(result, Mapping) or is_dataclass(result) or hasattr(result, "_fields")
+    )
+    nesting, leaves = flatten(result, is_leaf, "" if has_names else "output")
+    for constant in constants(nesting):
+        _, others = flatten(constant.value, _is_object, constant.name)
+        for name, other in others:
             raise NetworkError(
-                f"the result {name!r} is a {type(leaf).__name__}, not a tensor;"
+                f"the result {name!r} is a {type(other).__name__}, not a tensor;"
                 " give `method=` a method that returns tensors, such as a distribution's logits"
             )
-    tensors = [(name, leaf) for name, leaf in zip(names, leaves, strict=True) if isinstance(leaf, torch.Tensor)]
-    if len(dict(tensors)) < len(tensors):
-        raise NetworkError(f"the outputs need distinct names, but would be called {names}")
-    return dict(tensors)
+    _check_names("outputs", nesting, leaves)
+    return nesting, dict(leaves)
 
 
-def _select(results: Tensors, outputs: Sequence[str | None] | None) -> Tensors:
-    if outputs is not None:
-        names = [name for name in outputs if name is not None]
-        if isinstance(outputs, str) or len(set(names)) < len(names) or not all(isinstance(n, str) and n for n in names):
-            raise NetworkError(f"`outputs` must be a list of distinct names, got {outputs!r}")
-        if len(names) == len(outputs) and results.keys() >= set(names):
-            results = {name: results[name] for name in names}
-        elif len(outputs) == len(results):
-            results = {name: y for name, y in zip(outputs, results.values(), strict=True) if name is not None}
-        else:
-            raise NetworkError(
-                f"`outputs` is {list(outputs)}, but the method returns {list(results)};"
-                " pick among those, or give one name for each, with None for any to leave out"
-            )
-    if not results:
+def _is_object(value: object) -> bool:
+    return not (value is None or isinstance(value, int | float | str) or parts_of(value))
+
+
+def choose_outputs(results: Sequence[str], outputs: Sequence[str | None] | None) -> dict[str, str]:
+    """For each output that `from_torch` was asked for, its name in the method's result."""
+    names = [name for name in (results if outputs is None else outputs) if name is not None]
+    if isinstance(outputs, str) or len(set(names)) < len(names) or not all(isinstance(n, str) and n for n in names):
+        raise NetworkError(f"`outputs` must be a list of distinct names, got {outputs!r}")
+    if not names or not results:
         raise NetworkError("the network would have no outputs: the method must return a tensor that is wanted")
-    return results
+    if outputs is None or (len(names) == len(outputs) and set(results) >= set(names)):
+        return {name: name for name in names}
+    if len(outputs) != len(results):
+        raise NetworkError(
+            f"`outputs` is {list(outputs)}, but the method returns {list(results)};"
+            " pick among those, or give one name for each, with None for any to leave out"
+        )
+    return {name: source for name, source in zip(outputs, results, strict=True) if name is not None}

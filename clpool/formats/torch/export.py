@@ -1,7 +1,6 @@
 """Takes a module through torch.export and ONNX to a Network whose weights have the module's names."""
 
 import logging
-import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -15,14 +14,19 @@ from torch import nn
 
 from clpool.errors import NetworkError
 from clpool.formats.onnx import read_onnx
-from clpool.formats.torch.borrowing import attributes_read, borrowed, outside_parameters
+from clpool.formats.torch import arguments
+from clpool.formats.torch.arrays import checksum
 from clpool.formats.torch.branches import Path, find_paths, run_paths
-from clpool.formats.torch.call import Call, Tensors
-from clpool.formats.torch.origins import RecordOrigins, explain
-from clpool.formats.torch.probe import Probe, disagreements, probe
+from clpool.formats.torch.call import Call, Tensors, find_method, read_example
+from clpool.formats.torch.comparison import check_agreement, take_samples
+from clpool.formats.torch.eval_mode import attributes_read, in_eval_mode, preserved
+from clpool.formats.torch.probe import Probe, probe
+from clpool.formats.torch.record import Record, RecordedCall
 from clpool.formats.torch.rewrites import rewrite
-from clpool.formats.torch.state import Record, named_tensors, unwrap
-from clpool.log import log
+from clpool.formats.torch.source_lines import RecordOrigins, explain
+from clpool.formats.torch.state import named_tensors, structure, unwrap
+from clpool.formats.torch.swap import derived_from_state, warm_up
+from clpool.formats.torch.trace import trace
 from clpool.network.graph import Graph, Tensor, constant
 from clpool.network.network import Network
 
@@ -30,54 +34,70 @@ _OPSET = 23  # the first with operators for attention and RMS norm, which the co
 # In ONNX, inputs, outputs and all other tensors share one set of names.
 _INPUT, _OUTPUT = "input:", "output:"
 
-_one_at_a_time = threading.Lock()  # the exporter and `borrowed` change global state while they run
-
 
 def export_network(module: nn.Module, example: object, method: str, outputs: Sequence[str | None] | None) -> Network:
-    module = unwrap(module)
-    description = f"{type(module).__name__}.{method}"
+    kind = type(unwrap(module)).__name__
     try:
-        with _one_at_a_time, _quiet():
-            named_tensors(module)  # refuses a lazy module, which a run would change
-            call = Call(module, example, method, outputs)
-            found = probe(call)
-            inputs = call.repeated(found.rows)
-            paths = find_paths(call, inputs)
-            run = partial(run_paths, call, inputs, paths)
-            attributes, outside = attributes_read(module, run), outside_parameters(module, run)
-            with borrowed(module):
-                model, sources = _export(_Exported(call, found, paths), inputs)
-        graph = read_onnx(model.SerializeToString(), None, description)._graph
-        if mixed := [name for name in found.mixed if _OUTPUT + name in graph.outputs]:
-            raise NetworkError(
-                f"it mixes positions with each other: {sorted(mixed)} depend on the rest of the batch. Look for a"
-                " softmax or a mean over axis 0, or a batch norm without running statistics"
-            )
+        with in_eval_mode(module), _quiet():
+            call = Call(module, method, read_example(find_method(module, method)[1], example))
+            found = probe(call, outputs)
+            samples = take_samples(call, found.rows, found.layouts)
+            with preserved(module) as copies:
+                warm_up(call, found.rows, copies)
+                graph, record, used = _graph_and_record(call, found, f"{kind}.{method}")
+            assert record.call is not None
+            record.call.derived = derived_from_state(call, record.call, used)
+        metadata = {"format": "torch", "class": kind, "method": method, **record.to_metadata()}
+        network = Network(graph, f"{kind}.{method} (PyTorch)", metadata=metadata)
+        check_agreement(network, samples)
     except NetworkError as error:
-        raise NetworkError(f"{description}: {error}") from error.__cause__
-    if outside:
-        remedy = "keep layers in attributes or an nn.ModuleList, not in a plain list, another object or a global"
-        log().warning("parameters_outside_module", network=description, shapes=outside, remedy=remedy)
+        raise NetworkError(f"{kind}.{method}: {error}") from error.__cause__
+    return network
+
+
+def _graph_and_record(call: Call, found: Probe, description: str) -> tuple[Graph, Record, Tensors]:
+    """With them come the tensors that the graph was made of."""
+    module, inputs = call.module, call.repeated(found.rows)
+    paths = find_paths(call, inputs)
+    with preserved(module):
+        model, lifted = _export(_Exported(call, found, paths), inputs)
+    graph = read_onnx(model.SerializeToString(), None, description)._graph
+    outputs = [name.removeprefix(_OUTPUT) for name in graph.outputs]
+    if mixed := found.mixed.intersection(outputs):
+        raise NetworkError(
+            f"it mixes positions with each other: {sorted(mixed)} depend on the rest of the batch. Look for a"
+            " softmax or a mean over axis 0, or a batch norm without running statistics"
+        )
+
+    traced = trace(call, inputs, paths, outputs)
+    tensors = named_tensors(module) | traced.outside
+    sources = _sources(lifted, tensors)
+    stored = {tensor.name for tensor in graph.tensors} & sources.keys()
+    weights = {sources[name][0]: sources[name][1:] for name in sorted(stored)}
+    swappable = {alias for name in stored for alias in sources[name]}
+    needed = {alias for name in _needed(model.graph, graph.outputs) & sources.keys() for alias in sources[name]}
+    constants = {name: checksum(tensors[name]) for name in sorted((needed | traced.outside.keys()) - swappable)}
 
     def rename(tensor: Tensor, _: Tensor) -> Tensor | None:
         if not tensor.name or tensor.value is None:
             return None
         return constant(tensor.value, sources[tensor.name][0] if tensor.name in sources else "")
 
-    stored = {tensor.name for tensor in graph.tensors} & sources.keys()
-    weights = {sources[name][0]: sources[name][1:] for name in sorted(stored)}
-    baked = (_needed(model.graph, graph.outputs) & sources.keys()) - stored
-    record = Record.of(module, weights, [alias for name in sorted(baked) for alias in sources[name]], attributes)
     graph = graph.rewrite(rename)
     graph = Graph(
         {name.removeprefix(_INPUT): x for name, x in graph.inputs.items()},
-        {name.removeprefix(_OUTPUT): y for name, y in graph.outputs.items()},
+        dict(zip(outputs, graph.outputs.values(), strict=True)),
     )
-    metadata = {"format": "torch", "class": type(module).__name__, "method": method, **record.to_metadata()}
-    network = Network(graph, f"{description} (PyTorch)", metadata=metadata)
-    if differing := disagreements(network, found):
-        log().warning("export_differs_from_module", network=description, outputs=differing)
-    return network
+    recorded = RecordedCall(
+        *arguments.encode(call.arguments),
+        found.rows,
+        {name: (call.outputs[name], found.layouts[name].axis) for name in outputs},
+        traced.digest,
+        list(traced.steps),
+    )
+    attributes = attributes_read(module, partial(run_paths, call, inputs, paths))
+    used = {name: tensors[name].detach() for name in (*weights, *constants)}
+    return graph, Record(weights, structure(module), constants, attributes, recorded), used
 
 
 class _Exported(nn.Module):  # type: ignore[misc]
@@ -93,8 +113,8 @@ class _Exported(nn.Module):  # type: ignore[misc]
         return tuple(layout.batch_first(results[name], self.found.rows) for name, layout in self.found.layouts.items())
 
 
-def _export(wrapper: _Exported, inputs: Tensors) -> tuple[ModelProto, dict[str, list[str]]]:
-    """The ONNX model, and for each initializer that is a parameter or buffer, its names in the module."""
+def _export(wrapper: _Exported, inputs: Tensors) -> tuple[ModelProto, Tensors]:
+    """The ONNX model, and the tensors that its initializers were made of."""
     try:
         program = torch.export.export(wrapper, tuple(inputs.values()), strict=False)
         rewrite(program)
@@ -110,15 +130,20 @@ def _export(wrapper: _Exported, inputs: Tensors) -> tuple[ModelProto, dict[str, 
         raise NetworkError(explain(error)) from error
     if len(wrapper.paths) > 1:  # each has computed for itself what they have in common
         CommonSubexpressionEliminationPass()(exported.model)
+    lifted = program.state_dict | program.constants
+    return exported.model_proto, {name: x for name, x in lifted.items() if isinstance(x, torch.Tensor)}
+
+
+def _sources(lifted: Tensors, tensors: Tensors) -> dict[str, list[str]]:
+    """For each initializer that is one of `tensors`, its names there."""
 
     def memory(tensor: torch.Tensor) -> tuple[object, ...]:
         return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
     names = defaultdict(list)
-    for name, tensor in named_tensors(wrapper.module).items():
+    for name, tensor in tensors.items():
         names[memory(tensor)].append(name)
-    lifted = {k: v for k, v in (program.state_dict | program.constants).items() if isinstance(v, torch.Tensor)}
-    return exported.model_proto, {name: names[memory(x)] for name, x in lifted.items() if memory(x) in names}
+    return {name: names[memory(x)] for name, x in lifted.items() if memory(x) in names}
 
 
 def _needed(graph: GraphProto, outputs: Collection[str]) -> set[str]:

@@ -7,9 +7,7 @@ import numpy as np
 import torch
 
 from clpool.errors import NetworkError
-from clpool.formats.torch.call import Call, Tensors
-from clpool.formats.torch.state import to_array
-from clpool.network.network import Network
+from clpool.formats.torch.call import Call, choose_outputs, failure
 
 
 @dataclass(frozen=True)
@@ -34,32 +32,33 @@ class Probe:
     layouts: dict[str, Layout]
     mixed: set[str] = field(default_factory=set)
     """Outputs that depend on the other positions of the batch, or are random."""
-    sample_inputs: Tensors = field(default_factory=dict)
-    sample_outputs: Tensors = field(default_factory=dict)
-    """What the method gave for `sample_inputs`, with the batch first."""
 
 
-def probe(call: Call) -> Probe:
+def probe(call: Call, outputs: Sequence[str | None] | None) -> Probe:
+    """This also sets the call's `outputs`, from the argument of `from_torch`."""
     one, two, three = (call.attempt(call.repeated(rows)) for rows in (1, 2, 3))
     if isinstance(two, Exception) or isinstance(three, Exception):
         if isinstance(one, Exception):
-            raise NetworkError(f"it fails on the example: {type(one).__name__}: {one}") from one
+            raise failure(one) from one
         # The method is written for one position at a time.
-        return Probe(1, {name: Layout(tuple(y.squeeze(0).shape), 0) for name, y in one.items()})
+        call.outputs = choose_outputs(list(one), outputs)
+        return Probe(1, {name: Layout(tuple(one[y].squeeze(0).shape), 0) for name, y in call.outputs.items()})
     if two.keys() != three.keys():
         raise NetworkError("it returns a tensor for each position; stack them along a batch axis")
-    layouts = {name: _layout(name, y.shape, three[name].shape) for name, y in two.items()}
+    call.outputs = choose_outputs(list(two), outputs)
+    layouts = {name: _layout(name, two[y].shape, three[y].shape) for name, y in call.outputs.items()}
     rows = 2 if isinstance(one, Exception) else 1
-    inputs = {name: torch.cat([x[:1], _another(x)]) for name, x in call.examples.items()}
+    inputs = {name: torch.cat([x[:1], another_position(x)]) for name, x in call.examples.items()}
     if isinstance(beside_another := call.attempt(inputs), Exception):
         return Probe(rows, layouts)
-    outputs = {name: layout.batch_first(beside_another[name], 2) for name, layout in layouts.items()}
 
     def differs(name: str) -> bool:
-        a, b = (y[0].cpu().double() for y in (layouts[name].batch_first(two[name], 2), outputs[name]))
+        a, b = (
+            layouts[name].batch_first(y, 2)[0].cpu().double() for y in (two[call.outputs[name]], beside_another[name])
+        )
         return not torch.allclose(a, b, rtol=1e-3, atol=1e-4, equal_nan=True)
 
-    return Probe(rows, layouts, set(filter(differs, layouts)), inputs, outputs)
+    return Probe(rows, layouts, set(filter(differs, layouts)))
 
 
 def _layout(name: str, of_two: Sequence[int], of_three: Sequence[int]) -> Layout:
@@ -76,24 +75,8 @@ def _layout(name: str, of_two: Sequence[int], of_three: Sequence[int]) -> Layout
     return Layout((*before, *after) if each == 1 else (*before, each, *after), axis)
 
 
-def _another(example: torch.Tensor) -> torch.Tensor:
+def another_position(example: torch.Tensor) -> torch.Tensor:
     """A second position. Examples are often all zeros, but only they can tell which integers are valid."""
     if example.is_floating_point() or example.dtype in (torch.bool, torch.uint8):
         return torch.from_numpy(np.random.default_rng(0).random(example[:1].shape) < 0.7).to(example)
     return example[-1:]
-
-
-def disagreements(network: Network, found: Probe) -> list[str]:
-    """The outputs that the network does not compute as the module did. Integers are left out: ties decide them."""
-    if not found.sample_outputs:
-        return []
-    actual = network.reference({name: to_array(found.sample_inputs[name]) for name in network.inputs})
-
-    def agrees(name: str) -> bool:
-        expected = found.sample_outputs[name]
-        array = to_array(expected)
-        tolerance = 1e-2 if expected.element_size() >= 4 else 1e-1
-        scale = np.abs(array[np.abs(array) < 1e4]).max(initial=1)  # without masked entries
-        return bool(np.allclose(actual[name], array, tolerance, tolerance * scale, equal_nan=True))
-
-    return [name for name in actual if found.sample_outputs[name].is_floating_point() and not agrees(name)]

@@ -1,7 +1,9 @@
 """Leads from a refusal back to a line of the user's code."""
 
 import os
+import sys
 import traceback
+from types import FrameType
 from typing import Any
 
 import torch
@@ -21,12 +23,26 @@ class RecordOrigins(TorchFunctionMode):  # type: ignore[misc]
             return function(*args, **(kwargs or {}))
 
 
+def users_frame() -> traceback.FrameSummary | None:
+    """The line of the user's method that is running, if any is."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        if frame.f_code.co_qualname == "Call.__call__":
+            return None
+        frame = frame.f_back
+    return frame and traceback.FrameSummary(frame.f_code.co_filename, frame.f_lineno, "", lookup_line=False)
+
+
+def describe_frame(frame: traceback.FrameSummary | None) -> str:
+    return "" if frame is None else f" at `{frame.line}` ({frame.filename}, line {frame.lineno})"
+
+
 def explain(error: BaseException) -> str:
     """The exporter's errors run to pages. This keeps the first cause, and the line of the user's code."""
     while error.__cause__ is not None:
         error = error.__cause__
     own = _users_frames(traceback.extract_tb(error.__traceback__))
-    place = f" at `{own[-1].line}` ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    place = describe_frame(own[-1] if own else None)
     if "DataDependent" in type(error).__name__:
         return f"its control flow or shapes depend on a tensor's values{place}; use torch.where or masked_fill"
     if type(error).__name__ == "DispatchError" and (node := _failed_node(error)) is not None:
