@@ -11,7 +11,7 @@ from clpool.compiler import winograd
 from clpool.compiler.elements import broadcast, padded, tap_source
 from clpool.compiler.expand import MAX_OPERANDS, expand
 from clpool.compiler.fusion import Fuser, Placement, extent_of, point
-from clpool.compiler.numerics import analyse, expose_overflow
+from clpool.compiler.numerics import analyse, keep_steps_wide, overflow_alarms
 from clpool.compiler.ops import (
     HALF,
     Buffer,
@@ -30,8 +30,11 @@ from clpool.compiler.passes import simplify
 from clpool.compiler.projections import join_projections
 from clpool.compiler.symbols import Index, literal, unflatten, variable
 from clpool.compiler.targets.base import Target
+from clpool.compiler.underflow import underflow_alarms
 from clpool.network import layers
 from clpool.network.graph import FLOAT, Array, Graph, Tensor, static_value
+from clpool.network.indices import GuardedIndices
+from clpool.network.marks import with_marks
 from clpool.network.movement import Reshape, Slice
 from clpool.network.pointwise import Apply, Cast
 from clpool.network.reductions import Attention, MatMul, Normalize, Reduce
@@ -49,8 +52,13 @@ class Lowered:
 
 def lower(graph: Graph, target: Target, scale: float = 1) -> Lowered:
     """Activations in fp16 are stored divided by `scale`."""
-    graph = simplify(graph)
-    graph = expand(expose_overflow(graph) if target.real == HALF else graph, target.has_kernel)
+    guarded = GuardedIndices(simplify(graph))
+    graph, alarms = guarded.graph, guarded.alarms
+    if target.real == HALF:
+        # Underflow comes first, to see the inputs before a layer replaces them with its copy in halves.
+        alarms = underflow_alarms(graph, scale) + alarms + overflow_alarms(graph)
+    graph = expand(with_marks(graph, alarms), target.has_kernel)
+    graph = keep_steps_wide(graph) if target.real == HALF else graph
     graph, joined = join_projections(graph) if target.joins_projections() else (graph, set())
     fuser = Fuser(target.real, target.skew_up_to, analyse(graph), scale)
     inputs = [_plain("input", x) for x in graph.inputs.values()]

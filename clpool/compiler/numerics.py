@@ -6,11 +6,11 @@ A kernel that stores a value too large for fp16 stores NaN, which then reaches t
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
 from clpool.network import layers
 from clpool.network.graph import FLOAT, Graph, Tensor
+from clpool.network.marks import alarm_unless
 from clpool.network.masks import maskable
+from clpool.network.movement import Reshape
 from clpool.network.pointwise import FUNCTIONS, Apply, Cast
 from clpool.network.reductions import Attention, MatMul, Reduce
 from clpool.network.windows import Conv
@@ -35,16 +35,24 @@ class Numerics:
 def analyse(graph: Graph) -> Numerics:
     exact = _upstream(graph, _is_step, lambda _: True)
     bounded = _upstream(graph, _is_bounded, lambda x: not isinstance(x.op, MatMul | Attention) and not _pools(x))
-    return Numerics(exact, exact | bounded, maskable(graph) | _upstream(graph, _is_step, lambda x: not _is_gemm(x)))
+    return Numerics(exact, exact | bounded, maskable(graph) | _before_steps(graph))
 
 
-def can_report_overflow(graph: Graph) -> bool:
-    """False for a network whose outputs are all integers or booleans, which have no NaN."""
-    return any(y.dtype == FLOAT for y in graph.outputs.values())
+def keep_steps_wide(graph: Graph) -> Graph:
+    """A layer copies its operand into halves, for all later readers. Give it a view to copy, where a step reads too."""
+    wide = _before_steps(graph)
+
+    def replace(new: Tensor, old: Tensor) -> Tensor | None:
+        if new.op is None or not _is_gemm(old) or not wide.intersection(old.inputs):
+            return None
+        pairs = zip(new.inputs, old.inputs, strict=True)
+        return new.op(*(Reshape(x.shape)(x) if was in wide else x for x, was in pairs))
+
+    return graph.rewrite(replace)
 
 
-def expose_overflow(graph: Graph) -> Graph:
-    """The graph, changed so that a NaN which a comparison or a cast would hide reaches every float output."""
+def overflow_alarms(graph: Graph) -> list[Tensor]:
+    """Alarms for each NaN that a comparison or a cast would hide."""
     after_gemm: set[Tensor] = set()
     hidden: dict[Tensor, None] = {}
     for tensor in graph.tensors:
@@ -52,17 +60,7 @@ def expose_overflow(graph: Graph) -> Graph:
             after_gemm.add(tensor)
             if tensor.dtype != FLOAT:
                 hidden.update((x, None) for x in tensor.inputs if x.dtype == FLOAT and x in after_gemm)
-    if not hidden:
-        return graph
-    flag = layers.tensor(0)
-    for x in hidden:
-        flag = layers.add(flag, layers.reduce("sum", _zero_or_nan(x), range(x.rank)) if x.rank else _zero_or_nan(x))
-    outputs = {name: layers.add(y, flag) if y.dtype == FLOAT else y for name, y in graph.outputs.items()}
-    return Graph(graph.inputs, outputs)
-
-
-def _zero_or_nan(x: Tensor) -> Tensor:
-    return layers.apply("where", layers.apply("equal", x, x), 0, np.nan)
+    return [alarm_unless(layers.apply("equal", x, x)) for x in hidden]
 
 
 def _upstream(graph: Graph, starts: Callable[[Tensor], bool], passes: Callable[[Tensor], bool]) -> set[Tensor]:
@@ -72,6 +70,10 @@ def _upstream(graph: Graph, starts: Callable[[Tensor], bool], passes: Callable[[
         if not tensor.static and (starts(tensor) or (tensor in found and passes(tensor))):
             found.update(x for x in tensor.inputs if x.dtype == FLOAT and not x.static)
     return found
+
+
+def _before_steps(graph: Graph) -> set[Tensor]:
+    return _upstream(graph, _is_step, lambda x: not _is_gemm(x))
 
 
 def _is_step(tensor: Tensor) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from clpool.device.discovery import DeviceInfo
 from clpool.network.accuracy import Precision
 from clpool.network.graph import Array, Graph
+from clpool.network.indices import MarkingReference
 from clpool.network.network import Network
 
 
@@ -137,13 +138,14 @@ class NumpyExecutor:
     """Does all of its work in `start`."""
 
     def __init__(self, network: Network) -> None:
-        self._network = network
+        self._names = list(network.inputs)
+        self._reference = MarkingReference(network)
 
     def warm_up(self) -> None:
         """Nothing is built on first use."""
 
     def start(self, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> None:
-        results = self._network.reference(dict(zip(self._network.inputs, inputs, strict=True)))
+        results = self._reference(dict(zip(self._names, inputs, strict=True)))
         for output, result in zip(outputs, results.values(), strict=True):
             if output is not None:
                 output[...] = result

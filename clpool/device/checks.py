@@ -8,13 +8,13 @@ from typing import Protocol
 
 import numpy as np
 
-from clpool.device.messages import Mismatch, Notice
+from clpool.device.messages import Mismatch
 from clpool.device.samples import LONE_MARGIN, Arrays, ReferenceSamples, complaint, lone_error
 from clpool.errors import NetworkError
 from clpool.network.accuracy import TOLERANCE, Precision, error
-from clpool.network.arrays import has_nan
+from clpool.network.arrays import suspect_rows
 from clpool.network.graph import FLOAT, Array
-from clpool.network.indices import IndexCheck
+from clpool.network.indices import MarkingReference
 from clpool.network.network import Network
 
 _AUDIT_WINDOW = 64
@@ -27,12 +27,14 @@ _TIPPED_SHARE: Mapping[Precision, float] = {"fp32": 0.01, "fp16": 0.1}
 def finite_reference(network: Network, samples: Mapping[str, Array]) -> dict[str, Array]:
     """The reference for random positions, where a command has to blame any difference on the device.
 
-    Positions for which it is NaN, as a softmax is over no legal move, are overwritten in `samples` with sound ones.
+    Positions for which it is marked or NaN, as a softmax is over no legal move, are overwritten in `samples` with sound
+    ones.
     """
-    expected = network.reference(samples)
-    bad = np.any([np.isnan(y).reshape(len(y), -1).any(axis=1) for y in expected.values()], axis=0)
+    expected = MarkingReference(network)(samples)
+    by_output = {name: suspect_rows(y, maskable=True) for name, y in expected.items()}
+    bad = np.any(list(by_output.values()), axis=0)
     if bad.all():
-        name = next(name for name, y in expected.items() if has_nan(y))
+        name = next(name for name, rows in by_output.items() if rows.any())
         raise NetworkError(
             f"{network.description}: for random positions, the reference's own output {name!r} is not finite,"
             " so there is nothing to compare a device with"
@@ -52,9 +54,10 @@ class AuditWindow:
 
     def audit(self, inputs: Arrays, actual: Arrays) -> str | None:
         """What is wrong with the results of one served position, if anything is."""
-        reference = self._samples.network.reference(inputs)
+        reference = self._samples.audit_reference(inputs)
         if self._samples.suspect_rows(reference).any():
             return None
+        reference = self._samples.allowing_ties(inputs, actual, reference, self._precision)
         for name, got in actual.items():
             if problem := self._judge(name, got, reference[name]):
                 self._seen[name].clear()
@@ -84,17 +87,13 @@ class AuditWindow:
 class Audited(Protocol):
     @property
     def audits(self) -> AuditWindow: ...
-    @property
-    def indices(self) -> IndexCheck: ...
     def self_test(self) -> str | None: ...
 
 
 class Auditor:
     """Takes a served position now and then, and checks it on a thread of its own."""
 
-    def __init__(
-        self, interval: float, instances: Mapping[int, Audited], report: Callable[[Mismatch | Notice], None]
-    ) -> None:
+    def __init__(self, interval: float, instances: Mapping[int, Audited], report: Callable[[Mismatch], None]) -> None:
         self.due = time.perf_counter() + interval
         """Queue threads offer a position once this time has passed."""
         self._interval = interval
@@ -106,10 +105,8 @@ class Auditor:
         self.due = float("inf")
         self._offers.put((key, inputs, outputs))
 
-    def check_indices(self, key: int, inputs: Sequence[Array], *, thorough: bool = False) -> None:
-        """Warn of an index that is out of range. A queue thread calls this while the device runs its batch."""
-        if (instance := self._instances.get(key)) and (warning := instance.indices.check(inputs, thorough=thorough)):
-            self._report(Notice(key, warning))
+    def check_indices(self, key: int, inputs: Sequence[Array]) -> None:
+        """Unused: the kernels check indices."""
 
     def run(self) -> None:
         while True:
@@ -117,7 +114,6 @@ class Auditor:
 
     def _check(self, key: int, inputs: Arrays, outputs: Arrays) -> None:
         started = time.perf_counter()
-        self.check_indices(key, list(inputs.values()), thorough=True)
         if (instance := self._instances.get(key)) and (problem := instance.audits.audit(inputs, outputs)):
             self._report(Mismatch(key, problem, device_fault=instance.self_test() is not None))
         now = time.perf_counter()

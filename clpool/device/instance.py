@@ -15,9 +15,8 @@ from clpool.device.samples import ReferenceSamples
 from clpool.device.slots import Slots
 from clpool.errors import DeviceError
 from clpool.network.accuracy import Precision
-from clpool.network.arrays import all_finite, has_nan
+from clpool.network.arrays import is_suspect
 from clpool.network.graph import Array
-from clpool.network.indices import IndexCheck
 from clpool.network.network import Network
 
 
@@ -75,7 +74,6 @@ class ModelInstance:
         self.usual_seconds: dict[int, float] = {}
         """By rows, about the shortest time that such a batch takes."""
         self.audits = AuditWindow(deployment.samples, self.precision)
-        self.indices = IndexCheck(network._graph)
         self._maskable = [name in deployment.samples.maskable for name in network.outputs]
         self.slots = Slots(file, network, deployment.max_batch, len(self.executors) * BATCHES_PER_QUEUE)
         self._pin = backend.pin(np.frombuffer(self.slots.memory, np.uint8))
@@ -85,9 +83,9 @@ class ModelInstance:
         return self.deployment.variant.precision
 
     def suspect(self, outputs: Sequence[Array | None]) -> bool:
-        """Whether a batch's results hold a NaN, or an infinity that cannot be a mask."""
+        """Whether a batch's results are marked, or hold a NaN or an infinity that cannot be a mask."""
         for output, maskable in zip(outputs, self._maskable, strict=True):
-            if output is not None and (has_nan(output) if maskable else not all_finite(output)):
+            if output is not None and is_suspect(output, maskable):
                 return True
         return False
 

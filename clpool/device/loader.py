@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from clpool.compiler.numerics import can_report_overflow
 from clpool.device import trials
 from clpool.device.backend import Backend, Variant
 from clpool.device.instance import Deployment, ModelInstance, Overflow, WrongResult
@@ -56,7 +55,6 @@ class Loader:
         self._changing = threading.Lock()  # so that no Upgraded follows the reply to its Unload
         self._upgrades: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._deferred: dict[int, list[Variant]] = {}
-        self._overflowing: set[str] = set()  # by signature, so that a swap goes straight to the scaled kernels
         # New weights take as long as the old, whose times were taken before the device had other work.
         self._timings: dict[tuple[str, Precision, str, int], dict[int, float]] = {}
 
@@ -96,19 +94,13 @@ class Loader:
     def _in_precision(self, job: _Job, precision: Precision) -> ModelInstance:
         """Activations that overflow fp16 get a second chance there, scaled down."""
         graph, kernels = job.network._graph, job.command.kernels
-        if precision == "fp16" and job.command.precision == "auto" and not can_report_overflow(graph):
-            raise DeviceError("no output is a float, so an overflow would go unseen")
         scaled = self._backend.variants(graph, precision, kernels, True) if precision == "fp16" else []
-        if not scaled or signature(graph) not in self._overflowing:
-            try:
-                return self._best_of(job, self._backend.variants(graph, precision, kernels, False), bool(scaled))
-            except Overflow:
-                if not scaled:
-                    raise
-        self._overflowing.discard(signature(graph))
-        instance = self._best_of(job, scaled, False)
-        self._overflowing.add(signature(graph))
-        return instance
+        try:
+            return self._best_of(job, self._backend.variants(graph, precision, kernels, False), bool(scaled))
+        except Overflow:
+            if not scaled:
+                raise
+        return self._best_of(job, scaled, False)
 
     def _best_of(self, job: _Job, variants: Sequence[Variant], stop_at_overflow: bool) -> ModelInstance:
         command, job.deferred, precision = job.command, [], variants[0].precision

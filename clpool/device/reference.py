@@ -15,6 +15,7 @@ from clpool.errors import DeviceError
 from clpool.ipc import system
 from clpool.ipc.child import Channel, Child, unpack
 from clpool.network.graph import Array
+from clpool.network.indices import MarkingReference
 from clpool.network.network import Network
 
 Arrays = dict[str, Array]
@@ -35,9 +36,9 @@ class ReferenceProcesses:
         self._thread = ThreadPoolExecutor(1)  # a child process ends with the thread that started it
 
     def reference(self, network: Network, packed: int) -> Reference:
-        """The fastest form of `network.reference`. `packed` is the network's file, which the caller may close."""
+        """The fastest form of `MarkingReference`. `packed` is the network's file, which the caller may close."""
         if network._graph.flops < _COSTLY_FLOPS:
-            return network.reference
+            return MarkingReference(network)
         if system.usable_cores() < _FEWEST_CORES:
             return lambda inputs: _in_threads(network, inputs)
         file = os.dup(packed)
@@ -73,14 +74,14 @@ def main(channel: Channel) -> None:
     """A reference process. It answers positions, which come with a packed network, and then lets that go."""
     while True:
         inputs, (file,) = channel.receive_with_files()
-        channel.send(unpack(file).reference(inputs))
+        channel.send(MarkingReference(unpack(file))(inputs))
         os.close(file)
 
 
 def _in_threads(network: Network, inputs: Arrays) -> Arrays:
     parts = _split(inputs, system.usable_cores())
     with ThreadPoolExecutor(len(parts)) as threads:
-        return _joined(list(threads.map(network.reference, parts)))
+        return _joined(list(threads.map(MarkingReference(network), parts)))
 
 
 def _split(inputs: Arrays, most: int) -> list[Arrays]:

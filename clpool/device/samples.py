@@ -1,6 +1,7 @@
 """The positions on which a device is checked at load and in a self-test, with the reference's answers."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 
 import numpy as np
 
@@ -9,8 +10,10 @@ from clpool.device.reference import Reference
 from clpool.network.accuracy import TOLERANCE, Precision, error, masked, worst_error
 from clpool.network.arrays import suspect_rows
 from clpool.network.graph import FLOAT, Array
+from clpool.network.indices import MarkingReference
 from clpool.network.masks import maskable_outputs
 from clpool.network.network import Network
+from clpool.network.ties import allowing, tie_allowance
 
 LONE_MARGIN = 10
 """Times the tolerance, for one position alone. Real inputs round worse than samples, and a false alarm costs dearly,
@@ -28,7 +31,8 @@ class ReferenceSamples:
 
     def __init__(self, network: Network, rows: int | None = None, reference: Reference | None = None) -> None:
         self.network = network
-        self._reference = reference or network.reference
+        self.audit_reference = MarkingReference(network)
+        self._reference = reference or self.audit_reference
         self.maskable = maskable_outputs(network._graph)
         self._enlarged: ReferenceSamples | None = None
         rows = rows or int(np.clip(_SAMPLE_FLOPS // max(1, network._graph.flops), _FEWEST_ROWS, _AMPLE_ROWS))
@@ -59,12 +63,25 @@ class ReferenceSamples:
     def suspect_rows(self, outputs: Mapping[str, Array]) -> Array:
         return np.asarray(np.any([suspect_rows(y, name in self.maskable) for name, y in outputs.items()], axis=0))
 
+    def allowing_ties(self, inputs: Arrays, actual: Arrays, expected: Arrays, precision: Precision) -> Arrays:
+        """The reference's answers for other positions, as near to `actual` as a tie in a rounding can bring them."""
+        if worst_error(actual, expected, precision)[0] <= TOLERANCE[precision]:
+            return expected
+        own = tie_allowance(self.network, inputs, expected)
+        return allowing({name: max(own[name], self._tie_allowance[name]) for name in own}, actual, expected)
+
+    @cached_property
+    def _tie_allowance(self) -> dict[str, float]:
+        return tie_allowance(self.network, self.inputs, self.expected)
+
     def judge(self, actual: Mapping[str, Array], precision: Precision) -> str | None:
         """What is wrong with these results of the samples, which may repeat them, if anything is."""
         if not self.usable:
             return None
         expected = {name: self.expected[name][np.arange(len(x)) % self.rows] for name, x in actual.items()}
         worst, name = worst_error(actual, expected, precision)
+        if worst > TOLERANCE[precision]:
+            worst, name = worst_error(actual, allowing(self._tie_allowance, actual, expected), precision)
         return complaint(name, worst, precision) if worst > TOLERANCE[precision] else None
 
     def judge_extremes(self, run: Callable[[Arrays], Arrays], precision: Precision) -> str | None:
@@ -77,6 +94,7 @@ class ReferenceSamples:
                 continue
             if self.suspect_rows(expected := expected or self._reference(inputs)).any():
                 continue
+            expected = self.allowing_ties(inputs, actual, expected, precision)
             for name, got in actual.items():
                 found = lone_error(got, expected[name], self.expected[name], precision)
                 if found > (LONE_MARGIN * TOLERANCE[precision] if got.dtype == FLOAT else _MOST_TIPPED):

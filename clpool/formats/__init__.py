@@ -50,9 +50,17 @@ def load_successor(source: Loadable, old: Network | None) -> Network:
     return _load(source, old._load_options if old else LoadOptions(), old)
 
 
-def load_bytes(data: bytes, name: str = "network", *, board: Board = None, old: Network | None = None) -> Network:
+def load_bytes(
+    data: bytes,
+    name: str = "network",
+    *,
+    board: Board = None,
+    outputs: Outputs = None,
+    shapes: Shapes = None,
+    old: Network | None = None,
+) -> Network:
     """As `load` or `load_successor`, under a name. It opens no file, so ONNX with external data is refused."""
-    return _load(data, old._load_options if old else load_options(board), old, name)
+    return _load(data, old._load_options if old else load_options(board, outputs, shapes), old, name)
 
 
 def _load(source: Any, options: LoadOptions, old: Network | None, name: str = "network") -> Network:

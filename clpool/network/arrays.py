@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from clpool.errors import RequestError
 from clpool.network.graph import BOOL, FLOAT, Array, DType, TensorSpec
+from clpool.network.marks import marked_rows
 
 Inputs = ArrayLike | Mapping[str, ArrayLike]
 
@@ -56,8 +57,17 @@ def all_finite(array: Array) -> bool:
     return bool(np.isfinite(array).all())
 
 
+def is_suspect(output: Array, maskable: bool) -> bool:
+    """As `suspect_rows(output, maskable).any()`, and faster."""
+    if output.dtype.kind != "f":
+        return bool(marked_rows(output).any())
+    return has_nan(output) if maskable else not all_finite(output)
+
+
 def suspect_rows(output: Array, maskable: bool) -> Array:
-    """For each position, whether it holds a NaN, or an infinity that cannot be a mask."""
+    """For each position, whether it is marked, or holds a NaN or an infinity that cannot be a mask."""
+    if output.dtype.kind != "f":
+        return marked_rows(output)
     bad = np.isnan(output) if maskable else ~np.isfinite(output)
     return np.asarray(bad.reshape(len(output), -1).any(axis=1))
 

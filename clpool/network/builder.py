@@ -372,7 +372,7 @@ class Builder:
 
     @_step
     def gather(self, indices: "Builder | ArrayLike", *, axis: int = 0) -> Self:
-        """Select elements along an axis, like numpy.take. Indices from a branch are clamped to the axis."""
+        """Select elements along an axis, like numpy.take. An index out of range fails its request."""
         return self._push(Gather(self._axis(axis))(self._tip, self._operand(indices)))
 
     @_step

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from clpool.errors import NetworkError
+from clpool.errors import NetworkError, RequestError
 from clpool.network.graph import Array, Operator, Shape, Tensor, TensorSpec, static_value
 from clpool.network.pointwise import align, broadcast_shape
 
@@ -88,7 +88,7 @@ class Slice(Operator):
 
 @dataclass(frozen=True)
 class Gather(Operator):
-    """Inputs: data, indices. Negative indices count from the end; run-time indices out of range are clamped."""
+    """Inputs: data, indices. Negative indices count from the end; one that is out of range is an error."""
 
     axis: int
 
@@ -103,12 +103,13 @@ class Gather(Operator):
         return TensorSpec((*x.shape[: self.axis], *indices.shape, *x.shape[self.axis + 1 :]), x.dtype)
 
     def reference(self, *inputs: Array) -> Array:
+        if problem := stray_index(inputs[1], inputs[0].shape[self.axis + 1]):
+            raise RequestError(problem)
         x, indices = inputs[0], inputs[1].astype(np.int64)
-        indices = np.where(indices < 0, indices + x.shape[self.axis + 1], indices)
         if len(indices) == 1:
-            return np.asarray(x.take(indices[0], self.axis + 1, mode="clip"))
+            return np.asarray(x.take(indices[0], self.axis + 1))
         x = np.broadcast_to(x, (len(indices), *x.shape[1:]))
-        return np.stack([row.take(at, self.axis, mode="clip") for row, at in zip(x, indices, strict=True)])
+        return np.stack([row.take(at, self.axis) for row, at in zip(x, indices, strict=True)])
 
 
 @dataclass(frozen=True)

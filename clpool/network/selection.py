@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from clpool.errors import NetworkError
+from clpool.errors import NetworkError, RequestError
 from clpool.network.graph import (
     FLOAT,
     INT64,
@@ -21,7 +21,7 @@ from clpool.network.graph import (
     constant,
     static_value,
 )
-from clpool.network.movement import Gather, check_axes, concat, reshape
+from clpool.network.movement import Gather, check_axes, concat, reshape, stray_index
 from clpool.network.pointwise import FUNCTIONS, add, apply, cast, mul
 from clpool.network.reductions import Reduce, reduce
 
@@ -45,7 +45,7 @@ class Scatter(Operator):
     """data[a, indices[a, u, b], b] = updates[a, u, b], or with a reduction the two combined.
 
     Inputs: data (A, slots, B), indices (A, U, B) or (1, U, 1), and updates (A, U, B). Of several writes to one slot,
-    the last stands. Negative indices count from the end; run-time indices out of range are clamped.
+    the last stands. Negative indices count from the end; one that is out of range is an error.
     """
 
     reduction: Literal["none", "add", "mul", "max", "min"] = "none"
@@ -66,8 +66,9 @@ class Scatter(Operator):
 
     def reference(self, *inputs: Array) -> Array:
         rows, extent = max(map(len, inputs)), inputs[0].shape[2]
-        data, indices, updates = (np.broadcast_to(x, (rows, *x.shape[1:])) for x in inputs)
-        slots = np.clip(np.where(indices < 0, indices.astype(INT64) + extent, indices), 0, extent - 1)
+        if problem := stray_index(inputs[1], extent):
+            raise RequestError(problem)
+        data, slots, updates = (np.broadcast_to(x, (rows, *x.shape[1:])) for x in inputs)
         row, a, _, b = np.ix_(*map(np.arange, updates.shape))
         result = data.copy()
         if self.reduction == "none":
@@ -85,7 +86,7 @@ class Scatter(Operator):
             hits, values = constant(sources >= 0), _pick(updates, constant(np.maximum(sources, 0)))
         else:
             numbers = _counting(data.shape[1])
-            slots = Gather(0)(numbers, reshape(indices, indices.shape[0], 1, count, -1))  # wraps and clamps them
+            slots = Gather(0)(numbers, reshape(indices, indices.shape[0], 1, count, -1))  # wraps negative ones
             hits, values = apply("equal", slots, reshape(numbers, -1, 1, 1)), reshape(updates, lines, 1, count, width)
             if self.reduction == "none" and count > 1:
                 last = Reduce("max", (2,))(apply("where", hits, _counting(count, 1), -1))

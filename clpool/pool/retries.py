@@ -1,8 +1,8 @@
-"""Runs again the positions for which a device gave NaN, or an infinity that cannot be a mask.
+"""Runs again the positions that a device marked, or for which it gave NaN or an infinity that cannot be a mask.
 
 They go to a device in fp32 first, and to the NumPy reference if that is no better. A request fails, alone, if the
-reference has no finite answer either. Connections take turns, and while others are being answered each of the two
-stages gets at most a tenth of the time.
+reference finds an index out of range, or has no finite answer either. Connections take turns, and while others are
+being answered each of the two stages gets at most a tenth of the time.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -17,7 +17,9 @@ from clpool.api.result import Result, out_of_memory
 from clpool.api.signature import as_bytes
 from clpool.errors import Error, RequestError
 from clpool.network.arrays import suspect_rows
-from clpool.network.graph import Array
+from clpool.network.graph import FLOAT, Array
+from clpool.network.indices import MarkingReference
+from clpool.network.network import Network
 from clpool.pool.batches import Batch, Chunk, ModelQueue
 from clpool.pool.history import History
 from clpool.pool.instance import ModelInstance
@@ -245,8 +247,8 @@ class Retries:
         dispatcher, network, wrong_devices = self._dispatcher, model.network, self._wrong_devices
         try:
             inputs = dict(zip(network.inputs, _inputs(taken), strict=True))
-            expected = await trio.to_thread.run_sync(
-                network.reference, inputs, abandon_on_cancel=True, limiter=self._thread
+            expected, strays = await trio.to_thread.run_sync(
+                _reference, network, inputs, abandon_on_cancel=True, limiter=self._thread
             )
         except MemoryError:
             for request in taken:
@@ -254,7 +256,9 @@ class Retries:
             return
         at = 0
         for request, rows in taken.items():
-            if request.results is not None:
+            if why := next((f"position {row}: {strays[i]}" for i, row in enumerate(rows, at) if i in strays), None):
+                dispatcher.end(request, RequestError(why))
+            elif request.results is not None:
                 self._settle(request, rows, {name: expected[name][at : at + len(rows)] for name in request.results})
             at += len(rows)
         allowed = max(_FEWEST_REFERENCE_ROWS, _REFERENCE_FLOPS / max(1, network._graph.flops))
@@ -265,7 +269,7 @@ class Retries:
     def _settle(self, request: Request[Model], rows: list[int], expected: Mapping[str, Array]) -> None:
         model = request.model
         for name, array in expected.items():
-            if (bad := suspect_rows(array, name in model.maskable)).any():
+            if array.dtype == FLOAT and (bad := suspect_rows(array, name in model.maskable)).any():
                 why = f"output {name!r}: the network gives NaN or infinite values for position {rows[bad.argmax()]}"
                 self._dispatcher.end(request, RequestError(why))
                 return
@@ -288,6 +292,12 @@ class Retries:
             " scale the inputs down, or send fewer such positions in one request"
         )
         self._dispatcher.end(request, RequestError(why))
+
+
+def _reference(network: Network, inputs: Mapping[str, Array]) -> tuple[dict[str, Array], dict[int, str]]:
+    """The outputs, and the rows that have an index out of range."""
+    reference = MarkingReference(network)
+    return reference(inputs), reference.strays(inputs)
 
 
 def _inputs(taken: _Rows) -> list[Array]:

@@ -126,15 +126,10 @@ def test_a_network_that_cannot_bear_fp16_tries_no_other_target_in_it():
 def test_activations_that_overflow_are_scaled_down_before_fp16_is_given_up():
     plain = Scripted("fused", precision="fp16", fault="overflow")
     bench = Bench(plain, Scripted("scaled", precision="fp16", headroom=True), Scripted("wide"))
-    for key in (0, 1):
-        plain.batches.clear()
-        ready = bench.install(key)
-        assert (ready.precision, ready.family, ready.compromises, bool(plain.batches)) == (
-            "fp16",
-            "scaled",
-            [],
-            not key,
-        )
+    ready = bench.install(0)
+    assert (ready.precision, ready.family, ready.compromises) == ("fp16", "scaled", [])
+    plain.fault = None
+    assert bench.install(1).family == "fused"
 
 
 @pytest.mark.parametrize("seconds", [60, float("inf")])

@@ -83,7 +83,7 @@ def movement(s):
     s["slice"] = Slice(2, range(5, 0, -2))(Slice(0, range(1, 3))(x))
     s["concat"] = layers.concat([x, y, layers.mul(x, 2)], 1)
     s["gather"] = Gather(1)(x, constant(np.array([[4, -1], [0, 2]])))
-    s["gather at run time"] = Gather(2)(x, indices)
+    s["gather at run time"] = Gather(2)(x, layers.apply("fmod", indices, 6))
     s["embedding"] = Gather(0)(s.weights(7, 16), indices)
     for mode in ("constant", "edge", "reflect", "wrap"):
         s[f"pad {mode}"] = Pad(((0, 1), (2, 0), (1, 3)), mode, 1.5)(x)

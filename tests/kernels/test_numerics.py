@@ -5,6 +5,7 @@ import pytest
 
 from clpool.compiler.compile import Compiler
 from clpool.network import layers
+from clpool.network.arrays import suspect_rows
 from clpool.network.reductions import Softmax
 from tests.compiler.test_plans import CPU, HOPPER, PLAIN_GPU, launches
 from tests.kernels.cases import Sheet, sheet, tower
@@ -56,6 +57,21 @@ def test_a_mask_is_no_overflow(target, fill):
     got = run_on(target, net, inputs, "fp16")
     assert (got["masked"][~inputs["x1"]] == np.float32(fill)).all()
     np.testing.assert_allclose(got["policy"], net.reference(inputs)["policy"], rtol=0.02)
+
+
+@pytest.mark.parametrize("target", IN_FP16[::3], ids=str)
+def test_an_input_that_a_layer_reads_in_fp16_reaches_a_rounding_whole(target):
+    s = Sheet()
+    x = s.input(8, 5, 5)
+    s["y"], s["whole"] = s.conv(x, 8), layers.cast(x, np.int32)
+    assert (run_on(target, s.network(), np.full((1, 8, 5, 5), 3001, np.float32), "fp16")["whole"] == 3001).all()
+
+
+@pytest.mark.parametrize("target", IN_FP16[::3], ids=str)
+def test_an_overflow_marks_a_position_whose_outputs_are_all_integers(target):
+    s, y, boards = amplifier()
+    s["y"] = layers.apply("less", y, 0.3)
+    assert suspect_rows(run_on(target, s.network(), boards, "fp16")["y"], False).tolist() == [False, True, False]
 
 
 @pytest.mark.parametrize("caps", [CPU, PLAIN_GPU, HOPPER])

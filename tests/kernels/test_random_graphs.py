@@ -162,7 +162,8 @@ class RandomGraph(Sheet):
         return Pad(widths, self.pick(["constant", "edge", "wrap"]), 0.5)(x) if x.rank else None
 
     def gather(self, x):
-        return Gather(self.axis(x))(x, self.input(*self.pick([(), (1,), (5,)]), dtype=np.int32))
+        axis, indices = self.axis(x), self.input(*self.pick([(), (1,), (5,)]), dtype=np.int32)
+        return Gather(axis)(x, layers.apply("fmod", indices, x.shape[axis]))
 
 
 def check(seed, target, precision):

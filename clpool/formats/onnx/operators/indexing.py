@@ -23,7 +23,7 @@ from clpool.formats.onnx.values import (
     wrap_axes,
     wrap_axis,
 )
-from clpool.network.graph import INT64, Shape, Tensor
+from clpool.network.graph import INT64, MAX_ELEMENTS, Shape, Tensor
 from clpool.network.movement import Pad
 
 _FAR = 10**9  # what tf2onnx writes for "to the end"; other exporters write more
@@ -124,11 +124,12 @@ def _in_range(indices: Value, extent: int) -> Value:
         raise NetworkError(f"indices must be signed integers, not {indices.dtype}")
     if indices.tensor.static and not -extent <= (known := elements(indices.tensor)).min() <= known.max() < extent:
         raise NetworkError(f"indices from {known.min()} to {known.max()} are outside an axis of {extent}")
-    if extent <= MAX_COUNT and not indices.tensor.static:  # as a gather, so that a stray index is reported
+    if extent <= MAX_COUNT and not indices.tensor.static:  # as a gather, so that an error gives the very index
         return compose.gather(counting(extent), indices, 0)
     indices = compose.cast(indices, INT64)
     wrapped = compose.apply("where", compose.apply("less", indices, 0), compose.apply("add", indices, extent), indices)
-    return compose.apply("min", compose.apply("max", wrapped, 0), extent - 1)
+    inside = compose.apply("equal", compose.apply("min", compose.apply("max", wrapped, 0), extent - 1), wrapped)
+    return compose.apply("where", inside, wrapped, MAX_ELEMENTS)  # still out of range once the axes are flattened
 
 
 def coordinates_of(indices: Tensor, extents: Shape) -> list[Value]:

@@ -1,0 +1,154 @@
+"""Finds the positions that are too small for fp16, whose numbers below 6e-5 lose their digits one by one.
+
+That loss is an absolute error of 3e-8, which the next bias drowns. So only a path with no bias on it matters, from a
+source of small values to an output or to something that magnifies them, such as a normalisation. Most networks have no
+such path, and get no alarm. Layers scale all positions alike, so one alarm at a source covers the layers after it.
+"""
+
+import math
+
+import numpy as np
+
+from clpool.compiler.fusion import _HALF_FROM
+from clpool.compiler.ops import HALF
+from clpool.network import layers
+from clpool.network.accuracy import masked
+from clpool.network.graph import BOOL, FLOAT, Graph, Tensor, constant, static_value
+from clpool.network.marks import any_alarm
+from clpool.network.movement import Broadcast, Reshape, Slice, Transpose
+from clpool.network.pointwise import Apply, Cast
+from clpool.network.reductions import Attention, MatMul, Normalize, Softmax
+from clpool.network.selection import TopIndices
+from clpool.network.windows import Conv
+
+_VIEWS = (Broadcast, Reshape, Slice, Transpose)
+_DECAYS = frozenset({"exp", "sigmoid", "softplus"})  # tiny for operands of ordinary size
+_FAR_FROM_ZERO = frozenset({"cos", "cosh", "acos", "acosh", "log", "floor", "ceil", "round", "sign"})  # or exactly 0
+_MAGNIFIES = frozenset({"log", "sqrt", "pow", "floor", "ceil", "sign"})
+_MOST_INNER_FLOOR = 16  # times the least normal number
+
+
+def underflow_alarms(graph: Graph, scale: float) -> list[Tensor]:
+    """Alarms for a graph whose halves are stored divided by `scale`."""
+    least = float(np.finfo(HALF).smallest_normal) * scale
+    gains = _unbiased(graph, least)
+    alarms = []
+    for tensor, floor in _floors(graph, gains, least).items():
+        if tensor.op is None:  # the check at load has inputs of 1, and so answers for those
+            alarms.append(_alarm(tensor, range(tensor.rank), min(floor, 1.0)))
+        elif _is_source(tensor):  # computed afresh, since what is stored may have become 0
+            alarms.append(_alarm(tensor.op(*tensor.inputs), range(tensor.rank), min(floor, _MOST_INNER_FLOOR * least)))
+    for tensor in graph.tensors:
+        # With so small an epsilon, one small row becomes full size, whatever the others hold.
+        if isinstance(op := tensor.op, Normalize) and op.epsilon < least**2 and tensor.inputs[0] in gains:
+            alarms.append(_alarm(tensor.inputs[0], op.axes, least / 4))
+    return alarms
+
+
+def _alarm(x: Tensor, axes: range | tuple[int, ...], floor: float) -> Tensor:
+    """For a largest magnitude between 0 and `floor`. It has no comparison, which would rule out Winograd's method."""
+    size = layers.apply("abs", x)
+    peak = layers.reduce("max", size, axes) if axes else size
+    # As a weight, the floor is in no kernel's source, and a swap builds nothing.
+    share = layers.apply("min", layers.div(peak, constant(floor, "underflow floor")), 1)
+    return any_alarm(layers.apply("sqrt", layers.mul(share, layers.sub(share, 1))))
+
+
+def _unbiased(graph: Graph, least: float) -> dict[Tensor, float]:
+    """The tensors that can be tiny throughout a position, each with the most that it magnifies an earlier one."""
+    gains: dict[Tensor, float] = {}
+    for tensor in graph.tensors:
+        if tensor.static or tensor.dtype != FLOAT:
+            continue
+        if tensor.op is None or _function(tensor) in _DECAYS:
+            gains[tensor] = 1
+        elif small := [x for x in _factors(tensor) if x in gains]:
+            gain = max(1, *(gains[x] * _gain(tensor, x) for x in small))
+            terms = tensor.inputs if _function(tensor) in ("add", "sub") else ()
+            if all(x in gains or (x.static and _size(x) < least * gain) for x in terms):
+                gains[tensor] = gain
+    return gains
+
+
+def _floors(graph: Graph, gains: dict[Tensor, float], least: float) -> dict[Tensor, float]:
+    """For each tensor whose size matters, the least that keeps all the halves after it normal."""
+    readers, outputs = graph.readers(), set(graph.outputs.values())
+    floors = dict.fromkeys((y for y in graph.outputs.values() if y in gains), 0.0)
+    for tensor in reversed(graph.tensors):
+        for x in _magnified(tensor):
+            if x in gains:  # what a normalisation gives counts as full size, so it must not get less than `least`
+                floors[x] = max(floors.get(x, 0), least if isinstance(tensor.op, Normalize) else 0)
+        if tensor not in floors:
+            continue
+        kept = tensor.op is not None and tensor.size >= _HALF_FROM and len(readers[tensor]) + (tensor in outputs) > 1
+        if kept or any(isinstance(t.op, Conv | MatMul | Attention) for t in (tensor, *readers[tensor])):
+            floors[tensor] = max(floors[tensor], least)
+        small = [x for x in _factors(tensor) if x in gains]
+        floor = floors[tensor] ** (1 / len(small)) if isinstance(tensor.op, MatMul) else floors[tensor]
+        for x in small:
+            floors[x] = max(floors.get(x, 0), floor / gain if (gain := _gain(tensor, x)) else 0)
+    return {tensor: floors[tensor] for tensor in graph.tensors if floors.get(tensor)}
+
+
+def _function(tensor: Tensor) -> str:
+    return tensor.op.function if isinstance(tensor.op, Apply) else ""
+
+
+def _is_source(tensor: Tensor) -> bool:
+    """Whether it can be far smaller than its operands."""
+    match tensor.op:
+        case Apply("mul"):
+            return not any(x.static or _is_mask(x, tensor) for x in tensor.inputs)
+        case Apply("div"):
+            return not tensor.inputs[1].static
+        case Apply(function):
+            return function in _DECAYS or function == "pow"
+    return isinstance(tensor.op, Slice) and tensor.inputs[0].op is None
+
+
+def _factors(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The operands that can make it tiny by being so."""
+    match tensor.op:
+        case Normalize() | Softmax():
+            return ()
+        case Attention():
+            return tensor.inputs[2:3]
+        case Apply("mul"):
+            return tuple(x for x in tensor.inputs if not _is_mask(x, tensor))
+        case Apply("div" | "pow"):
+            return tensor.inputs[:1]
+    return () if _function(tensor) in _DECAYS | _FAR_FROM_ZERO else tensor.inputs
+
+
+def _magnified(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The operands whose relative error it can turn into an absolute one."""
+    op, function = tensor.op, _function(tensor)
+    if function == "div":
+        return () if tensor.inputs[1].static else tensor.inputs
+    steps = isinstance(op, TopIndices) or tensor.dtype == BOOL
+    return tensor.inputs if steps or isinstance(op, Normalize) or function in _MAGNIFIES else ()
+
+
+def _is_mask(x: Tensor, product: Tensor) -> bool:
+    """Whether it is a plane of zeros and ones, as a plane of an input that multiplies every channel is taken to be."""
+    source = x
+    while isinstance(source.op, _VIEWS):
+        source = source.inputs[0]
+    return isinstance(source.op, Cast) or (source.op is None and not source.static and 1 < x.size < product.size)
+
+
+def _gain(tensor: Tensor, x: Tensor) -> float:
+    """About how many times as large it is as its operand x."""
+    function, weights = _function(tensor), next((w for w in tensor.inputs if w.static), None)
+    if weights is not None and isinstance(tensor.op, Conv | MatMul):
+        return _size(weights) * math.sqrt(tensor.op.flops(tensor) / (2 * tensor.size))
+    if weights is not None and function in ("mul", "div"):
+        size = _size(weights)
+        return 1 / size if function == "div" and size else size
+    return 1
+
+
+def _size(static: Tensor) -> float:
+    """Its root mean square, with masks as zeros."""
+    values = static_value(static)
+    return float(np.linalg.norm(values[~masked(values)].astype(np.float64))) / math.sqrt(values.size)
