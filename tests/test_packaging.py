@@ -16,7 +16,7 @@ import clpool
 
 ROOT = Path(__file__).resolve().parents[1]
 LAYERS = ["__version__", "errors", "log", "network", "formats", "compiler", "ipc", "device"]
-LAYERS += ["api", "pool", "protocol", "transport", "client", "serve", "games", "bench", "cli"]
+LAYERS += ["api", "protocol", "pool", "transport", "client", "serve", "games", "bench", "cli"]
 SOURCES = sorted((ROOT / "clpool").rglob("*.py"))
 
 

@@ -17,7 +17,7 @@ from clpool.api.result import Result
 from clpool.api.sources import AddOptions, Names, Source, Weights
 from clpool.api.statistics import Statistics
 from clpool.errors import DeadlineExceeded, PoolFull
-from clpool.ipc import system
+from clpool.ipc import signals, system
 from clpool.network.arrays import Inputs
 
 
@@ -41,7 +41,7 @@ class Threads:
         if self.bridge.interrupted_soon():  # the pool then closes once the handler has returned
             return
         try:
-            self.bridge.thread.join()
+            signals.join(self.bridge.thread)
         except BaseException:  # Ctrl-C, while waiting for the last requests
             self.bridge.stop(abandon=True)
             raise

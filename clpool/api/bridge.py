@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 import trio
 
 from clpool.api.evaluator import Evaluator
+from clpool.api.futures import InterruptibleFuture
 from clpool.api.options import RequestOptions
 from clpool.api.request import Request
 from clpool.api.result import Result, cancellation
@@ -67,7 +68,7 @@ class Bridge(trio.abc.Instrument):
     """
 
     def __init__(self, opening: Opening) -> None:
-        self.opened: Future[Evaluator[Any]] = Future()
+        self.opened: Future[Evaluator[Any]] = InterruptibleFuture()
         """What `opening` gives, or raises."""
         self.ended: Future[None] = Future()
         self.closed = False
@@ -99,7 +100,7 @@ class Bridge(trio.abc.Instrument):
         call.function = function
         try:
             self.post(call, signals.on_main_thread())
-            returned.acquire()
+            signals.acquire(returned)
         except BaseException:  # Ctrl-C, at any point of those
             self.cancel(call)
             raise
@@ -114,7 +115,7 @@ class Bridge(trio.abc.Instrument):
                 self.post(call, signals.on_main_thread())
             elif call.value is not None:
                 return cast(Result, call.value)
-            returned.acquire()
+            signals.acquire(returned)
         except BaseException:
             with contextlib.suppress(RuntimeError):  # Ctrl-C may have come just after it was taken
                 self._running.release()

@@ -6,14 +6,16 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import TypeVar
 
 from clpool.api.callbacks import JOIN_IN_CALLBACK
 from clpool.api.result import Result
 from clpool.api.ticket import Ticket
 from clpool.errors import Error, PoolClosed
-from clpool.ipc import system
+from clpool.ipc import signals, system
 from clpool.log import log
 
+T = TypeVar("T")
 FutureCallback = Callable[["Future[Result]"], object]
 
 
@@ -57,8 +59,7 @@ class CallbackThread:
     def wait_for_room(self, has_room: Callable[[], bool], timeout: float | None) -> bool:
         """False if the timeout passed first. The wait also ends when the pool closes."""
         seconds = None if timeout is None else min(timeout, threading.TIMEOUT_MAX)
-        with self._progress:
-            return self._progress.wait_for(lambda: self._stopped or has_room(), seconds)
+        return signals.wait_for(self._progress, lambda: self._stopped or has_room(), seconds)
 
     def check_outside(self) -> None:
         if self.is_current:
@@ -69,8 +70,7 @@ class CallbackThread:
         return not self._unfinished
 
     def wait_idle(self) -> None:
-        with self._progress:
-            self._progress.wait_for(lambda: self.idle)
+        signals.wait_for(self._progress, lambda: self.idle)
 
     def stop(self, _: object = None) -> None:
         """Those that are due still run."""
@@ -81,7 +81,7 @@ class CallbackThread:
 
     def join(self) -> None:
         if not self.is_current:
-            self._thread.join()
+            signals.join(self._thread)
 
     def _run(self) -> None:
         while due := self._due.get():
@@ -102,7 +102,19 @@ class CallbackThread:
             self._progress.notify_all()
 
 
-class ResultFuture(Future[Result]):
+class InterruptibleFuture(Future[T]):
+    """Ctrl-C interrupts a wait for it, on Windows too."""
+
+    def result(self, timeout: float | None = None) -> T:
+        signals.wait_for(self._condition, self.done, timeout)
+        return super().result(0)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        signals.wait_for(self._condition, self.done, timeout)
+        return super().exception(0)
+
+
+class ResultFuture(InterruptibleFuture[Result]):
     """trio's thread completes it, and must not run a user's code: so its callbacks go to the callback thread."""
 
     def __init__(self, callbacks: CallbackThread) -> None:

@@ -7,6 +7,8 @@ import numpy as np
 
 from clpool.errors import RequestError
 
+_LARGEST = 1 << 63
+
 Key = bytes | str | int
 Symmetry = int | Sequence[int] | Literal["random", "all"]
 
@@ -40,9 +42,11 @@ def read_options(options: RequestOptions) -> tuple[int, float | None]:
     priority, timeout = options.get("priority", 0), options.get("timeout")
     if not isinstance(priority, int | np.integer):
         raise RequestError(f"expected an integer priority, got {priority!r}")
-    if timeout is not None and not (isinstance(timeout, int | float | np.number) and timeout >= 0):
+    if timeout is not None and not (isinstance(timeout, int | float | np.integer | np.floating) and timeout >= 0):
         raise RequestError(f"expected a timeout of 0 seconds or more, got {timeout!r}")
-    return int(priority), None if timeout is None else float(timeout)
+    # Python's integers have no bound, and the pool computes with both of these as floats.
+    seconds = None if timeout is None or (isinstance(timeout, int) and timeout > _LARGEST) else float(timeout)
+    return max(-_LARGEST, min(int(priority), _LARGEST)), seconds
 
 
 def seeded(seed: object) -> np.random.Generator:

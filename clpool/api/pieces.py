@@ -10,8 +10,8 @@ import trio
 
 from clpool.api.lifecycle import Lifecycle
 from clpool.api.request import M, Request
-from clpool.api.result import Result, cancellation, out_of_memory
-from clpool.errors import Error, RequestError
+from clpool.api.result import Result, cancellation, failure
+from clpool.errors import RequestError
 
 T = TypeVar("T")
 
@@ -71,10 +71,8 @@ def start_in_pieces(
                     while running:
                         await collect(joined)
                 lifecycle.end(whole, joined)
-            except Error as error:
-                lifecycle.end(whole, error)
-            except MemoryError:
-                lifecycle.end(whole, out_of_memory(whole.rows))
+            except Exception as error:
+                lifecycle.end(whole, failure(error, whole.rows))
 
     def stop() -> None:
         scope.cancel()

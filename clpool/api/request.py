@@ -1,5 +1,6 @@
 """The one record of a request, from the call until its outcome, in a pool, a server or a client."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -8,6 +9,8 @@ import trio
 
 from clpool.api.result import Result
 from clpool.errors import Error
+
+_flow_serials = itertools.count()
 
 
 class AdmissionTarget(NamedTuple):
@@ -35,9 +38,10 @@ class Destination:
 class Flow:
     """The fairness key: the requests of one connection. Its clock counts the device time that it has had."""
 
-    __slots__ = "backlog", "clock", "heap", "listed", "rows_ever", "waiting"
+    __slots__ = "backlog", "clock", "heap", "listed", "rows_ever", "serial", "waiting"
 
     def __init__(self) -> None:
+        self.serial = next(_flow_serials)
         self.clock = 0.0
         self.heap: list[tuple[int, int, Request[Any]]] = []
         """Its waiting requests. Those that have ended stay until they outnumber the others."""

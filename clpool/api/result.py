@@ -3,6 +3,7 @@
 import trio
 
 from clpool.errors import Error, RequestError
+from clpool.log import log
 from clpool.network.graph import Array
 
 
@@ -28,3 +29,13 @@ def cancellation() -> Error:
 
 def out_of_memory(rows: int) -> Error:
     return RequestError(f"there is no memory for the results of {rows:,} positions; ask for fewer at a time")
+
+
+def failure(error: Exception, rows: int) -> Error:
+    """What one request ends with, where work on it alone has raised. The others must not notice."""
+    if isinstance(error, Error):
+        return error
+    if isinstance(error, MemoryError):
+        return out_of_memory(rows)
+    log().error("request_failed", exc_info=error)
+    return RequestError(f"the request failed with {type(error).__name__}: {error}")

@@ -19,7 +19,10 @@ STEP_SECONDS = 60.0
 
 _TYPES: tuple[DeviceType, ...] = ("gpu", "accelerator", "cpu")
 _POCL = "Portable Computing Language"
-_SECOND_CHOICES = (_POCL, "rusticl", "Clover", "clvk", "OpenCLOn12")  # a vendor's own runtime comes before these
+_DIRECT3D = "OpenCLOn12"
+_SECOND_CHOICES = (_POCL, "rusticl", "Clover", "clvk", _DIRECT3D)  # a vendor's own runtime comes before these
+_EMULATORS = ("FPGA Emulation", "Microsoft Basic Render Driver")  # in a device's or its platform's name
+_BESIDE_A_GPU = "there is a GPU, which a busy CPU would slow down"
 
 
 class Address(NamedTuple):
@@ -62,9 +65,18 @@ class DeviceInfo:
     unused: str | None = None
     """Why devices="auto" leaves it out."""
     _address: Address | None = field(default=None, repr=False)
+    _vendor_id: int = field(default=0, repr=False)
 
     def __str__(self) -> str:
         return self.name if self.type == "numpy" else f"{self.index}: {self.name} ({self.platform})"
+
+    @property
+    def _is_emulated(self) -> bool:
+        return any(mark in text for mark in _EMULATORS for text in (self.name, self.platform))
+
+    @property
+    def _outruns_cpus(self) -> bool:
+        return self.type != "cpu" and not self._is_emulated
 
     def _broken(self, why: str) -> "DeviceInfo":
         return replace(self, working=False, unused=why)
@@ -123,26 +135,38 @@ def enumerate_devices(
 
 def arrange(found: Sequence[DeviceInfo]) -> list[DeviceInfo]:
     """Number the devices, best first, and mark those that "auto" leaves out."""
-    ranked = sorted(found, key=lambda d: (_TYPES.index(d.type), d.platform in _SECOND_CHOICES, d.platform))
-    has_gpu = any(device.working and device.type != "cpu" for device in found)
+    ranked = sorted(
+        found, key=lambda d: (d._is_emulated, _TYPES.index(d.type), d.platform in _SECOND_CHOICES, d.platform)
+    )
+    has_gpu = any(device.working and device._outruns_cpus for device in found)
     arranged: list[DeviceInfo] = []
     for index, device in enumerate(ranked):
         device = replace(device, index=index)
         if device.working:
-            if first := next((d for d in arranged if d.working and _same_hardware(d, device)), None):
+            if device._is_emulated:
+                device = replace(device, unused="it is an emulator, which runs on the CPU")
+            elif first := next((d for d in arranged if d.working and _same_hardware(d, device)), None):
                 device = replace(device, unused=f"it is the same hardware as device {first.index}")
             elif has_gpu and device.type == "cpu":
-                device = replace(device, unused="there is a GPU, which a busy CPU would slow down")
+                device = replace(device, unused=_BESIDE_A_GPU)
         arranged.append(device)
     return arranged
 
 
+def spare_cpus(found: Enumeration) -> list[DeviceInfo]:
+    """Those that "auto" leaves out only because there is a GPU."""
+    return [device for device in found.devices if device.unused == _BESIDE_A_GPU]
+
+
 def _same_hardware(a: DeviceInfo, b: DeviceInfo) -> bool:
-    """Never by name: identical cards share one. What a single runtime lists apart, is apart."""
+    """What a single runtime lists apart, is apart. Names prove little: identical cards share one."""
     if a._address and b._address and a._address[:2] == b._address[:2]:
         return False
     if a.type == b.type == "cpu":
         return True
+    if a.type == b.type and (a.platform == _DIRECT3D) != (b.platform == _DIRECT3D):
+        # It lists every GPU in Windows, with no address. A vendor's own driver has all of that vendor's.
+        return a.name == b.name or a._vendor_id == b._vendor_id != 0
     return (a.uuid is not None and a.uuid == b.uuid) or (a.pci_address is not None and a.pci_address == b.pci_address)
 
 

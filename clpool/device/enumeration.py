@@ -54,7 +54,7 @@ def main(channel: Channel) -> None:
         channel.send(step)
         untested = spare_cpus and has_gpu and info.type == "cpu"
         problem = None if untested else fatal.get(step) or _test_device(device, info, trust_cache)
-        has_gpu = has_gpu or (info.type != "cpu" and not problem)
+        has_gpu = has_gpu or (info._outruns_cpus and not problem)
         channel.send(info._broken(f"it cannot build and run a kernel: {problem}") if problem else info)
     channel.send(None)
 
@@ -111,6 +111,7 @@ def _describe(device: cl.Device, address: Address) -> DeviceInfo:
         uuid=_uuid(device) if "cl_khr_device_uuid" in extensions else None,
         pci_address=_pci_address(device, extensions),
         _address=address,
+        _vendor_id=device.vendor_id,
     )
 
 

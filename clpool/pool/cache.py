@@ -26,8 +26,10 @@ _ENTRY_BYTES = 320  # what Python spends on an entry, beyond its results and the
 _PACKED_BYTES = 4096  # from this size on, packing a position into bits saves more hashing than it costs
 _MAX_WAITERS = 1024  # waiters take no room in the pool, so their number needs a bound of its own
 
-_Key = tuple[int, bytes, Hashable, int | None]
-"""The version's serial, the header or the outputs wanted, the position's name, and its transform."""
+_Key = tuple[Hashable, bytes, Hashable, int | None]
+"""The scope, the header or the outputs wanted, the position's name, and its transform.
+
+The scope is the version's serial. For a name that a client chose, it has the connection's too."""
 
 
 @dataclass(eq=False)
@@ -61,7 +63,8 @@ def position_keys(
         raise bad_keys(rows // copies)
     wanted = header[len(request.data) :]
     choices = transform.choices.tolist() if transform else [None] * rows
-    return [(serial, wanted, names[row // copies], choice) for row, choice in enumerate(choices)]
+    scope = serial if request.flow is None else (serial, request.flow.serial)
+    return [(scope, wanted, names[row // copies], choice) for row, choice in enumerate(choices)]
 
 
 class Cache:
@@ -193,7 +196,11 @@ class Cache:
 
     def _fetch_again(self, request: Request[Model], rows: list[int]) -> None:
         """The fault may have lain with the sender's other rows, or with its input under a shared key."""
-        fetch = self._make_fetch(request, {(-1, b"", row, None): row for row in rows})
+        try:
+            fetch = self._make_fetch(request, {(-1, b"", row, None): row for row in rows})
+        except MemoryError:
+            self._dispatcher.end(request, out_of_memory(request.rows))
+            return
         fetch.waiters[request] = [(row, there) for there, row in enumerate(rows)]
         leave_others = request.on_release
 

@@ -5,7 +5,7 @@ import trio
 
 from clpool.api.options import RequestOptions, seeded
 from clpool.api.request import Request
-from clpool.api.result import out_of_memory, unwrap
+from clpool.api.result import failure, unwrap
 from clpool.api.signature import as_bytes
 from clpool.pool.cache import Cache, position_keys
 from clpool.pool.dispatcher import Dispatcher
@@ -38,8 +38,8 @@ class Core:
                     request.single, request.finish = False, transform.invert
             if self.cache is not None and request.rows and options.get("cache", True):
                 request.details = position_keys(request, options.get("key"), transform)
-        except MemoryError:
-            raise out_of_memory(request.rows) from None
+        except Exception as error:
+            raise failure(error, request.rows) from None
 
     def start(self, request: Request[Model], wait: bool = True) -> None:
         """Hand a request to the dispatcher. If this raises, nothing has changed."""
@@ -64,7 +64,8 @@ class Core:
             if dispatcher.refusal is not None:
                 unwrap(dispatcher.refusal)
             devices = [device for device in dispatcher.devices if device.state != "quarantined"]
-            instances = [device.instances.get(model) for device in devices for model in self.registry.current.values()]
+            models = self.registry.current.values()
+            instances = [device.instances.get(x) for device in devices for x in models if device not in x.refusals]
             if all(instance is not None and not instance.ready.building for instance in instances):
                 return
             await dispatcher.changed.wait()

@@ -10,7 +10,7 @@ import trio
 from clpool.api.alarm import Alarm
 from clpool.api.lifecycle import Lifecycle
 from clpool.api.request import Flow, Request
-from clpool.api.result import Result, out_of_memory
+from clpool.api.result import Result, failure, out_of_memory
 from clpool.errors import DeadlineExceeded, DeviceError, Error
 from clpool.pool.batches import Chunk
 from clpool.pool.health import blame_for_crash
@@ -309,8 +309,8 @@ class Dispatcher(Lifecycle[Model]):
             if request.finish is not None:
                 try:
                     outcome = request.finish(cast(Result, outcome))
-                except MemoryError:
-                    outcome = out_of_memory(request.rows)
+                except Exception as error:
+                    outcome = failure(error, request.rows)
             self.deliver(request, outcome)
         self.release(model, len(requests))
 
@@ -338,6 +338,13 @@ class Dispatcher(Lifecycle[Model]):
         return bool(guilty)
 
     def device_changed(self) -> None:
+        in_service = {device for device in self.devices if device.state != "quarantined"}
+        for model in self.models:
+            if model.version and model.refusals and in_service <= model.refusals.keys():
+                # Its requests would wait for ever. Now these devices must either load it or go out of service.
+                model.refusals.clear()
+                model.optional.clear()
+                self._notify_devices()
         error = self.no_device() if all(device.state == "quarantined" for device in self.devices) else None
         if not self.closing:
             self.refusal = error

@@ -78,8 +78,8 @@ class Link:
         self.failed = False
         self.fault: str | None = None
         """Why it was given up. None where the process died by itself."""
-        self._loading = False
-        self._loaded_at = -math.inf
+        self._loading_since: float | None = None
+        self._loaded_for = 0.0
         self._owner = owner
         self._nursery = nursery
         self._clock = clock
@@ -93,7 +93,7 @@ class Link:
 
     async def ask(self, command: object, timeout: float, doing: str, files: Files = ()) -> Any:
         """The reply to a command. On a fault, the calling task is cancelled."""
-        self._loading = isinstance(command, Load)
+        self._loading_since = self._clock() if isinstance(command, Load) else None
         try:
             self.child.channel.send(command, files)
         except OSError:
@@ -101,11 +101,14 @@ class Link:
         for seconds in timeout, 0.05:  # it may be this thread that was held up, with the reply waiting
             with trio.move_on_after(seconds):
                 reply = await self._replies.receive()
-                if self._loading:
-                    self._loading, self._loaded_at = False, self._clock()
+                self._loaded_for, self._loading_since = self._load_seconds(), None
                 return reply
         self.fail(f"it hung for {timeout:g} s while {doing}")
         return await trio.sleep_forever()
+
+    def _load_seconds(self) -> float:
+        """The time that the process has spent on loading networks so far."""
+        return self._loaded_for + (0 if self._loading_since is None else self._clock() - self._loading_since)
 
     @trio.lowlevel.enable_ki_protection
     async def _listen(self) -> None:
@@ -222,7 +225,7 @@ class Link:
     @trio.lowlevel.enable_ki_protection
     async def _watch(self, timeout: float) -> None:
         """Finds a hung queue. It looks a few times in each timeout, and not at all while the device is idle."""
-        suspects: dict[Batch, float] = {}
+        suspects: dict[Batch, tuple[float, float]] = {}  # the clock and `_load_seconds`, when each was first seen
         while True:
             if not any(worker.in_flight for worker in self._workers):
                 suspects, self._idle = {}, trio.Event()
@@ -231,13 +234,13 @@ class Link:
             await trio.sleep(timeout / 4)
             for worker in self._workers:
                 self._drain(worker)  # it may be this thread that was held up
-            now = self._clock()
+            now, loading = self._clock(), self._load_seconds()
             in_flight = [sent for worker in self._workers for sent in worker.in_flight]
             allowed = timeout + _PATIENCE * sum(sent.batch.expected for sent in in_flight)
-            if self._loading:
-                allowed += _LOADING_PATIENCE * timeout
-            suspects = {sent.batch: suspects.get(sent.batch, now) for sent in in_flight}
-            if now - max(self._loaded_at, min(suspects.values(), default=now)) > allowed:
+            suspects = {sent.batch: suspects.get(sent.batch, (now, loading)) for sent in in_flight}
+            since, loading_then = min(suspects.values(), default=(now, loading))
+            allowed += min(loading - loading_then, _LOADING_PATIENCE * timeout)
+            if now - since > allowed:
                 self.fail(f"it hung for {allowed:.3g} s in a batch")
 
     def fail(self, fault: str | None) -> None:

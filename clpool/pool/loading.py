@@ -22,8 +22,8 @@ from clpool.pool.scheduler import Scheduler
 from clpool.pool.settings import Settings
 
 Purpose = Literal["serve", "add", "change precision", "retry"]
-"""Why a network is loaded, the most urgent first: it serves already, it is new, its precision should change, or it
-runs in fp16 and has positions to run again in fp32."""
+"""Why a network is loaded, the most urgent first: it serves already, it is new to this device, its precision should
+change, or it runs in fp16 and has positions to run again in fp32."""
 
 _RETRY_BATCH = 64
 
@@ -111,7 +111,7 @@ class ModelLoader:
         missing = [x for x in self._owner.models if x not in self.instances and self._device not in x.refusals]
         if missing:
             model = max(missing, key=lambda model: bool(model.version))
-            return model, "serve" if model.version else "add"
+            return model, "serve" if model.version and self._device not in model.optional else "add"
         for model, instance in self.instances.items():
             if now < self._fp32_until(model):
                 if instance.ready.precision == "fp16" and not instance.demoted:
@@ -190,12 +190,15 @@ class ModelLoader:
         if precision == "fp32":
             self._retire_for_retries(model)
         self.instances[model] = instance
+        model.optional.discard(self._device)
         self._attach(instance)
 
     def refuse(self, model: Model, purpose: Purpose, error: NetworkError | DeviceError) -> None:
         """The device serves on without this load."""
         if purpose == "add":
             model.refusals[self._device] = error
+            if model.version:
+                self._report(model, [str(error)])
         else:
             self._report(model, [str(error)])
             if purpose == "retry":

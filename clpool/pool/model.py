@@ -41,6 +41,9 @@ class Model(ModelQueue, Signature):
         self.warnings: set[str] = set()
         """Those that have been logged. A new version shares the set with the one that it replaces."""
         self.refusals: dict[object, Error] = {}
+        """The devices that cannot run it, and why."""
+        self.optional: set[object] = set()
+        """The devices that it began to serve without. They may yet refuse it, and stay in service."""
 
     def warn_once(self, event: str, reason: str, **fields: object) -> None:
         """Log a warning, unless this network's name has had one with that reason."""

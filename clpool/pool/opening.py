@@ -13,7 +13,7 @@ from clpool.api.callbacks import open_background
 from clpool.api.loops import open_in_any_loop
 from clpool.api.sources import Source
 from clpool.device.backend import open_backend
-from clpool.device.discovery import ENUMERATOR, NUMPY, DeviceInfo, enumerate_devices, select
+from clpool.device.discovery import ENUMERATOR, NUMPY, DeviceInfo, enumerate_devices, select, spare_cpus
 from clpool.device.drivers import start_driver_process
 from clpool.device.messages import Opener
 from clpool.errors import DeviceError, os_errors_as
@@ -56,6 +56,7 @@ async def open_core(networks: Networks, settings: Settings, targets: Targets | N
     sources = dict(networks) if isinstance(networks, Mapping) else {DEFAULT_NAME: networks}
     with contextlib.ExitStack() as cleanup:
         ahead = None
+        spares: list[DeviceInfo] = []
         if targets is None and _words(settings) == ["numpy"]:
             targets = [(NUMPY, open_backend)]
         elif targets is None:
@@ -67,18 +68,26 @@ async def open_core(networks: Networks, settings: Settings, targets: Targets | N
             for name, source in sources.items():
                 if isinstance(source, str | os.PathLike):
                     sources[name] = await trio.to_thread.run_sync(load, source, abandon_on_cancel=True)
-            targets = [(device, open_backend) for device in await _choose(settings, enumerator)]
+            chosen, spares = await _choose(settings, enumerator)
+            targets = [(device, open_backend) for device in chosen]
 
         async with open_background() as nursery:
             core = Core(settings, nursery)
             dispatcher = core.dispatcher
-            for info, opener in targets:
-                device, ahead = Supervisor(info, settings, dispatcher, opener, ahead), None
-                cleanup.callback(device.close)
-                dispatcher.devices.append(device)
-                nursery.start_soon(device.run)
+
+            def start_devices(targets: Targets, child: Child | None = None) -> None:
+                for info, opener in targets:
+                    device, child = Supervisor(info, settings, dispatcher, opener, child), None
+                    cleanup.callback(device.close)
+                    dispatcher.devices.append(device)
+                    nursery.start_soon(device.run)
+
+            start_devices(targets, ahead)
+            core.registry.any_device = _words(settings) == ["auto"]
+            if spares:
+                core.registry.fall_back = lambda: start_devices([(device, open_backend) for device in spares])
             try:
-                await core.registry.install(sources, opening=True, any_device=_words(settings) == ["auto"])
+                await core.registry.install(sources, opening=True)
                 yield core
                 dispatcher.refuse_more()
                 await dispatcher.join()
@@ -95,18 +104,19 @@ def _words(settings: Settings) -> list[str]:
     return [str(selector).strip().casefold() for selector in _selectors(settings)]
 
 
-async def _choose(settings: Settings, enumerator: Child) -> list[DeviceInfo]:
-    spare_cpus = set(_words(settings)) <= {"auto", "gpu"}
+async def _choose(settings: Settings, enumerator: Child) -> tuple[list[DeviceInfo], list[DeviceInfo]]:
+    """The devices to use, and those to fall back on."""
+    gpus_first = set(_words(settings)) <= {"auto", "gpu"}
     found = await trio.to_thread.run_sync(
-        lambda: enumerate_devices(trust_cache=True, spare_cpus=spare_cpus, ahead=enumerator), abandon_on_cancel=True
+        lambda: enumerate_devices(trust_cache=True, spare_cpus=gpus_first, ahead=enumerator), abandon_on_cancel=True
     )
     for complaint in found.complaints:
         log().info("runtime_unusable", reason=complaint)
     if not (chosen := select(found, _selectors(settings))):
         warnings.warn(f"clpool is running on NumPy, which is slow. {found.why_none()}", RuntimeWarning, stacklevel=1)
-        return [NUMPY]
+        return [NUMPY], []
     if "auto" in _words(settings):
         for device in found.devices:
             if not device.working and device.type != "cpu":
                 log().warning("device_unusable", device=str(device), reason=device.unused)
-    return chosen
+    return chosen, spare_cpus(found) if _words(settings) == ["auto"] else []

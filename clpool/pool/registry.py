@@ -1,20 +1,23 @@
 """A pool's networks by name and version. A new one serves only once the devices have loaded and checked it."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import trio
 
 from clpool.api.options import bad_name, unknown_network
 from clpool.api.sources import Source, Weights, successor, to_network
-from clpool.errors import DeviceError, PoolClosed, RequestError, os_errors_as
+from clpool.errors import DeviceError, NetworkError, PoolClosed, RequestError, os_errors_as
 from clpool.ipc.child import pack
 from clpool.log import log
 from clpool.pool.dispatcher import Dispatcher
 from clpool.pool.model import Model
 from clpool.pool.precision import PrecisionPolicy
 from clpool.pool.settings import Settings
+from clpool.pool.supervisor import Supervisor
 from clpool.protocol.transfer import digest
+
+_MUCH_FASTER = 2
 
 
 class Registry:
@@ -24,6 +27,10 @@ class Registry:
         """The newest version, while there is just one network."""
         self.changing = trio.Lock()
         """Held over each add, swap and removal, so that they take effect in the order asked."""
+        self.any_device = False
+        """Whether a network may do without some of the devices."""
+        self.fall_back: Callable[[], object] | None = None
+        """Puts the CPU in service, for a network that every GPU has refused."""
         self._dispatcher = dispatcher
         self._settings = settings
         self._versions: Counter[str] = Counter()
@@ -61,13 +68,11 @@ class Registry:
             await self.install(named)
             return self.current[next(iter(named))].version
 
-    async def install(
-        self, sources: Mapping[str, Source | Weights], *, opening: bool = False, any_device: bool = False
-    ) -> None:
+    async def install(self, sources: Mapping[str, Source | Weights], *, opening: bool = False) -> None:
         """Load, check, then switch, for all of `sources` or none.
 
-        When `opening`, every device is waited for; later, not one that is restarting. With `any_device`, devices
-        that fail are set aside as long as one does not.
+        When `opening`, every device is waited for; later, not one that is restarting. Under devices="auto", those
+        that fail are left out as long as one does not, and after the opening only one of the fastest is waited for.
         """
         dispatcher = self._dispatcher
         models: list[Model] = []
@@ -82,7 +87,7 @@ class Registry:
                 device.notify()
             for model in models:  # while the devices load it
                 model.digest = await trio.to_thread.run_sync(digest, model.network)
-            while not self._settled(models, opening, any_device):
+            while not self._settled(models, opening):
                 await dispatcher.changed.wait()
         except BaseException:
             for model in models:
@@ -91,7 +96,7 @@ class Registry:
         for model in models:
             self._versions[model.name] += 1
             model.version = self._versions[model.name]
-            model.refusals.clear()
+            self._leave_out_devices(model, opening)
             old, self.current[model.name] = self.current.get(model.name), model
             if old is not None:
                 self._retire(old)
@@ -105,28 +110,52 @@ class Registry:
             model.warnings = self.current[name].warnings
         return model
 
-    def _settled(self, models: list[Model], opening: bool, any_device: bool) -> bool:
+    def _settled(self, models: list[Model], opening: bool) -> bool:
         """Whether the models can start to serve. Raises if they never will."""
         dispatcher = self._dispatcher
         if dispatcher.closing:
             raise PoolClosed("the pool closed before the network was loaded")
         refusals = {device: model.refusals[device] for model in models for device in model.refusals}
-        if refusals and not any_device:
+        if refusals and not self.any_device:
             raise next(iter(refusals.values()))
         left = [device for device in dispatcher.devices if device.state != "quarantined" and device not in refusals]
         if not left:
-            raise next(iter(refusals.values())) if refusals else dispatcher.no_device()
-        if opening and not any_device and (failed := next((d for d in dispatcher.devices if d not in left), None)):
-            raise DeviceError(f"device {failed.info} was asked for, but {failed.last_fault}")
-        missing = [device for device in left if any(model not in device.instances for model in models)]
-        if not models:
-            missing = [device for device in left if device.state != "ready"]
-        if len(missing) == len(left) or any(opening or device.state == "ready" for device in missing):
+            error = next(iter(refusals.values())) if refusals else dispatcher.no_device()
+            if isinstance(error, NetworkError) or self.fall_back is None:
+                raise error
+            fall_back, self.fall_back = self.fall_back, None
+            log().warning("falling_back_to_cpu", reason=str(error))
+            fall_back()
             return False
-        for device in dispatcher.devices:
-            if device in refusals:
-                device.quarantine(str(refusals[device]))
-        return True
+        if opening and not self.any_device and (failed := next((d for d in dispatcher.devices if d not in left), None)):
+            raise DeviceError(f"device {failed.info} was asked for, but {failed.last_fault}")
+        if models:
+            loaded = [device for device in left if all(model in device.instances for model in models)]
+        else:
+            loaded = [device for device in left if device.state == "ready"]
+        awaited = [device for device in left if device not in loaded and (opening or device.state == "ready")]
+        if self.any_device and not opening:
+            awaited = [device for device in awaited if all(self._much_faster(device, other) for other in loaded)]
+        return bool(loaded) and not awaited
+
+    def _much_faster(self, device: Supervisor, other: Supervisor) -> bool:
+        """Going by a network that both run."""
+        for model in self.current.values():
+            if device in model.costs and other in model.costs:
+                rows = model.costs[device].max_batch
+                return _MUCH_FASTER * model.costs[device].seconds(rows) < model.costs[other].seconds(rows)
+        return False
+
+    def _leave_out_devices(self, model: Model, opening: bool) -> None:
+        """Those that have not loaded a model that now serves."""
+        for device in self._dispatcher.devices:
+            if (error := model.refusals.get(device)) is not None and opening:
+                del model.refusals[device]
+                device.quarantine(str(error))
+            elif error is not None:
+                model.warn_once("network_limited", str(error), device=str(device.info))
+            elif self.any_device and not opening and model not in device.instances:
+                model.optional.add(device)
 
     def remove(self, name: str) -> None:
         self._retire(self.current.pop(self.find(name).name))

@@ -62,6 +62,15 @@ class SymmetryTransform:
                 array = permute(array, table, self.choices)
             if self.copies > 1:
                 runs = array.reshape(-1, self.copies, *array.shape[1:])
-                array = runs.mean(axis=1) if array.dtype == FLOAT else runs[:, 0].copy()
+                array = _mean(runs) if array.dtype == FLOAT else runs[:, 0].copy()
             result[name] = array[0, ...] if self._single else array
         return result
+
+
+def _mean(runs: Array) -> Array:
+    """In float64, since a sum of masks such as finfo(float32).min overflows float32."""
+    with np.errstate(all="ignore"):
+        mean: Array = runs.mean(axis=1, dtype=np.float64).astype(FLOAT)
+    if np.isnan(mean).any():
+        raise RequestError('under symmetry="all", an output has no mean: the transforms give it opposite infinities')
+    return mean

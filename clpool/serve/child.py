@@ -13,7 +13,7 @@ import trio
 
 from clpool.api.sources import Source, to_network
 from clpool.errors import DeviceError, Error, os_errors_as
-from clpool.ipc import local, system
+from clpool.ipc import local, signals, system
 from clpool.ipc.child import Channel, Child, pack, unpack
 from clpool.log import log
 from clpool.pool.opening import DEFAULT_NAME, Networks, open_core
@@ -63,12 +63,17 @@ class ChildServer:
 
     def _wait_until_serving(self) -> None:
         try:
-            while isinstance(message := self._child.channel.receive(), _Event):
+            while isinstance(message := self._receive(), _Event):
                 _report(message)
         except (EOFError, OSError):
             raise DeviceError(f"the server did not start: {self._child.exit_reason()}") from None
         if message is not None:
             raise message
+
+    def _receive(self) -> Any:
+        channel = self._child.channel
+        signals.wait(lambda seconds: seconds is None or system.wait_readable(channel.socket, seconds))
+        return channel.receive()
 
     def _relay_events(self) -> None:
         with contextlib.suppress(EOFError, OSError):
@@ -96,7 +101,7 @@ class ChildServer:
                 if not abandon:
                     with contextlib.suppress(OSError):
                         self._child.channel.send(None)
-                    self._relay.join(self._settings.drain_timeout + _EXIT_SECONDS)
+                    signals.join(self._relay, self._settings.drain_timeout + _EXIT_SECONDS)
             finally:
                 self._child.kill()
                 self._relay.join(_EXIT_SECONDS)

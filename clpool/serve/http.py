@@ -109,6 +109,7 @@ class Http:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._metrics = Metrics(service)
+        self._own_names = {"localhost", addresses.parse_host("http", service.settings.http).host}
         self._requests = 0
         self._context = WorkerContext(None)
         self._config = Config()
@@ -217,8 +218,10 @@ class Http:
         # Without a token, only the address keeps others out, and a web page can make a browser here call it.
         host = request.headers.get("Host", "localhost").lower()
         host = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-        if "Origin" in request.headers or not (host == "localhost" or addresses.is_loopback(host)):
-            raise HTTPException(403, "without a token, the server answers only to localhost, and not to web pages")
+        if "Origin" in request.headers or not (host in self._own_names or addresses.is_loopback(host)):
+            raise HTTPException(
+                403, "without a token, the server answers only to localhost and its own name, and not to web pages"
+            )
 
     async def _server_metadata(self, _: Request) -> Response:
         return JSONResponse({"name": "clpool", "version": __version__, "extensions": ["binary_tensor_data"]})

@@ -109,7 +109,7 @@ def _network_file(config: Path, name: str, entry: object) -> NetworkFile:
 
 def name_networks(
     arguments: Sequence[str],
-    board: int | None,
+    board: int | tuple[int, int] | None,
     outputs: list[str] | None = None,
     shapes: dict[str, list[int]] | None = None,
 ) -> dict[str, NetworkFile]:
