@@ -137,7 +137,7 @@ class Bridge(trio.abc.Instrument):
                 if (result := pool._direct.run(request)) is None:
                     self.soon(tuple)
                 else:
-                    self._direct_call, call.request, call.value = None, None, result
+                    self._direct_call, call.request, call.value = None, None, request.put_in_order(result)
         self._running.release()
         return taken
 

@@ -56,6 +56,8 @@ class Lifecycle(Generic[M]):
 
     def deliver(self, request: Request[M], outcome: Result | Error) -> None:
         """Tell whoever waits for a request that has ended and holds no room."""
+        if request.order is not None and isinstance(outcome, Result):
+            request.put_in_order(outcome)
         request.outcome = outcome
         request.data = []
         del self.requests[request]

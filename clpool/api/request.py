@@ -79,6 +79,8 @@ class Request(Generic[M]):
     """The outputs so far."""
     finish: Callable[[Result], Result] | None = None
     """Turns the results of the rows into what the caller asked for."""
+    order: list[str] | None = None
+    """The names that `outputs=` gave. Until it is delivered, a result is in the network's order."""
     details: Any = None
     """What only a pool or only a client needs: cache keys, or the request's place on the wire."""
 
@@ -126,6 +128,11 @@ class Request(Generic[M]):
         if (notify := self.on_admission) is not None:
             self.on_admission = None
             notify()
+
+    def put_in_order(self, result: Result) -> Result:
+        for name in self.order or ():
+            result[name] = result.pop(name)
+        return result
 
     def take_outcome(self) -> Result | Error:
         """The record then no longer keeps the result alive."""

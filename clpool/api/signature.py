@@ -77,13 +77,13 @@ class Signature:
             if spec.dtype == FLOAT and header[index] != UINT8 and has_nan(self._view(index, data[index], header)):
                 check_inputs(self._inputs, dict(zip(self._inputs, self.arrays(data, header), strict=True)))
 
-    def wanted(self, outputs: str | Iterable[str]) -> bytes:
-        """Each output's byte in the slot header."""
+    def wanted(self, outputs: str | Iterable[str]) -> tuple[bytes, list[str]]:
+        """Each output's byte in the slot header, and the names in the order asked for."""
         known = self._output_names
         names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else [outputs]
         if not names or not all(isinstance(name, str) and name in known for name in names):
             raise RequestError(f"expected some of the outputs {known}, got {names}")
-        return bytes(name in names for name in known)
+        return bytes(name in names for name in known), list(dict.fromkeys(names))
 
     def arrays(self, data: Sequence[memoryview], header: bytes) -> list[Array]:
         """Views of a request's inputs, each with a batch axis."""

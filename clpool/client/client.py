@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
@@ -37,6 +38,7 @@ from clpool.client.session import Session, Wire
 from clpool.errors import PoolClosed, RequestError, os_errors_as
 from clpool.formats.torch import is_module
 from clpool.network.arrays import Inputs
+from clpool.network.builtin import PREFIX
 from clpool.network.network import Network
 from clpool.protocol import calls, frames, infer, transfer
 from clpool.protocol.calls import Call
@@ -75,18 +77,19 @@ class Client(Evaluator[Served]):
 
     def _prepare(self, inputs: Inputs, options: RequestOptions) -> Request[Served]:
         if not options:
-            served, parameters, timeout, wanted = self._find(None), _PLAIN, None, None
+            served, parameters, timeout, wanted, order = self._find(None), _PLAIN, None, None, None
         else:
             priority, timeout = read_options(options)
             parameters, name = _parameters(priority, options), options.get("network")
             served = self._find_version(name, parameters.version) if parameters.version else self._find(name)
-            wanted = None if (outputs := options.get("outputs")) is None else served.wanted(outputs)
+            wanted, order = (None, None) if (outputs := options.get("outputs")) is None else served.wanted(outputs)
         if served.lost is not None:
             raise served.loss()
         data, (rows, row_bytes, single, header, _) = served.check(inputs)
         header = header if wanted is None else header[: len(data)] + wanted
         row_bytes += math.ceil(len(parameters.options) / (rows or 1))
         request = Request(served, data, rows, row_bytes, single, header, self._session.clock())
+        request.order = order
         if timeout is not None:
             request.deadline = request.arrived + timeout
         if rows * row_bytes <= self._session.link.limits.max_request_bytes:
@@ -176,7 +179,7 @@ class Client(Evaluator[Served]):
 
         def resolve(layout: Layout) -> object:
             """A module's state is checked here, where PyTorch is. Plain weights go as they are."""
-            if is_module(source) or (is_weights(source) and "module_record" in layout.metadata):
+            if is_module(source) or (is_weights(source) and "module_record" in layout.metadata) or _loads_here(source):
                 return successor(source, self._download(layout.name))
             return source
 
@@ -190,18 +193,23 @@ class Client(Evaluator[Served]):
 
     async def add(self, name: str, source: Source | Weights, **options: Unpack[AddOptions]) -> int:
         loading = read_add_options(name, source, options)
-        outputs = list(loading.outputs) if loading.outputs else None
-        shapes = {key: list(shape) for key, shape in loading.shapes.items()} or None
-        call, served = Call("add", name, board=loading.board, outputs=outputs, shapes=shapes), self.networks
+        call, served = Call("add", name), self.networks
 
         def pack(limit: int) -> _Packed:
-            new = sibling(source, options.get("like"), served, self._download) if is_weights(source) else source
+            new: object = source
+            if is_weights(source):
+                new = sibling(source, options.get("like"), served, self._download)
+            elif _loads_here(source):
+                new = to_network(source, loading)
+            else:
+                call.board, call.outputs = loading.board, list(loading.outputs or ()) or None
+                call.shapes = {key: list(shape) for key, shape in loading.shapes.items()} or None
             return call, transfer.pack(call, new, limit)
 
         return await self._install(pack)
 
     def _download(self, name: str) -> Network:
-        """On a worker thread. A module has to be checked against the whole of the network that it is to update."""
+        """On a worker thread. A module is checked against the whole of the network that it is to update."""
         document, data = frames.decode_call(trio.from_thread.run(self._session.call_for_bytes, Call("download", name)))
         return to_network(transfer.unpack(calls.decode(document, Call, "the REPLY"), data, None))
 
@@ -250,6 +258,13 @@ class Client(Evaluator[Served]):
         """The whole server's. This blocks the thread while it asks, on a connection of its own."""
         with os_errors_as(PoolClosed, "cannot ask for statistics"), ThreadPoolExecutor(1) as thread:
             return thread.submit(trio.run, ask_statistics, self._session.route).result()
+
+
+def _loads_here(source: object) -> bool:
+    """Whether its bytes would not do: it is a built-in name, or ONNX with the external data that PyTorch writes."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    return (isinstance(source, str) and source.startswith(PREFIX)) or os.path.exists(f"{os.fsdecode(source)}.data")
 
 
 def _parameters(priority: int, options: RequestOptions) -> Parameters:

@@ -3,7 +3,7 @@
 import queue
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -104,9 +104,6 @@ class Auditor:
     def offer(self, key: int, inputs: Arrays, outputs: Arrays) -> None:
         self.due = float("inf")
         self._offers.put((key, inputs, outputs))
-
-    def check_indices(self, key: int, inputs: Sequence[Array]) -> None:
-        """Unused: the kernels check indices."""
 
     def run(self) -> None:
         while True:

@@ -1,6 +1,6 @@
 """What a pool and its device processes say to each other.
 
-On the control channel each command has one reply, in order, and a Mismatch, a Notice or an Upgraded may come at any
+On the control channel each command has one reply, in order, and a Mismatch or an Upgraded may come at any
 time. A process that meets any other trouble prints it and exits. Each queue has a socket of its own, for fixed-size
 notices answered in order.
 """
@@ -112,11 +112,3 @@ class Mismatch:
     reason: str
     device_fault: bool = True
     """Whether the device then failed its self-test too. If not, the position is too hard for this precision."""
-
-
-@dataclass(frozen=True)
-class Notice:
-    """Something that the network's user should be warned of. No result is wrong."""
-
-    key: int
-    text: str

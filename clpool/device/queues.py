@@ -102,7 +102,6 @@ class Queue:
         executor.start(inputs, outputs)
         self.notice = b""
         self.batch = _Batch(instance, executor, rows, inputs, outputs, started, self._meter.read(started, 1))
-        self._auditor.check_indices(key, inputs)
 
     def patience(self) -> float:
         """How long a busy queue can be left alone."""

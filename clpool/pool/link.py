@@ -12,7 +12,7 @@ import trio
 
 from clpool.api.alarm import Alarm
 from clpool.api.request import Request
-from clpool.device.messages import DONE, RUN, Connect, Load, Mismatch, Notice, Upgraded
+from clpool.device.messages import DONE, RUN, Connect, Load, Mismatch, Upgraded
 from clpool.ipc import system
 from clpool.ipc.child import Child, Files
 from clpool.pool.batches import Batch, Chunk
@@ -63,7 +63,6 @@ class Worker:
 class Owner(Protocol):
     def on_batch_done(self, sent: InFlightBatch, seconds: float, finite: bool) -> None: ...
     def mismatched(self, mismatch: Mismatch) -> None: ...
-    def noticed(self, notice: Notice) -> None: ...
     def upgraded(self, upgrade: Upgraded) -> None: ...
     def lost(self, in_flight: list[InFlightBatch]) -> None: ...
 
@@ -122,8 +121,6 @@ class Link:
                 for worker in self._workers:
                     self._drain(worker)  # the audited batch's notice says whose position it was
                 self._owner.mismatched(message)
-            elif isinstance(message, Notice):
-                self._owner.noticed(message)
             elif isinstance(message, Upgraded):
                 self._owner.upgraded(message)
             else:

@@ -69,11 +69,11 @@ class Pool(Evaluator[Model]):
             return Request(model, data, rows, row_bytes, single, header, now)
         priority, timeout = read_options(options)
         model = self._registry.find(options.get("network"), options.get("version"))
-        wanted = None if (outputs := options.get("outputs")) is None else model.wanted(outputs)
+        wanted, order = (None, None) if (outputs := options.get("outputs")) is None else model.wanted(outputs)
         data, (rows, row_bytes, single, header, _) = model.check(inputs)
         header = header if wanted is None else header[: len(data)] + wanted
         request = Request(model, data, rows, row_bytes, single, header, now)
-        request.priority = priority
+        request.priority, request.order = priority, order
         if timeout is not None:
             request.deadline = now + timeout
         self._core.apply_options(request, options)

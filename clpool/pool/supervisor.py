@@ -11,7 +11,7 @@ from clpool.api.statistics import State
 from clpool.device.backend import open_backend
 from clpool.device.discovery import DeviceInfo
 from clpool.device.drivers import start_driver_process
-from clpool.device.messages import BATCHES_PER_QUEUE, Mismatch, Notice, Opener, SelfTest, SelfTested, Start, Upgraded
+from clpool.device.messages import BATCHES_PER_QUEUE, Mismatch, Opener, SelfTest, SelfTested, Start, Upgraded
 from clpool.errors import DeviceError
 from clpool.ipc.child import Child
 from clpool.log import log
@@ -231,12 +231,6 @@ class Supervisor(DeviceState):
         model.warn_once("network_warning", summary, device=str(self.info), example=mismatch.reason)
         if precision == "fp16" and model.precision.audit_failed(instance.audited_flow, self._owner.clock()):
             self._owner.move_to_fp32(model, "its real inputs lose too much accuracy in fp16")
-
-    def noticed(self, notice: Notice) -> None:
-        loader = self.loader
-        models = {instance.key: instance.model for instance in (*loader.in_use(), *loader.retired)}
-        if (model := models.get(notice.key) or (loader.loading and loader.loading.model)) is not None:
-            model.warn_once("network_warning", notice.text, device=str(self.info))
 
     def upgraded(self, upgrade: Upgraded) -> None:
         self.loader.upgraded(upgrade.key, upgrade.ready)

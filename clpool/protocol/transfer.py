@@ -18,8 +18,8 @@ import numpy as np
 
 from clpool.errors import NetworkError, os_errors_as
 from clpool.formats import load, load_bytes, load_successor
-from clpool.network.builtin import PREFIX
 from clpool.network.graph import FLOAT, Array, Graph, Operator, Tensor, constant, element_type, placeholder
+from clpool.network.load_options import LoadOptions, load_options
 from clpool.network.network import Network
 from clpool.network.operators import NAMES, OPERATORS
 from clpool.protocol.calls import Call
@@ -59,14 +59,13 @@ class _Graph(msgspec.Struct):
     transforms: list[int]
     permutations: dict[str, _Stored]
     metadata: dict[str, Any] = {}
+    load_options: LoadOptions = msgspec.field(default_factory=LoadOptions)
+    """For a file that later replaces it."""
 
 
 def pack(call: Call, source: object, max_bytes: int) -> list[bytes | memoryview]:
     """Describes `source` in `call`, and returns the data that go with it."""
     data: list[bytes | memoryview] = []
-    if isinstance(source, str) and source.startswith(PREFIX):
-        source = load(source, board=call.board, outputs=call.outputs, shapes=call.shapes)
-        call.board = call.outputs = call.shapes = None
     source = getattr(source, "model_proto", source)
     if isinstance(source, Network):
         call.graph = msgspec.to_builtins(_describe(source, _appender(data), _SAMPLE_ROWS))
@@ -135,7 +134,9 @@ def digest(network: Network) -> str:
         sha256.update(np.ascontiguousarray(array).reshape(-1).data)
         return _Stored(array.dtype.name, list(array.shape), 0)
 
-    graph = msgspec.structs.replace(_describe(network, store, sample_rows=0), description="")
+    graph = msgspec.structs.replace(
+        _describe(network, store, sample_rows=0), description="", load_options=LoadOptions()
+    )
     sha256.update(msgspec.json.encode(graph))
     return sha256.hexdigest()
 
@@ -183,6 +184,7 @@ def _describe(network: Network, store: Callable[[Array], _Stored], sample_rows: 
         list(symmetries.transforms) if symmetries else [],
         {name: store(table) for name, table in tables.items()},
         dict(network.metadata),
+        network._load_options,
     )
 
 
@@ -213,9 +215,7 @@ def unpack(call: Call, data: memoryview, old: Network | None) -> Network | dict[
                 raise NetworkError(f"the server reads graphs of version {GRAPH_VERSION}, got {version!r}; {_REMEDY}")
             return _rebuild(msgspec.convert(call.graph, _Graph), data)
         if call.weights is None:
-            return (
-                load(bytes(data), **loading) if any(loading.values()) else load_bytes(bytes(data), call.label, old=old)
-            )
+            return load_bytes(bytes(data), call.label, old=old, **loading)
         weights, offset = {}, 0
         for name, shape in call.weights.items():
             weights[name] = _view(_Stored(FLOAT.name, shape, offset), data)
@@ -246,6 +246,7 @@ def _rebuild(graph: _Graph, data: memoryview) -> Network:
     inputs, outputs = ({name: tensors[place] for name, place in side.items()} for side in (graph.inputs, graph.outputs))
     samples = {name: _view(graph.samples[name], data) for name in inputs}
     network = Network(Graph(inputs, outputs), graph.description, functools.partial(_repeat, samples), graph.metadata)
+    network._load_options = load_options(**vars(graph.load_options))
     if not graph.transforms:
         return network
     tables = {name: _view(stored, data) for name, stored in graph.permutations.items()}

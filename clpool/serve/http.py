@@ -324,7 +324,7 @@ class Http:
         self, flow: Flow, model: Model, arrays: list[Array], rows: int, asked: inference.Inference
     ) -> Result:
         service, options = self._service, dict(asked.options)
-        wanted = model.wanted(options.pop("outputs"))
+        wanted, _ = model.wanted(options.pop("outputs"))
         data, form = model.check(dict(zip(model.network.inputs, arrays, strict=True)))
         header, now = form.header[: len(data)] + wanted, service.dispatcher.clock()
         request, ended = pool_request.Request(model, data, rows, form.row_bytes, False, header, now), trio.Event()

@@ -3,6 +3,7 @@
 import io
 
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
@@ -36,6 +37,20 @@ def test_add_and_swap_take_what_load_takes_and_keep_its_options(open_blocking, t
             pool.add("mistyped", path, bord=9)
         with pytest.raises(clpool.NetworkError, match="got int"):
             pool.add("number", 7)
+
+
+def test_files_with_external_data_and_loaded_networks_keep_their_options_too(open_blocking, tmp_path):
+    onnx.save(
+        free_board(3), path := tmp_path / "a.onnx", save_as_external_data=True, location="a.onnx.data", size_threshold=0
+    )
+    x = np.ones((2, 3, 3), np.float32)
+    with open_blocking({}) as pool:
+        pool.add("file", path, board=3, outputs="y")
+        pool.add("loaded", clpool.load(free_board(2), board=3, outputs="y"))
+        pool.swap(path, "loaded")
+        pool.swap(free_board(3), "file")
+        for name in "file", "loaded":
+            assert {key: y.tolist() for key, y in pool.forward(x, network=name).items()} == {"y": (3 * x).tolist()}
 
 
 def test_the_same_network_under_the_same_name_is_shared(open_blocking):

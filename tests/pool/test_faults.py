@@ -10,7 +10,6 @@ import trio
 import trio.testing
 
 import clpool
-from clpool.device.messages import Notice
 from clpool.pool.health import CRASHES_TO_FAIL, LOAD_ATTEMPTS
 from tests.pool.faults import FOREVER, POISON, TIMEOUT, Faults, assert_serves, open_faulty, precision, worker
 from tests.pool.helpers import alive, assert_scaled, frozen, numbered, pids, scaled, scaler, until
@@ -249,13 +248,3 @@ async def test_other_tasks_run_between_the_pieces_of_a_lone_request_that_is_poll
         assert_scaled(await pool.forward(numbered(0, 200)), numbered(0, 200))
         nursery.cancel_scope.cancel()
     assert len(seen) >= 50
-
-
-async def test_a_notice_is_logged_once_for_a_network(device, caplog):
-    async with open_faulty(scaler(), device) as pool:
-        (supervisor,) = pool._dispatcher.devices
-        for _ in range(2):
-            for instance in supervisor.instances.values():
-                supervisor.noticed(Notice(instance.key, "an index is out of range"))
-            await pool.swap(scaled(2))
-    assert caplog.text.count("network_warning") == 1

@@ -6,6 +6,8 @@ import subprocess
 import sys
 import tempfile
 
+import pytest
+
 import clpool
 from clpool.device import disk
 from tests.pool.helpers import assert_scaled, numbered, scaler
@@ -30,6 +32,27 @@ def test_memory_is_shared_on_a_python_without_memfd_create(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(AS_BUILT_BY_CONDA)
     environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
     assert subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment, timeout=120) == b"6.0 True\n"
+
+
+APPLICATION = """#!{python}
+import os, signal, sys
+import clpool
+sys.executable = __file__  # as in a frozen application, which takes no options of Python's
+{first}
+with clpool.BlockingPool(clpool.Builder(1, "x").dense([[3]]).output("y").build(), devices="numpy") as pool:
+    os.kill(pool.statistics().workers[0].pid, signal.SIGKILL)
+    print(pool.forward([2.0])["y"].item())
+"""
+
+
+@pytest.mark.parametrize(
+    ("first", "expected"), [("clpool.freeze_support()", "6.0\n"), ("", "must call clpool.freeze_support()")]
+)
+def test_a_frozen_application_is_its_own_device_process(tmp_path, first, expected):
+    (application := tmp_path / "application").write_text(APPLICATION.format(python=sys.executable, first=first))
+    application.chmod(0o700)
+    ran = subprocess.run([application], capture_output=True, text=True, timeout=120)
+    assert expected in ran.stdout + ran.stderr
 
 
 def test_a_temporary_folder_may_be_too_long_for_a_socket(tmp_path, monkeypatch):
