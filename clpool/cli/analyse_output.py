@@ -1,8 +1,7 @@
 """What `clpool analyse` prints and draws. JSON is from the mover's side, and the rest from the first player's."""
 
-import heapq
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,55 +11,85 @@ from clpool.cli.options import writing
 from clpool.cli.output import plain
 from clpool.games import go
 from clpool.games.analysis import Analysis
+from clpool.games.evaluation import Evaluation, NetworkInfo
+from clpool.games.go.leela_zero import LeelaZero
+from clpool.games.go.rules import name_of
+from clpool.games.mistakes import LEAST_LOSS, Mistake
+from clpool.games.records import Game
 
-_SWINGS = 3
 _CHART_GAMES, _CHART_POSITIONS = 10, 10_000
 
 
-def describe(analysis: Analysis) -> str:
+def describe(analysis: Analysis, place: int) -> str:
     """For example "game 1 (the 2nd in the file; Tal (White) vs Botvinnik (Black))"."""
-    place = analysis.number + 1
     suffix = "th" if place % 100 in (11, 12, 13) else {1: "st", 2: "nd", 3: "rd"}.get(place % 10, "th")
     title = f"; {plain(analysis.game.title)}" if analysis.game.title else ""
     return f"game {analysis.number} (the {place}{suffix} in the file{title})"
 
 
-def print_json(analysis: Analysis) -> None:
-    lines = []
-    for ply, (position, evaluation) in enumerate(zip(analysis.game.positions, analysis.evaluations, strict=True)):
-        line = {
-            "game": analysis.number,
-            "ply": ply,
-            "turn": _turn(position),
-            "move": analysis.game.moves[ply] if ply < len(analysis.game.moves) else None,
-            "win": evaluation.win,
-            "draw": evaluation.draw,
-            "loss": evaluation.loss,
-        }
-        optional = {"lead": evaluation.lead, "moves_left": evaluation.moves_left}
-        lines.append({**line, **{k: x for k, x in optional.items() if x is not None}, "policy": evaluation.policy})
-    print(msgspec.json.Encoder().encode_lines(lines).decode(), end="", flush=True)
+class JsonLines:
+    def __init__(self, network: NetworkInfo) -> None:
+        self._network = network
+
+    def show(self, analysis: Analysis, file: str) -> None:
+        game, lines = analysis.game, []
+        shared = {"file": plain(file).plain, **_conditions(game.positions[0], self._network)}
+        for ply, (position, evaluation) in enumerate(zip(game.positions, analysis.evaluations, strict=True)):
+            line = {
+                "game": analysis.number,
+                "ply": ply,
+                "turn": _turn(position),
+                "move": game.moves[ply] if ply < len(game.moves) else None,
+                "win": evaluation.win,
+                "draw": evaluation.draw,
+                "loss": evaluation.loss,
+            }
+            optional = {"lead": evaluation.lead, "moves_left": evaluation.moves_left}
+            line |= {key: x for key, x in optional.items() if x is not None}
+            lines.append({**line, **shared, "policy": evaluation.policy})
+        print(msgspec.json.Encoder().encode_lines(lines).decode(), end="", flush=True)
 
 
 class Table:
-    """Its columns have fixed widths, so that rows can be printed as they come."""
+    """Its columns have fixed widths, so that rows can be printed as they come.
 
-    def __init__(self, top: int) -> None:
-        self._top = top
+    Each file's name is printed above its games, unless it is `only_file`.
+    """
+
+    def __init__(
+        self,
+        network: NetworkInfo,
+        top: int,
+        find_mistakes: Callable[[Game[Any], list[Evaluation]], list[Mistake]],
+        only_file: str | None,
+    ) -> None:
+        self._network, self._top, self._find_mistakes, self._file = network, top, find_mistakes, only_file
         self._in_list = False
         """Whether the last game was a lone position. Such games share one heading."""
 
-    def show(self, analysis: Analysis) -> None:
-        rows = self._rows(analysis)
-        heading = next(rows)
-        if analysis.game.moves:
-            lines = [f"\nGame {analysis.number}: {plain(analysis.game.title)}".rstrip(": "), heading, *rows]
-            lines += ["Largest swings", *_swings(analysis)]
+    def show(self, analysis: Analysis, file: str) -> None:
+        game, lines = analysis.game, []
+        if file != self._file:
+            lines += ["", f"File {plain(file)}"]
+            self._file, self._in_list = file, False
+        heading, *rows = self._rows(analysis)
+        about = "; ".join(filter(None, [plain(game.title).plain, self._describe_conditions(game.positions[0])]))
+        if game.moves:
+            lines += ["", f"Game {analysis.number}: {about}".removesuffix(": "), heading, *rows]
+            mistakes = [_mistake_row(game, mistake) for mistake in self._find_mistakes(game, analysis.evaluations)]
+            lines += ["Mistakes", *(mistakes or [f"      none that loses {LEAST_LOSS:.0%} or more"])]
         else:
-            lines = [] if self._in_list else ["", f"game  {heading}"]
-            lines.append(f"{analysis.number:4}  {next(rows)}  {plain(analysis.game.title)}".rstrip())
-        self._in_list = not analysis.game.moves
+            lines += [] if self._in_list else ["", f"game  {heading}"]
+            lines.append(f"{analysis.number:4}  {rows[0]}  {about}".rstrip())
+        self._in_list = not game.moves
         print("\n".join(lines), flush=True)
+
+    def _describe_conditions(self, position: Any) -> str:
+        if not (used := _conditions(position, self._network)):
+            return ""
+        if used["komi"] is None:
+            return "judged by the komi and the rules that the network was trained for"
+        return f"komi {used['komi']:g}, {used['rules']} rules"
 
     def _rows(self, analysis: Analysis) -> Iterator[str]:
         """The heading, and a row for each position."""
@@ -80,14 +109,19 @@ class Table:
             yield f"{played}  {rate:16.1%}  {detail:>6}  {', '.join(likeliest) or '(no legal move)'}"
 
 
-def _swings(analysis: Analysis) -> Iterator[str]:
-    """The moves that changed the win rate most."""
-    game, rates = analysis.game, _win_rates(analysis)
-    for ply in heapq.nlargest(_SWINGS, range(len(game.moves)), key=lambda ply: abs(rates[ply + 1] - rates[ply])):
-        position, best = game.positions[ply], analysis.evaluations[ply].best_move
-        instead = f"; the likeliest move was {_name(position, best)}" if best and best != game.moves[ply] else ""
-        move = _name(position, game.moves[ply])
-        yield f"{ply:4}  {_turn(position).capitalize():7}  {move:8}{rates[ply]:6.1%} to {rates[ply + 1]:.1%}{instead}"
+def _conditions(position: Any, network: NetworkInfo) -> dict[str, Any]:
+    """The komi and the rules that a Go network was given. Leela Zero's have no inputs for them."""
+    if not isinstance(position, go.Position):
+        return {}
+    if LeelaZero.fits(network):
+        return {"komi": None, "rules": None}
+    return {"komi": position.komi, "rules": name_of(position.rules)}
+
+
+def _mistake_row(game: Game[Any], mistake: Mistake) -> str:
+    position = game.positions[mistake.ply]
+    played, better = _name(position, game.moves[mistake.ply]), _name(position, mistake.better)
+    return f"{mistake.ply:4}  {_turn(position).capitalize():7}  {played:8}loses {mistake.loss:.1%} against {better}"
 
 
 class Chart:

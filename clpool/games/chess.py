@@ -1,11 +1,10 @@
 """Chess positions for Lc0's networks. This is the only module that imports python-chess, which is under the GPL."""
 
 import contextlib
-import io
-import itertools
+import operator
 import re
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any, overload
 
 from clpool.errors import RequestError
@@ -21,7 +20,7 @@ from clpool.games.evaluation import (
     policy_of,
     round_trip,
 )
-from clpool.games.records import Game, Source, check_length, opened, title_of
+from clpool.games.records import Game, Source, check_length, ending_in_error, opened, title_of
 from clpool.network.graph import Array
 
 try:
@@ -34,8 +33,11 @@ except ModuleNotFoundError as error:
 __all__ = ["Board", "decode", "encode", "evaluate", "play", "read_games"]
 
 _PROMOTIONS = {None: "", chess.KNIGHT: "", chess.BISHOP: "b", chess.ROOK: "r", chess.QUEEN: "q"}
-_FEN = re.compile(r'[\s"]*((?:\w*/){7}\w+)\s+(\w)\b(?:\s+([\w-]+)\s+([\w-]+)(?:\s+(\d+)\b(?:\s+(\d+)\b)?)?)?')
-_SNIFFED_LINES = 50
+_FEN = re.compile(
+    r'[\s"]*((?:\w*/)+\w+)\s+(\w)\b(?:\s+([KQA-Hkqa-h]{1,4}|-)(?!\w)(?:\s*(?P<passed>[a-hA-H][36]\b|-))?'
+    r"(?:\s+(\d+)(?![\w+/.-])(?:\s+(\d+)(?![\w+/.-]))?)?)?"
+)
+_AFTER_FEN = re.compile(r"\s*(?:$|[^\w\s]|[a-zA-Z]{2}|[cv]\d\s)")
 
 
 def evaluate(pool: AnyPool, boards: Board | Sequence[Board], *, network: str | None = None, **options: Any) -> Any:
@@ -63,7 +65,7 @@ def decode(network: NetworkInfo, boards: Sequence[Board], result: Arrays) -> lis
 def decode(network: NetworkInfo, boards: Board | Sequence[Board], result: Arrays) -> Evaluation | list[Evaluation]:
     """Turn the network's outputs for these boards into Evaluations.
 
-    Checkmate and stalemate get their true result in place of the network's.
+    A game that the rules have ended gets its true result in place of the network's.
     """
     encoding, listed = lc0.encoding_of(network), as_list(boards, Board, "chess.Board")
     rows = partial(output_rows, network, result, count=len(listed))
@@ -73,14 +75,16 @@ def decode(network: NetworkInfo, boards: Board | Sequence[Board], result: Arrays
         plies = list(rows(encoding.moves_left).ravel().tolist())
     evaluations = []
     for board, logits, value, moves_left in zip(listed, policies, values, plies, strict=True):
+        policy = {}
         if moves := list(board.generate_legal_moves()):
             indices = _policy_indices(board, moves, encoding.squares(next(_history(board))))
-            win, draw, loss = value.tolist() if value.size == 3 else chances_of(value.item())
             policy = policy_of([move.uci() for move in moves], logits[indices])
+        if moves and not _is_drawn(board):
+            win, draw, loss = value.tolist() if value.size == 3 else chances_of(value.item())
             evaluations.append(Evaluation(policy, win, draw, loss, moves_left))
         else:
-            mated = float(board.is_check())
-            evaluations.append(Evaluation({}, 0.0, 1 - mated, mated, None if moves_left is None else 0.0))
+            mated = float(not moves and board.is_check())
+            evaluations.append(Evaluation(policy, 0.0, 1 - mated, mated, None if moves_left is None else 0.0))
     return evaluations[0] if isinstance(boards, Board) else evaluations
 
 
@@ -98,18 +102,7 @@ def play(board: Board, move: str) -> Board:
 def read_games(source: Source) -> Iterator[Game[Board]]:
     """Yield each Game of a PGN file, given as a path or a binary file. Each line of FEN or EPD is a game too."""
     with opened(source) as file:
-        text = io.TextIOWrapper(file, encoding="utf-8", errors="replace")
-        try:
-            lines = (line.replace("\ufeff", "") for line in text)  # joined files have byte-order marks inside too
-            head = list(itertools.islice(lines, _SNIFFED_LINES))
-            whole = itertools.chain(head, lines)
-            if any(line.count("/") >= 6 for line in head) and not any(map(pgn.starts_game, head)):
-                yield from (_read_fen(line) for line in whole if line.strip() and line.lstrip()[0] not in "#%;")
-            else:
-                yield from map(_read_pgn, pgn.split_games(whole))
-        finally:
-            if not file.closed:
-                text.detach()  # or it would close the caller's file
+        yield from ending_in_error(map(_read_game, pgn.split_games(file)))
 
 
 def _checked(board: Board) -> Board:
@@ -176,62 +169,101 @@ def _policy_indices(board: Board, moves: list[chess.Move], squares: Sequence[int
     return indices
 
 
-def _read_fen(line: str) -> Game[Board]:
-    name = re.search(r'\bid\s+"([^"]*)"', line)
-    title = name[1] if name else ""
-    if not (fields := _FEN.match(line)):
-        return Game(title, error=f"expected a position in FEN or EPD, got {line.strip()[:100]!r}")
-    pieces, turn, castling, passed, clock, number = fields.groups("")
-    if operation := re.search(r"\bhmvc\s+(\d+)", line):
-        clock = operation[1]
-    try:
-        board = Board(f"{pieces} {turn.lower()} {castling or '-'} {passed.lower() or '-'} {clock or 0} {number or 1}")
-        board.chess960 = board.has_chess960_castling_rights()
-        return Game(title, [_checked(board)])
-    except (ValueError, RequestError) as error:
-        return Game(title, error=str(error))
+def _is_drawn(board: Board) -> bool:
+    """Whether the rules end the game in a draw without a claim, other than by stalemate."""
+    if board.is_insufficient_material() or board.halfmove_clock >= 150:
+        return True
+    # python-chess takes moves back to count repetitions, and another thread may be reading the caller's board.
+    return _is_blockaded(board) or (board.halfmove_clock >= 16 and _copy(board).is_fivefold_repetition())
 
 
-def _read_pgn(text: pgn.GameText) -> Game[Board]:
-    title = title_of(White=text.tags.get("white", ""), Black=text.tags.get("black", ""))
-    if text.error:
-        return Game(title, error=text.error)
+def _is_blockaded(board: Board) -> bool:
+    """Whether only kings and pawns are left, no pawn can ever move, and neither king can reach one to capture."""
+    white, black = (board.pieces_mask(chess.PAWN, side) for side in (chess.WHITE, chess.BLACK))
+    if board.occupied != board.kings | board.pawns or white << 8 != black or board.has_legal_en_passant():
+        return False
+    for side, ours, theirs in ((chess.WHITE, white, black), (chess.BLACK, black, white)):
+        guarded = _attacks(chess.BB_PAWN_ATTACKS[not side], theirs)
+        reached, frontier = 0, board.pieces_mask(chess.KING, side)
+        while frontier:
+            reached |= frontier
+            frontier = _attacks(chess.BB_KING_ATTACKS, frontier) & ~(reached | guarded | ours)
+        if ours & guarded or theirs & reached:
+            return False
+    return True
+
+
+def _attacks(table: Sequence[int], pieces: int) -> int:
+    return reduce(operator.or_, (table[square] for square in chess.scan_forward(pieces)), 0)
+
+
+def _read_game(text: pgn.GameText) -> Game[Board]:
+    name = re.search(r'\bid\s+"([^"]*)"', text.tags.get("fen", ""))
+    title = name[1] if name else title_of(White=text.tags.get("white", ""), Black=text.tags.get("black", ""))
+    line = text.setup_line
     try:
-        boards = chess.pgn.read_game(io.StringIO(str(text)), Visitor=partial(_MainLine, text.recased))
+        boards = [_first_board(text.tags)]
+        if text.error:
+            return Game(title, error=text.error)
+        # After a FEN, some programs count the moves from 1, and others go on from its number.
+        offset = None if text.tags.get("fen") else 0
+        for move in text.moves:
+            line, board = move.line, _copy(boards[-1])
+            check_length(len(boards))
+            if move.number is not None:
+                offset = move.number - board.fullmove_number if offset is None else offset
+                if move.number != (expected := board.fullmove_number + offset):
+                    raise RequestError(f"{move.san!r} is numbered {move.number}, but move {expected} comes next")
+            board.push(_parse_move(board, move.san, text.recased))
+            boards.append(_checked(board))
+        if not text.result and (plies := text.tags.get("plycount", "")).isdecimal() and int(plies) > len(text.moves):
+            raise RequestError(f"the game is cut short after {len(text.moves)} of its {plies} plies")
     except (ValueError, RequestError) as error:
-        return Game(title, error=str(error))
-    assert boards
+        return Game(title, error=f"{error} (line {line})")
     return Game(title, boards, [move.uci() for move in boards[-1].move_stack])
 
 
-class _MainLine(chess.pgn.BaseVisitor[list[Board]]):
-    """Collects a board for each position, and raises at the first error."""
+def _first_board(tags: Mapping[str, str]) -> Board:
+    headers = chess.pgn.Headers(Variant=tags.get("variant", "").strip("? ") or "Standard")
+    if (variant := headers.variant().uci_variant) != "chess":
+        raise RequestError(f"expected chess or Chess960, got the variant {variant}")
+    board = _parse_fen(tags["fen"]) if tags.get("fen") else Board()
+    board.chess960 = headers.is_chess960() or board.has_chess960_castling_rights()
+    return _checked(board)
 
-    def __init__(self, recased: bool) -> None:
-        self._recased = recased
-        self._boards: list[Board] = []
 
-    def begin_variation(self) -> chess.pgn.SkipType:
-        return chess.pgn.SKIP
+def _parse_fen(line: str) -> Board:
+    """Any field after the side to move may be missing, and EPD's operations or a table's other columns may follow."""
+    fields = _FEN.match(line)
+    if not fields or (not fields["passed"] and not _AFTER_FEN.match(line, fields.end())):
+        raise RequestError(f"expected a position in FEN or EPD, got {line.strip()[:100]!r}")
+    if re.match(r"\s*(?:moves\b|\d*\.+\s*[a-zA-Z])", line[fields.end() :]):
+        raise RequestError("moves follow the position: put them on the next line")
+    pieces, turn, castling, passed, clock, number = fields.groups("")
+    if operation := re.search(r"\bhmvc\s+(\d+)", line):
+        clock = operation[1]
+    board = Board(f"{pieces} {turn.lower()} {castling or 'KQkq'} {passed.lower() or '-'} {clock or 0} {number or 1}")
+    if not castling and board.clean_castling_rights():
+        raise RequestError("the FEN does not say who may still castle: add the field, such as KQkq or -")
+    board.castling_rights = board.castling_rights if castling else chess.BB_EMPTY
+    return board
 
-    def begin_parse_san(self, board: Board, san: str) -> chess.pgn.SkipType | None:
-        """Plays a move that starts with a b and can be a bishop's or a pawn's, whichever is legal."""
-        if not re.match("[bB][a-hx]", san):
-            return None
-        moves = []
-        for reading in (san, san[0].swapcase() + san[1:]):
-            with contextlib.suppress(ValueError):
-                moves.append(board.parse_san(reading))
-        if not moves:
-            return None
-        if len(moves) == 2 and self._recased and san[1] == "x":
-            raise RequestError(f"{san!r} can be a bishop's or a pawn's move in {board.fen()}: correct the letter case")
-        board.push(moves[0])
-        return chess.pgn.SKIP
 
-    def visit_board(self, board: Board) -> None:
-        check_length(len(board.move_stack))
-        self._boards.append(_copy(_checked(board)))
-
-    def result(self) -> list[Board]:
-        return self._boards
+def _parse_move(board: Board, san: str, recased: bool) -> chess.Move:
+    if files := re.fullmatch(r"([a-h])x?([a-h])(\D*)", san):  # a pawn's capture, as in "cd"
+        readings = [f"{files[1]}x{files[2]}{rank}{files[3]}" for rank in chess.RANK_NAMES]
+    elif re.match("[bB][a-hx]", san):  # a bishop's move or a pawn's
+        readings = [san, san[0].swapcase() + san[1:]]
+    else:
+        return board.parse_san(san)
+    moves = []
+    for reading in readings:
+        with contextlib.suppress(ValueError):
+            moves.append(board.parse_san(reading))
+    if not moves:
+        raise RequestError(f"illegal san: {san!r} in {board.fen()}")
+    if len(moves) > 1 and files:
+        raise RequestError(f"ambiguous san: {san!r} in {board.fen()}")
+    if len(moves) > 1 and recased and san[1] == "x":
+        raise RequestError(f"{san!r} can be a bishop's or a pawn's move in {board.fen()}: correct the letter case")
+    return moves[0]

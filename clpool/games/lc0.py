@@ -13,7 +13,6 @@ The other planes depend on the input format:
 Formats from 3 are canonical: they turn the board to a standard orientation, and leave out positions that cannot recur.
 """
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -152,9 +151,7 @@ def encoding_of(network: NetworkInfo) -> Encoding:
     """A network that declares no input format, as one exported to ONNX does not, is taken to have format 1."""
     if not fits(network):
         raise wrong_network(network, "a chess network with Lc0's inputs and outputs")
-    # An older server sends no metadata, but the description has the format too.
-    described = re.search(r"\(Lc0, input format (\d+)", network.description)
-    input_format = int(network.metadata.get("input_format") or (described[1] if described else 1))
+    input_format = int(network.metadata.get("input_format") or 1)
     if input_format not in INPUT_FORMATS:
         raise NetworkError(f"{network.description} has input format {input_format}; expected one of {INPUT_FORMATS}")
     outputs = find_outputs(network)

@@ -37,6 +37,14 @@ def check_length(plies: int) -> None:
         raise RequestError(f"the game is longer than the limit of {MAX_PLIES:,} plies")
 
 
+def ending_in_error(games: Iterator[Game[_Position]]) -> Iterator[Game[_Position]]:
+    """What keeps the rest of a file from being read becomes the error of its last Game."""
+    try:
+        yield from games
+    except RequestError as error:
+        yield Game("", error=str(error))
+
+
 @contextmanager
 def opened(source: Source) -> Iterator[BinaryIO]:
     """A file that the caller opened stays open."""

@@ -126,6 +126,28 @@ def test_a_finished_game_has_its_true_result():
     assert (mate.policy, mate.best_move, mate.loss, stalemate.draw) == ({}, None, 1, 1)
 
 
+@pytest.mark.parametrize(
+    ("board", "drawn"),
+    [
+        (Board("8/8/4k3/8/8/4K3/4N3/8 b - - 0 70"), True),
+        (Board("8/8/4k3/4b3/8/4K3/3B4/8 b - - 0 70"), True),
+        (Board("8/8/4k3/4b3/8/4K3/4B3/8 b - - 0 70"), False),
+        (Board("8/8/4k3/8/8/4K3/4R3/8 b - - 150 170"), True),
+        (Board("8/8/4k3/8/8/4K3/4R3/8 b - - 100 170"), False),
+        (played("g1f3 g8f6 f3g1 f6g8 " * 4), True),
+        (played("g1f3 g8f6 f3g1 f6g8 " * 2), False),
+        (Board("4k3/8/8/p2p2p1/P2P2P1/8/8/4K3 w - - 0 50"), True),
+        (Board("4k3/8/8/p2p4/P2P4/8/8/4K3 w - - 0 50"), False),  # the kings can walk round
+        (Board("4k3/8/8/pp1p2p1/PP1P2P1/8/8/4K3 w - - 0 50"), False),  # pawns can capture
+    ],
+    ids=range(10),
+)
+def test_a_game_that_nobody_can_win_is_a_draw_and_keeps_its_moves(board, drawn):
+    answer = games.decode(with_format(1), board, {"policy": np.zeros(1858), "value": np.array([0.5])})
+    assert (answer.win, answer.draw, answer.loss) == ((0, 1, 0) if drawn else (0.75, 0, 0.25))
+    assert len(answer.policy) == board.legal_moves.count()
+
+
 def test_play_takes_uci_and_san_and_leaves_the_old_board_alone():
     first = games.play(Board(), "e4")
     second = games.play(first, "e7e5")

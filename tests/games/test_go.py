@@ -50,7 +50,7 @@ def feature(position, index):
 
 
 def test_three_games_get_katagos_answers():
-    pytest.importorskip("sgfmill", reason="needs sgfmill")
+    pytest.importorskip("chardet", reason="needs chardet")
     net = clpool.load(network_path(G170))
     for record in json.loads(shared_file("golden", "go-games.json").read_text())["games"]:
         (game,) = go.read_games(io.BytesIO(record["sgf"].encode()))

@@ -1,4 +1,4 @@
-"""Go positions for KataGo's and Leela Zero's networks. Only `read_games` needs sgfmill."""
+"""Go positions for KataGo's and Leela Zero's networks."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -9,7 +9,8 @@ from clpool.games.go.katago import KataGo
 from clpool.games.go.leela_zero import LeelaZero
 from clpool.games.go.position import Position
 from clpool.games.go.rules import Rules
-from clpool.games.records import Game, Source, opened
+from clpool.games.go.sgf import read_sgf
+from clpool.games.records import Game, Source, ending_in_error, opened
 from clpool.network.graph import Array
 
 __all__ = ["Position", "Rules", "decode", "encode", "evaluate", "read_games"]
@@ -48,11 +49,9 @@ def read_games(
     source: Source, *, rules: str | Rules | None = None, komi: float | None = None
 ) -> Iterator[Game[Position]]:
     """Yield each Game of an SGF file, given as a path or a binary file. `rules` and `komi` replace the file's."""
-    from clpool.games.go.sgf import read_sgf
-
     Position(rules=rules or Rules(), komi=komi)  # a bad argument is the caller's error, and not each game's
     with opened(source) as file:
-        yield from read_sgf(file, rules, komi)
+        yield from ending_in_error(read_sgf(file, rules, komi))
 
 
 def fits(network: NetworkInfo) -> bool:

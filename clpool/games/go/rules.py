@@ -58,16 +58,26 @@ _SPELLED_OUT = re.compile(
 
 
 def rules_named(name: str) -> Rules:
-    """Letter case, spaces and hyphens do not matter, nor does a remark as in "Japanese (1989)" or "AGA rules"."""
+    """Letter case, spaces and hyphens do not matter, nor does a remark as in "Japanese 1989" or "AGA rules"."""
     text = name.strip().lower()
     if match := _SPELLED_OUT.fullmatch(text):
         options = {key: value for key, value in match.groupdict().items() if value}
         flags = {key: options.get(key) == "1" for key in ("suicide", "button", "friendly_pass")}
         return Rules(**options | flags | {"handicap_bonus": options.get("handicap_bonus", "0").upper()})  # type: ignore[arg-type]
-    if rules := _NAMED.get(re.sub(r"[,(].*|rules?|规则|[\W_]", "", text)):
+    if rules := _NAMED.get(re.sub(r"[,(].*|rules?|规则|規則|ルール|[\W\d_]", "", text)):
         return rules
     known = ", ".join(names.split()[0] for names in _NAMES.values())
     raise RequestError(f"unknown rules {name!r}; expected one of {known}")
+
+
+def name_of(rules: Rules) -> str:
+    """A name that `rules_named` takes. Rules that have none are spelled out as KataGo does it."""
+    if rules in _NAMES:
+        return _NAMES[rules].split()[0]
+    return (
+        f"ko{rules.ko.upper()}score{rules.scoring.upper()}tax{rules.tax.upper()}sui{rules.suicide:d}"
+        f"button{rules.button:d}whb{rules.handicap_bonus}fpok{rules.friendly_pass:d}"
+    )
 
 
 def usual_komi(rules: Rules) -> float:
