@@ -88,7 +88,7 @@ class Table:
         if not (used := _conditions(position, self._network)):
             return ""
         if used["komi"] is None:
-            return "judged by the komi and the rules that the network was trained for"
+            return "judged by area scoring and komi 7.5, as Leela Zero judges every game"
         return f"komi {used['komi']:g}, {used['rules']} rules"
 
     def _rows(self, analysis: Analysis) -> Iterator[str]:

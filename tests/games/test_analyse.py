@@ -107,10 +107,11 @@ def test_net_may_be_left_out_before_several_files(files):
     assert "1 of the files could not be read" in done.stderr
 
 
-def test_a_leela_zero_network_is_not_said_to_use_the_komi(tmp_path):
-    (tmp_path / "a.sgf").write_text("(;KM[0.5])")
-    done = run("analyse", network_path("lz-0k.txt.gz"), tmp_path / "a.sgf", "-d", "numpy", "--json")
-    assert [json.loads(done.stdout)[key] for key in ("komi", "rules")] == [None, None]
+def test_a_leela_zero_network_takes_only_the_usual_komi(tmp_path):
+    (tmp_path / "a.sgf").write_text("(;KM[6.5])(;KM[0.5])")
+    done = run("analyse", network_path("lz-0k.txt.gz"), tmp_path / "a.sgf", "-d", "numpy", "--json", status=1)
+    assert [json.loads(done.stdout)[key] for key in ("game", "komi", "rules")] == [0, None, None]
+    assert "the komi is 0.5, but" in done.stderr
 
 
 def test_a_mistake_is_what_a_move_loses_against_the_best_of_the_likeliest():

@@ -15,6 +15,7 @@ from clpool.games.go.state import BLACK, RECENT_BOARDS, WHITE
 from clpool.network.graph import Array
 
 _PLANES = 18
+_KOMI = 7.5  # what the networks are trained with
 
 
 class LeelaZero:
@@ -35,6 +36,11 @@ class LeelaZero:
         planes = np.empty((len(positions), _PLANES, *self._size), np.uint8)
         for row, position in enumerate(positions):
             self._check_size(position)
+            if abs(position.komi - _KOMI) > 1:  # the usual komi of any rules is close enough
+                raise RequestError(
+                    f"the komi is {position.komi:g}, but {self._network.description} knows only {_KOMI}; use a KataGo"
+                    f" network, or judge the game at that komi with komi={_KOMI}, or --komi {_KOMI}"
+                )
             state, grid = position._state, position._state.board.grid
             past = [board.stones for board in state.boards] + [(0, 0)] * (RECENT_BOARDS - len(state.boards))
             sets = [stones[colour] for colour in (state.turn, 1 - state.turn) for stones in past]
