@@ -9,7 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from clpool.network import layers
-from clpool.network.graph import FLOAT, Graph, Tensor, in_order, static_value
+from clpool.network.conditions import Double
+from clpool.network.graph import FLOAT, Graph, Tensor, static_value, weight_names
 from clpool.network.movement import Reshape, Transpose
 from clpool.network.pointwise import Apply, Cast
 from clpool.network.reductions import Attention, MatMul, Softmax
@@ -22,7 +23,7 @@ _STEPS = frozenset({"floor", "ceil", "round", "sign", "fmod", "equal", "less", "
 
 def is_weight(tensor: Tensor) -> bool:
     """Whether a static tensor depends on a named constant, which a swap may replace."""
-    return any(x.name for x in in_order([tensor]))
+    return bool(weight_names(tensor))
 
 
 def ahead_of_steps(graph: Graph) -> set[Tensor]:
@@ -41,6 +42,7 @@ def ahead_of_steps(graph: Graph) -> set[Tensor]:
 
 def simplify(graph: Graph) -> Graph:
     """Fold scales and shifts into the layers before them, and recognise activations and attention spelled out."""
+    graph = graph.rewrite(lambda tensor, _: None if tensor.static else _plain_form(tensor))
     readers, outputs = graph.readers(), set(graph.outputs.values())
     rewriter, exact = _Rewriter(), ahead_of_steps(graph)
 
@@ -58,6 +60,18 @@ def simplify(graph: Graph) -> Graph:
         return new
 
     return graph.rewrite(replace)
+
+
+def _plain_form(tensor: Tensor) -> Tensor | None:
+    """Drops what only the reference heeds, and writes out a power whose exponent is now a usual one."""
+    match tensor.op, tensor.inputs:
+        case Double() | Cast(), (x, *_):
+            return layers.cast(x, tensor.dtype)
+        case Apply("pow"), (x, exponent) if exponent.static and exponent.size == 1 and x.shape == tensor.shape:
+            square = layers.mul(x, x)
+            powers = {0.5: layers.apply("sqrt", x), 1: x, 2: square, 3: layers.mul(square, x)}
+            return powers.get(static_value(exponent).item())
+    return None
 
 
 def _with_static(tensor: Tensor, function: str) -> tuple[Tensor, Tensor] | None:

@@ -25,6 +25,7 @@ _VIEWS = (Broadcast, Reshape, Slice, Transpose)
 _DECAYS = frozenset({"exp", "sigmoid", "softplus"})  # tiny for operands of ordinary size
 _FAR_FROM_ZERO = frozenset({"cos", "cosh", "acos", "acosh", "log", "floor", "ceil", "round", "sign"})  # or exactly 0
 _MAGNIFIES = frozenset({"log", "sqrt", "pow", "floor", "ceil", "sign"})
+_MOST_BRANCH_GAIN = 4
 _MOST_INNER_FLOOR = 16  # times the least normal number
 
 
@@ -73,17 +74,21 @@ def _unbiased(graph: Graph, least: float) -> dict[Tensor, float]:
 def _floors(graph: Graph, gains: dict[Tensor, float], least: float) -> dict[Tensor, float]:
     """For each tensor whose size matters, the least that keeps all the halves after it normal."""
     readers, outputs = graph.readers(), set(graph.outputs.values())
+    places = {tensor: place for place, tensor in enumerate(graph.tensors)}
     floors = dict.fromkeys((y for y in graph.outputs.values() if y in gains), 0.0)
     for tensor in reversed(graph.tensors):
-        for x in _magnified(tensor):
-            if x in gains:  # what a normalisation gives counts as full size, so it must not get less than `least`
-                floors[x] = max(floors.get(x, 0), least if isinstance(tensor.op, Normalize) else 0)
+        for x in gains.keys() & _magnified(tensor):
+            floors.setdefault(x, 0)
+        if (x := _normalised(tensor)) in gains:  # the result counts as full size, so it must not get less than this
+            floors[x] = max(floors.get(x, 0), least)
         if tensor not in floors:
             continue
         kept = tensor.op is not None and tensor.size >= _HALF_FROM and len(readers[tensor]) + (tensor in outputs) > 1
-        if kept or any(isinstance(t.op, Conv | MatMul | Attention) for t in (tensor, *readers[tensor])):
+        factors = [x for x in _factors(tensor) if x in gains]
+        small = [x for x in factors if not _is_branch(x, tensor, gains, places)]
+        layer = any(t in floors and isinstance(t.op, Conv | MatMul | Attention) for t in (tensor, *readers[tensor]))
+        if kept or layer or small != factors:
             floors[tensor] = max(floors[tensor], least)
-        small = [x for x in _factors(tensor) if x in gains]
         floor = floors[tensor] ** (1 / len(small)) if isinstance(tensor.op, MatMul) else floors[tensor]
         for x in small:
             floors[x] = max(floors.get(x, 0), floor / gain if (gain := _gain(tensor, x)) else 0)
@@ -99,8 +104,6 @@ def _is_source(tensor: Tensor) -> bool:
     match tensor.op:
         case Apply("mul"):
             return not any(x.static or _is_mask(x, tensor) for x in tensor.inputs)
-        case Apply("div"):
-            return not tensor.inputs[1].static
         case Apply(function):
             return function in _DECAYS or function == "pow"
     return isinstance(tensor.op, Slice) and tensor.inputs[0].op is None
@@ -109,7 +112,7 @@ def _is_source(tensor: Tensor) -> bool:
 def _factors(tensor: Tensor) -> tuple[Tensor, ...]:
     """The operands that can make it tiny by being so."""
     match tensor.op:
-        case Normalize() | Softmax():
+        case _ if isinstance(tensor.op, Softmax) or _normalised(tensor):
             return ()
         case Attention():
             return tensor.inputs[2:3]
@@ -122,18 +125,45 @@ def _factors(tensor: Tensor) -> tuple[Tensor, ...]:
 
 def _magnified(tensor: Tensor) -> tuple[Tensor, ...]:
     """The operands whose relative error it can turn into an absolute one."""
-    op, function = tensor.op, _function(tensor)
-    if function == "div":
-        return () if tensor.inputs[1].static else tensor.inputs
-    steps = isinstance(op, TopIndices) or tensor.dtype == BOOL
-    return tensor.inputs if steps or isinstance(op, Normalize) or function in _MAGNIFIES else ()
+    if _function(tensor) == "div":
+        return tensor.inputs[1:]
+    steps = isinstance(tensor.op, TopIndices) or tensor.dtype == BOOL
+    return tensor.inputs if steps or _function(tensor) in _MAGNIFIES else ()
+
+
+def _normalised(tensor: Tensor) -> Tensor | None:
+    """The operand that it divides by something computed, however that is spelled."""
+    match tensor.op, tensor.inputs:
+        case Normalize(), (x,):
+            return x
+        case Apply("div"), (x, divisor) if not divisor.static:
+            return x
+        case Apply("mul"), (a, b):
+            for x, factor in (a, _viewed(b)), (b, _viewed(a)):
+                if not factor.static and _function(factor) == "div" and factor.inputs[0].static:
+                    return x
+    return None
+
+
+def _is_branch(x: Tensor, total: Tensor, gains: dict[Tensor, float], places: dict[Tensor, int]) -> bool:
+    """Whether x is added to a tensor that it was computed from, which then drowns its error as a bias would."""
+    if _function(total) != "add" or (skip := total.inputs[total.inputs[0] is x]) not in gains or skip is x:
+        return False
+    seen, frontier = {x}, {x}
+    while frontier := {y for t in frontier for y in t.inputs if places[y] >= places[skip]} - seen:
+        seen |= frontier
+    return skip in seen and gains[x] <= _MOST_BRANCH_GAIN * gains[skip]
+
+
+def _viewed(x: Tensor) -> Tensor:
+    while isinstance(x.op, _VIEWS):
+        x = x.inputs[0]
+    return x
 
 
 def _is_mask(x: Tensor, product: Tensor) -> bool:
     """Whether it is a plane of zeros and ones, as a plane of an input that multiplies every channel is taken to be."""
-    source = x
-    while isinstance(source.op, _VIEWS):
-        source = source.inputs[0]
+    source = _viewed(x)
     return isinstance(source.op, Cast) or (source.op is None and not source.static and 1 < x.size < product.size)
 
 

@@ -19,13 +19,14 @@ WIRE_DTYPES: tuple[DType, ...] = (FLOAT, np.dtype(np.float16), np.dtype(np.uint8
 def check_inputs(specs: Mapping[str, TensorSpec], inputs: Inputs) -> tuple[list[Array], int, bool]:
     """The arrays in the order of `specs`, each with a batch axis; the rows; and whether the axis had to be added.
 
-    The arrays may be the caller's own, in any memory order.
+    The arrays may be the caller's own, in any memory order. A further array with no elements is ignored, since a
+    network leaves out a model's inputs of width zero.
     """
     if not isinstance(inputs, Mapping):
         if len(specs) > 1:
             raise RequestError(f"expected a mapping with the inputs {list(specs)}, got one array")
         inputs = dict.fromkeys(specs, inputs)
-    elif inputs.keys() != specs.keys():
+    elif specs.keys() - inputs.keys() or not all(_is_empty(inputs[name]) for name in inputs.keys() - specs.keys()):
         raise RequestError(f"expected the inputs {list(specs)}, got {list(inputs)}")
     arrays = [_check_array(name, spec, inputs[name]) for name, spec in specs.items()]
     counts = [len(a) if a.ndim > len(spec.shape) else None for a, spec in zip(arrays, specs.values(), strict=True)]
@@ -70,6 +71,13 @@ def suspect_rows(output: Array, maskable: bool) -> Array:
         return marked_rows(output)
     bad = np.isnan(output) if maskable else ~np.isfinite(output)
     return np.asarray(bad.reshape(len(output), -1).any(axis=1))
+
+
+def _is_empty(given: ArrayLike) -> bool:
+    try:
+        return 0 in np.shape(given)
+    except (TypeError, ValueError, RuntimeError):
+        return False
 
 
 def _check_array(name: str, spec: TensorSpec, given: ArrayLike) -> Array:

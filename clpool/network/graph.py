@@ -21,6 +21,7 @@ Shape = tuple[int, ...]
 DType = np.dtype[Any]
 
 FLOAT: DType = np.dtype(np.float32)
+DOUBLE: DType = np.dtype(np.float64)
 BOOL: DType = np.dtype(np.bool_)
 INT64: DType = np.dtype(np.int64)
 
@@ -64,6 +65,11 @@ class Operator(ABC):
     def expand(self, *inputs: "Tensor") -> "Tensor | None":
         """The result in terms of primitives, which the compiler has kernels for. None for a primitive itself."""
         return None
+
+    @property
+    def widens(self) -> bool:
+        """Whether its reference gives float64, whatever it is given."""
+        return False
 
     def flops(self, result: "Tensor") -> int:
         """Twice the multiply-adds for one position. Only products count."""
@@ -155,17 +161,25 @@ def evaluate(results: Iterable[Tensor], given: Mapping[Tensor, Array]) -> list[A
             if tensor.value is not None:
                 arrays[tensor] = tensor.value[None]
             elif tensor.op is not None:
-                array = tensor.op.reference(*(arrays[x] for x in tensor.inputs))
-                arrays[tensor] = array.astype(tensor.dtype, copy=False)
+                operands = [arrays[x] for x in tensor.inputs]
+                array = tensor.op.reference(*operands)
+                double = tensor.op.widens or any(x.dtype == DOUBLE for x in operands)
+                keep = double and (array.dtype, tensor.dtype) == (DOUBLE, FLOAT)
+                arrays[tensor] = array if keep else array.astype(tensor.dtype, copy=False)
                 for x in set(tensor.inputs):
                     if last_use.get(x) is tensor:
                         del arrays[x]
-    return [arrays[tensor] for tensor in results]
+        return [arrays[tensor].astype(tensor.dtype, copy=False) for tensor in results]
 
 
 def static_value(tensor: Tensor) -> Array:
     """The elements of a static tensor."""
     return np.asarray(evaluate([tensor], {})[0][0])
+
+
+def weight_names(tensor: Tensor) -> list[str]:
+    """The named constants that it depends on, which a swap may replace."""
+    return [x.name for x in in_order([tensor]) if x.name]
 
 
 class Graph:

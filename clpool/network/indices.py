@@ -1,11 +1,13 @@
-"""Makes a run-time index that is out of range mark its own position, and leave the rest of the batch alone."""
+"""Makes an index out of range, or a broken condition, mark its own position and leave the rest of the batch alone."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from clpool.network import layers
+from clpool.network.conditions import Require
 from clpool.network.graph import FLOAT, Array, Graph, Tensor, evaluate, in_order, static_value
 from clpool.network.marks import alarm_unless, with_marks
 from clpool.network.movement import Broadcast, Concat, Gather, Reshape, Slice, Transpose, stray_index
@@ -18,41 +20,52 @@ Bounds = tuple[float, float]
 
 
 class GuardedIndices:
-    """`graph` reads element 0 for an index that is out of range, and `alarms` tell where it did.
+    """`graph` reads element 0 for an index that is out of range, and has no Require. `alarms` tell what that hides.
 
     Indices that are sure to be in range cost nothing.
     """
 
     def __init__(self, graph: Graph) -> None:
         self.alarms: list[Tensor] = []
-        self._checked: dict[tuple[Tensor, int], Tensor] = {}
+        self._checks: list[tuple[Tensor, Callable[[Array], str | None]]] = []
+        self._safe: dict[tuple[Tensor, int], Tensor] = {}
         lookups = [t for t in graph.tensors if isinstance(t.op, Gather | Scatter) and not t.inputs[1].static]
         bounds = _bounds([t.inputs[1] for t in lookups])
         doubtful = {t for t in lookups if not _within(bounds[t.inputs[1]], _extent(t))}
-        self.graph = graph.rewrite(lambda new, old: self._guard(new) if old in doubtful else None)
+        self.graph = graph.rewrite(lambda new, old: self._guard(new) if old in doubtful else self._require(new))
 
     def strays(self, inputs: Mapping[str, Array]) -> dict[int, str]:
-        """By row, what is wrong with each of these positions that has an index out of range."""
+        """By row, what is wrong with each of these positions that raises an alarm."""
         found: dict[int, str] = {}
         names = {x: name for name, x in self.graph.inputs.items()}
         given = {x: inputs[name].astype(x.dtype, copy=False) for x, name in names.items()}
-        for (tensor, extent), rows in zip(self._checked, evaluate([x for x, _ in self._checked], given), strict=True):
-            for row, indices in enumerate(rows):
-                if row not in found and (problem := stray_index(indices, extent)):
+        for (tensor, check), rows in zip(self._checks, evaluate([x for x, _ in self._checks], given), strict=True):
+            for row, values in enumerate(rows):
+                if row not in found and (problem := check(values)):
                     sources = ", ".join(repr(names[x]) for x in in_order([tensor]) if x in names)
                     found[row] = f"{problem}; it comes from input {sources}"
         return found
 
     def _guard(self, lookup: Tensor) -> Tensor:
         data, indices, *updates = lookup.inputs
-        if (key := (indices, extent := _extent(lookup))) not in self._checked:
+        if (key := (indices, extent := _extent(lookup))) not in self._safe:
             limits = np.iinfo(indices.dtype)
             clipped = layers.clip(indices, max(-extent, limits.min), min(extent - 1, limits.max))
             inside = layers.apply("equal", clipped, indices)
             self.alarms.append(alarm_unless(inside))
-            self._checked[key] = layers.apply("where", inside, indices, 0)
+            self._checks.append((indices, partial(stray_index, extent=extent)))
+            self._safe[key] = layers.apply("where", inside, indices, 0)
         assert lookup.op is not None
-        return lookup.op(data, self._checked[key], *updates)
+        return lookup.op(data, self._safe[key], *updates)
+
+    def _require(self, tensor: Tensor) -> Tensor | None:
+        if not isinstance(op := tensor.op, Require):
+            return None
+        x, condition = tensor.inputs
+        if not condition.static:
+            self.alarms.append(alarm_unless(condition))
+            self._checks.append((condition, lambda holds: None if holds.all() else op.problem))
+        return x
 
 
 class MarkingReference:

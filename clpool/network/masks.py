@@ -3,12 +3,13 @@
 import numpy as np
 
 from clpool.network.accuracy import MASK_LEVEL
+from clpool.network.conditions import Double, Require
 from clpool.network.graph import FLOAT, Graph, Tensor
 from clpool.network.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
 from clpool.network.pointwise import Apply, Cast
 from clpool.network.reductions import Reduce, Softmax
 
-_MOVEMENTS = (Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose, Cast)
+_MOVEMENTS = (Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose, Cast, Double, Require)
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "min", "max", "where"})
 
 

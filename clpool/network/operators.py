@@ -1,6 +1,6 @@
 """Every operator, under the name by which a graph is sent to a server. A name never changes, though its class may."""
 
-from clpool.network import movement, pointwise, reductions, selection, windows
+from clpool.network import conditions, movement, pointwise, reductions, selection, windows
 from clpool.network.graph import Operator
 
 OPERATORS: dict[str, type[Operator]] = {
@@ -10,6 +10,7 @@ OPERATORS: dict[str, type[Operator]] = {
     "Cast": pointwise.Cast,
     "Concat": movement.Concat,
     "Conv": windows.Conv,
+    "Double": conditions.Double,
     "Gather": movement.Gather,
     "LocalResponseNorm": windows.LocalResponseNorm,
     "MatMul": reductions.MatMul,
@@ -18,6 +19,7 @@ OPERATORS: dict[str, type[Operator]] = {
     "Pad": movement.Pad,
     "Pool": windows.Pool,
     "Reduce": reductions.Reduce,
+    "Require": conditions.Require,
     "Reshape": movement.Reshape,
     "Rotary": reductions.Rotary,
     "Scatter": selection.Scatter,

@@ -32,12 +32,12 @@ def _sigmoid(x: Array) -> Array:
 
 
 def _erf(x: Array) -> Array:
-    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), FLOAT)
+    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
 
 
 def _divide(x: Array, y: Array) -> Array:
     """Integers round toward zero, as in C and ONNX."""
-    return np.asarray(x / y if x.dtype == FLOAT else (x - np.fmod(x, y)) // y)
+    return np.asarray(x / y if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y)
 
 
 @dataclass(frozen=True)

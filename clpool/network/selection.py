@@ -70,7 +70,7 @@ class Scatter(Operator):
             raise RequestError(problem)
         data, slots, updates = (np.broadcast_to(x, (rows, *x.shape[1:])) for x in inputs)
         row, a, _, b = np.ix_(*map(np.arange, updates.shape))
-        result = data.copy()
+        result = data.astype(np.result_type(data, updates))
         if self.reduction == "none":
             result[row, a, slots, b] = updates
         else:
@@ -144,7 +144,7 @@ class TopIndices(Operator):
 
     def reference(self, *inputs: Array) -> Array:
         (x,) = inputs
-        if x.dtype == FLOAT:
+        if x.dtype.kind == "f":
             keys = np.where(np.isnan(x), -np.inf, -x if self.largest else x)
         else:
             keys = ~x if self.largest else x

@@ -24,6 +24,18 @@ def gated(b):
     return b.conv(FIRST, np.ones(8)).mul(gate).conv(SECOND)
 
 
+def divided(b):
+    b = stem(b).conv(SECOND)
+    return b.apply("div", b.branch().apply("abs").reduce("max", (0, 1, 2)).add(1e-35)).add(0.1)
+
+
+def tower(b):
+    for _ in range(4):
+        with b.residual():
+            stem(b, 0.03).conv(FIRST)
+    return b
+
+
 NETWORKS = {
     "tiny results": lambda b: stem(b).conv(SECOND),
     "zero biases": lambda b: b.conv(FIRST, np.zeros(8)).activation("relu6").conv(SECOND, np.zeros(8)),
@@ -32,6 +44,8 @@ NETWORKS = {
     "a usual epsilon": lambda b: stem(b).conv(SECOND).reshape(200).rms_norm(epsilon=1e-6),
     "a square": lambda b: stem(b.branch()).mul(stem(b)).conv(SECOND),
     "a gate": gated,
+    "a division": divided,
+    "a tower": tower,
 }
 
 
@@ -52,6 +66,7 @@ def test_a_position_of_any_size_is_right_or_marked(target, name):
     got, expected = run_on(target, net, x, "fp16")["y"], net.reference(x)["y"]
     marked = np.isnan(got).all(axis=tuple(range(1, got.ndim)))
     assert not marked[0]
+    assert not marked[3] or name in ("a narrow place", "a square")
     assert not marked[1] or name == "a gate"
     assert marked.any()
     assert max(error(*pair, "fp16") for pair in zip(got[~marked], expected[~marked], strict=True)) < 1e-2

@@ -5,6 +5,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
+from clpool.compiler.passes import simplify
 from clpool.network.graph import TensorSpec
 from clpool.network.movement import Pad, Reshape
 from clpool.network.pointwise import Apply
@@ -103,7 +104,7 @@ def test_weights_keep_their_names_and_can_be_swapped():
 def test_simple_powers_need_no_pow(exponent, functions):
     m = Model()
     net = assert_matches_onnx_runtime(m.proto(m.Pow(m.Abs(m.input(4)), float(exponent))))
-    assert [t.op.function for t in net._graph.tensors if isinstance(t.op, Apply)] == ["abs", *functions]
+    assert [t.op.function for t in simplify(net._graph).tensors if isinstance(t.op, Apply)] == ["abs", *functions]
 
 
 def test_max_pool_indices_count_within_the_position():

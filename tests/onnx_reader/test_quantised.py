@@ -6,12 +6,13 @@ import pytest
 from onnx import TensorProto, helper
 from onnxruntime import quantization
 
+import clpool
+from clpool.device.checks import AuditWindow
+from clpool.device.samples import ReferenceSamples
 from clpool.errors import NetworkError
 from clpool.formats import load
-from clpool.network.pointwise import Apply
-from clpool.network.reductions import Reduce
-from tests.onnx_reader.models import Model, assert_close, onnx_runtime, random_inputs
-from tests.runtimes import run_on, target  # noqa: F401
+from tests.onnx_reader.models import Model, onnx_runtime, random_inputs
+from tests.runtimes import Target, runtime_for
 
 
 class Calibration(quantization.CalibrationDataReader):
@@ -37,29 +38,52 @@ def quantised(form, path):
     return load(path), onnx.load(path)
 
 
-@pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
-def test_results_are_within_the_rounding_noise(form, tmp_path):
+FORMS = ["QDQ", "QOperator", "dynamic"]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_results_are_those_of_onnx_runtime_but_for_a_rare_tie(form, tmp_path):
     net, proto = quantised(form, tmp_path / "net.onnx")
-    inputs = random_inputs(net, 16)
-    actual, expected = net.reference(inputs)["y"], onnx_runtime(proto, inputs)["y"]
-    assert np.linalg.norm(actual - expected) < 0.03 * np.linalg.norm(expected)
+    x = random_inputs(net, 16)["input0"]
+    expected = np.concatenate([onnx_runtime(proto, {"input0": row[None]})["y"] for row in x])
+    assert np.isclose(net.reference(x)["y"], expected, atol=1e-4).all(axis=1).sum() >= 15
 
 
-@pytest.mark.parametrize("form", ["QDQ", "dynamic"])
-def test_kernels_neither_round_nor_search_for_a_range(form, tmp_path, target):  # noqa: F811
-    net, _ = quantised(form, tmp_path / "net.onnx")
-    assert not [t for t in net._graph.tensors if not t.static and (t.op == Apply("round") or isinstance(t.op, Reduce))]
-    inputs = random_inputs(net, 4)
-    assert_close(run_on(target, net, inputs), net.reference(inputs))
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_a_pool_serves_quantised_models(device, tmp_path):
+    runtime_for(Target("pocl" if device == "cpu" else device))
+    nets = {form: quantised(form, tmp_path / "net.onnx")[0] for form in FORMS}
+    with clpool.BlockingPool(nets, devices=device, precision="fp32", max_batch=16, queues=1) as pool:
+        for form, net in nets.items():
+            x = random_inputs(net, 16)
+            got = pool.forward(x, network=form)["y"]
+            assert np.isclose(got, net.reference(x)["y"], atol=1e-4).all(axis=1).sum() >= 14
 
 
-def test_activation_is_clamped_and_its_integers_are_true():
+def test_an_activation_is_rounded_to_even_and_clamped():
     m = Model()
-    q = m.QuantizeLinear(m.input(4), 0.5, np.uint8(2))
+    q = m.QuantizeLinear(m.input(5), 0.5, np.uint8(2))
     y = m.DequantizeLinear(q, 0.5, np.uint8(2))
-    results = m.read(q, y).reference([-3, 0.2, 0.75, 1000])
-    assert results[q].tolist() == [0, 2, 4, 255]
-    np.testing.assert_allclose(results[y], [-1, 0.2, 0.75, 126.5])
+    results = m.read(q, y).reference([-3, 0.2, 0.25, 0.75, 1000])
+    assert results[q].tolist() == [0, 2, 2, 4, 255]
+    assert results[y].tolist() == [-1, 0, 0, 1, 126.5]
+
+
+def test_checks_allow_for_a_tie_that_falls_the_other_way_and_for_no_more():
+    def network(nudge, scale=0.5):
+        m = Model()
+        q = m.QuantizeLinear(m.Mul(m.input(8), 0.25 + nudge), scale, np.uint8(0))
+        return m.read(m.Add(m.DequantizeLinear(q, scale, np.uint8(0)), 10.0, name="y"))
+
+    samples, ones = ReferenceSamples(network(0)), {"input0": np.ones((1, 8), np.float32)}
+    tipped = network(1e-7).reference(samples.inputs)
+    assert np.abs(tipped["y"] - samples.expected["y"]).max() == 0.5
+    assert samples.judge(tipped, "fp32") is None
+    assert AuditWindow(samples, "fp32").audit(ones, network(1e-7).reference(ones)) is None
+    assert samples.judge({"y": tipped["y"] * 2}, "fp32")
+    assert samples.judge({"y": tipped["y"] * np.nan}, "fp32")
+    untied = ReferenceSamples(network(-0.1))
+    assert untied.judge(network(1e-7).reference(untied.inputs), "fp32")
 
 
 def test_four_bit_weights_in_external_data(tmp_path):

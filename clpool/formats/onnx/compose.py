@@ -12,8 +12,9 @@ from dataclasses import replace
 from numpy.typing import DTypeLike
 
 from clpool.errors import NetworkError
-from clpool.formats.onnx.values import Batch, Value, elements, keep_apart, line_up, mixing
+from clpool.formats.onnx.values import Batch, Value, check_work, elements, follows_weights, keep_apart, line_up, mixing
 from clpool.network import layers
+from clpool.network.conditions import Require
 from clpool.network.graph import Shape, Tensor, constant
 from clpool.network.movement import Broadcast, Gather
 from clpool.network.pointwise import broadcast_shape
@@ -60,6 +61,13 @@ def apply(function: str, *operands: Value | float) -> Value:
         return layers.apply(function, *(next(rest) if isinstance(x, Value) else x for x in operands))
 
     return pointwise(build, *(x for x in operands if isinstance(x, Value)))
+
+
+def require(x: Value, condition: Value, problem: str) -> Value:
+    """x, where a request or a swap that breaks the condition is refused."""
+    if condition.tensor.static:
+        check_work(condition.tensor)
+    return Value(Require(problem)(x.tensor, condition.tensor), x.batch)
 
 
 def cast(x: Value, dtype: DTypeLike) -> Value:
@@ -140,7 +148,7 @@ def gather(x: Value, indices: Value, axis: int) -> Value:
     places = [*range(axis), -1, *range(end, x.rank + indices.rank - 1)]
     (data, at), batch = line_up([x, indices], [places, list(range(axis, end))])
     shape = (*data.shape[:axis], *at.shape, *data.shape[axis + 1 :])
-    if at.static and at.dtype.kind in "iu":
+    if at.static and at.dtype.kind in "iu" and not follows_weights(at):
         known, extent = elements(at), data.shape[axis]
         if known.size == 1 and -extent <= (index := known.item()) < extent:
             one = take(Value(data), range(index % extent, index % extent + 1), axis)

@@ -14,7 +14,7 @@ from clpool.formats.onnx.compose import apply
 from clpool.formats.onnx.node import Node, Result
 from clpool.formats.onnx.operators.shapes import expand
 from clpool.formats.onnx.storage import graph_type
-from clpool.formats.onnx.values import BATCH_SIZES, MAX_RANK, Empty, Extent, Value, elements
+from clpool.formats.onnx.values import BATCH_SIZES, MAX_RANK, Empty, Extent, Value
 from clpool.network.graph import FLOAT, DType, constant
 
 _OVER_NOTHING = {
@@ -43,7 +43,7 @@ def _infer(node: Node, size: int) -> list[tuple[list[int], DType]]:
             x = node.maybe_empty(index)
             shape = [extent.units * int(BATCH_SIZES[size]) ** extent.scaled for extent in x.extents]
             types[name] = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), shape)
-            if (known := _short_list(x, size)) is not None:
+            if (known := _short_list(node, x, size)) is not None:
                 data[name] = known
     proto = helper.make_node(node.type, names, outputs)
     proto.attribute.extend(node.given.values())
@@ -59,14 +59,15 @@ def _infer(node: Node, size: int) -> list[tuple[list[int], DType]]:
     return [([dim.dim_value for dim in tensor.shape.dim], graph_type(tensor.elem_type)) for tensor in found]
 
 
-def _short_list(x: Result, size: int) -> TensorProto | None:
+def _short_list(node: Node, x: Result, size: int) -> TensorProto | None:
     """The elements of an operand that may be a shape or a list of axes."""
     if isinstance(x, Empty):
         return numpy_helper.from_array(np.empty(0, x.dtype)) if x.shape == (0,) else None
     if x.by_size is not None:
         return numpy_helper.from_array(np.asarray(x.by_size[size]))
     short = x.tensor.static and x.batch is None and x.tensor.size <= 2 * MAX_RANK
-    return numpy_helper.from_array(elements(x.tensor)) if short else None
+    sets_shape = x.dtype != FLOAT or node.type in ("OneHot", "Resize", "Upsample")
+    return numpy_helper.from_array(node.fixed(x.tensor)) if short and sets_shape else None
 
 
 def _over_nothing(node: Node, extents: list[Extent], dtype: DType) -> Value:

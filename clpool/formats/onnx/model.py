@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
-from onnx import IR_VERSION, ModelProto
+from onnx import IR_VERSION, ModelProto, TensorProto
 
 from clpool.errors import NetworkError
 from clpool.formats.onnx.inputs import Input, declared_dims, named_extents, read_input
 from clpool.formats.onnx.node import Known
 from clpool.formats.onnx.refusals import Refusal, explain, is_sampled
 from clpool.formats.onnx.storage import Storage
-from clpool.formats.onnx.values import BatchOfOneOnly, Empty, Value
+from clpool.formats.onnx.values import BatchOfOneOnly, Empty, Value, assuming
 from clpool.formats.onnx.walk import Walk
 from clpool.formats.weights import within
 from clpool.log import log
 from clpool.network import layers
-from clpool.network.graph import Graph, Tensor
+from clpool.network.graph import Graph, Tensor, in_order, weight_names
 from clpool.network.load_options import LoadOptions, check_names
 from clpool.network.network import Metadata, Network
 
@@ -125,10 +125,15 @@ class _Reading:
     def graph(self, inputs: Mapping[str, Input], tracked: bool) -> tuple[Graph, dict[str, str]]:
         """The graph, and the reason for each output that it leaves out. `tracked` is False for a batch of 1."""
         values = {name: x.value(tracked) for name, x in inputs.items()}
-        walk = Walk(self.model, Storage(self.folders))
+        storage = Storage(self.folders)
+        for info in self.model.graph.input:
+            if info.name in values and info.type.tensor_type.elem_type == TensorProto.DOUBLE:
+                values[info.name] = storage.doubles(values[info.name])
+        walk = Walk(self.model, storage)
         results = dict(zip(self.outputs, walk.outputs({**values, **self.other_inputs}, self.outputs), strict=True))
         left_out = {name: reason for name, x in results.items() if (reason := _reason_to_leave_out(x))}
-        if not self.may_leave_out or len(left_out) == len(results):
+        others = [x for name, x in results.items() if name not in left_out]
+        if not self.may_leave_out or all(isinstance(x, Value) and x.tensor.static for x in others):
             left_out = {}
         kept = {name: x for name, x in results.items() if name not in left_out}
         if refusals := [x for x in kept.values() if isinstance(x, Refusal)]:
@@ -137,6 +142,12 @@ class _Reading:
         for name, result in kept.items():
             with within(f"output {name!r}"):
                 outputs[name] = _position(result, tracked)
+        # A weight that served only to settle a shape is not in the network, so no swap can name it.
+        swappable = {x.name for x in in_order(outputs.values())}
+        if any(swappable.intersection(weight_names(condition)) for condition, _ in walk.assumptions):
+            for condition, node in walk.assumptions:
+                what = f"settled the shape or a setting of {node} at load"
+                outputs = {name: assuming(y, condition, what) for name, y in outputs.items()}
         return Graph({name: x.position for name, x in inputs.items()}, outputs), left_out
 
 
@@ -156,6 +167,7 @@ def _position(result: Known | Refusal, tracked: bool) -> Tensor:
         )
     if result.by_size is not None or result.drift is not None:
         raise NetworkError("it mixes positions with each other: it depends on their number or their order")
+    result = result.rounded or result
     if tracked and result.batch is None:
         return result.tensor
     axis = 0 if result.batch is None else result.batch.axis

@@ -11,7 +11,9 @@ from onnx import AttributeProto, GraphProto, defs, helper
 from clpool.errors import NetworkError
 from clpool.formats.onnx.storage import Storage, type_name
 from clpool.formats.onnx.values import BATCH_SIZES, Empty, Extent, NoElements, Packed, Parts, Value, elements
-from clpool.network.graph import FLOAT, Array
+from clpool.network import layers
+from clpool.network.graph import FLOAT, Array, Tensor, constant, weight_names
+from clpool.network.pointwise import Cast
 
 Result = Value | Empty
 Known = Result | Packed | Parts
@@ -61,6 +63,8 @@ class Node:
         self._enter = enter
         self.operands: list[Value] = []
         """The inputs that the translator has asked for as tensors, and not as lists of numbers."""
+        self.assumptions: list[Tensor] = []
+        """Conditions on weights, for what the translator has read from them."""
         self.schema = schema = _schema(op_type, opset)
         self._declared = schema.attributes
         for what, count, low, high in (
@@ -79,7 +83,9 @@ class Node:
             raise NetworkError(f"it lacks the attribute {missing[0]!r}")
 
     def with_inputs(self, inputs: Sequence[Known | None]) -> "Node":
-        return Node(self.type, self.opset, inputs, self.outputs, self.given, self.storage, self._enter)
+        node = Node(self.type, self.opset, inputs, self.outputs, self.given, self.storage, self._enter)
+        node.assumptions = self.assumptions
+        return node
 
     def subgraph(self, name: str, outputs: int) -> Subgraph:
         if len((graph := self.attribute(name)).output) != outputs:
@@ -154,7 +160,15 @@ class Node:
             raise NetworkError(f"input {index} must be a constant, but is computed from the network's inputs")
         if x.tensor.size > _MAX_LIST:
             raise NetworkError(f"input {index} must be a short list, not {x}")
-        return elements(x.tensor).ravel()
+        return self.fixed(x.tensor).ravel()
+
+    def fixed(self, tensor: Tensor) -> Array:
+        """The elements of a static tensor, which from now on no swap may change."""
+        array = elements(tensor)
+        if weight_names(tensor):
+            rounded = Cast(tensor.dtype)(tensor)  # the reference may hold it in doubles
+            self.assumptions.append(layers.apply("equal", rounded, constant(array)))
+        return array
 
     def scalar(self, index: int) -> Any:
         if (known := self.known(index)).size != 1:

@@ -12,7 +12,8 @@ import numpy as np
 from clpool.errors import NetworkError
 from clpool.formats.onnx import compose
 from clpool.formats.onnx.node import OPERATORS, Node, Result
-from clpool.formats.onnx.values import Value, elements, line_up, mixing
+from clpool.formats.onnx.values import Value, line_up, mixing
+from clpool.network import layers
 from clpool.network.graph import constant, placeholder
 
 _MOVES: tuple[str, ...] = ("Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Tile")
@@ -88,7 +89,10 @@ def _check_drift(node: Node, x: Value, indices: Value) -> None:
     else:
         axes = node.attribute("batch_dims", 0) + np.arange(indices.shape[-1])
     on_batch, rows = axes == x.batch.axis, x.shape[x.batch.axis]
-    if x.batch.outer != 1 or not on_batch.any() or (elements(indices.drift) != on_batch * rows).any():
+    if x.batch.outer != 1 or not on_batch.any() or (node.fixed(indices.drift) != on_batch * rows).any():
         raise mixing(x)
-    if indices.tensor.static and ((elements(indices.tensor) < 0) & on_batch).any():
+    if (
+        indices.tensor.static
+        and node.fixed(layers.apply("and", layers.apply("less", indices.tensor, 0), on_batch)).any()
+    ):
         raise mixing(x)

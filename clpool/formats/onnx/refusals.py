@@ -6,7 +6,7 @@ from them, so that only the nodes behind the wanted outputs count against a mode
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from onnx import NodeProto
@@ -62,6 +62,8 @@ class Refusal:
     unsupported: bool = False
     reason: str = ""
     """What is wrong with a node whose operator is supported, and where that node is."""
+    sound_inputs: tuple[str, ...] = ()
+    """The node's inputs that depend on the position and can be computed, where `outputs=` could name them."""
 
 
 class Refused(Exception):
@@ -79,7 +81,7 @@ def is_sampled(refusal: Refusal) -> bool:
     return any(cause.node is not None and _kind(cause.node) in _RANDOM for cause in _causes([refusal]))
 
 
-def explain(refusals: Iterable[Refusal]) -> str:
+def explain(refusals: Sequence[Refusal]) -> str:
     """Lists every unsupported operator. Failing those, it gives the first other cause."""
     causes = _causes(refusals)
     unsupported = defaultdict(list)
@@ -94,6 +96,9 @@ def explain(refusals: Iterable[Refusal]) -> str:
         lines += _origin(nodes[0])
         if kind in _UNSUPPORTED:
             lines.append(_advice(kind, *_UNSUPPORTED[kind]))
+    before = dict.fromkeys(name for step in _history(filter(is_sampled, refusals)) for name in step.sound_inputs)
+    if names := list(before)[:_MOST_NODES_NAMED]:
+        lines.append(f"To get what the model samples from, load it with outputs={names}.")
     return "\n".join([*lines, _OTHERWISE])
 
 
@@ -110,15 +115,20 @@ def _advice(kind: str, source: str, remedy: str) -> str:
     return f"From PyTorch, this {kind} is usually {source}. Instead, {remedy}."
 
 
-def _causes(refusals: Iterable[Refusal]) -> list[Refusal]:
-    """Those of the refusals and of all before them that are a node's own fault, the earlier ones first."""
+def _history(refusals: Iterable[Refusal]) -> list[Refusal]:
+    """The refusals and all before them, the earlier ones first."""
     seen: dict[Refusal, None] = {}
     stack = list(refusals)
     while stack:
         if (refusal := stack.pop()) not in seen:
             seen[refusal] = None
             stack.extend(refusal.upstream)
-    return [refusal for refusal in reversed(seen) if refusal.unsupported or refusal.reason]
+    return list(reversed(seen))
+
+
+def _causes(refusals: Iterable[Refusal]) -> list[Refusal]:
+    """Those in their history that are a node's own fault."""
+    return [refusal for refusal in _history(refusals) if refusal.unsupported or refusal.reason]
 
 
 def _kind(node: NodeProto) -> str:

@@ -11,7 +11,19 @@ from onnx import TensorProto, helper, numpy_helper
 
 from clpool.errors import NetworkError
 from clpool.formats.onnx.values import Empty, Extent, Packed, Value, check_rank
-from clpool.network.graph import FLOAT, MAX_WEIGHTS, Array, DType, Shape, Tensor, check_shape, constant, static_value
+from clpool.network.conditions import Double
+from clpool.network.graph import (
+    FLOAT,
+    INT64,
+    MAX_WEIGHTS,
+    Array,
+    DType,
+    Shape,
+    Tensor,
+    check_shape,
+    constant,
+    static_value,
+)
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 _SIGNED = (TensorProto.INT8, TensorProto.INT16, TensorProto.INT32, TensorProto.INT64)
@@ -44,7 +56,13 @@ class Storage:
         self._folders = [Path(os.path.realpath(folder)) for folder in folders]
         self.elements = 0
         """In all the tensors read so far."""
+        self.has_doubles = False
         self._weights: dict[str, Tensor] = {}
+
+    def doubles(self, x: Value, *bits: Tensor) -> Value:
+        """The same numbers, in a model that goes on with them in float64."""
+        self.has_doubles = True
+        return Value(Double()(x.tensor, *bits), x.batch)
 
     def read(self, proto: TensorProto, name: str = "") -> Value | Empty | Packed:
         """With a name, finite floats become a weight. Masks hold infinities, and stay plain constants."""
@@ -63,10 +81,17 @@ class Storage:
         if self.elements > MAX_WEIGHTS:  # external tensors may overlap, so no file's size bounds them
             raise NetworkError(f"the model's weights are past the limit of {MAX_WEIGHTS:,} elements")
         external = proto.data_location == TensorProto.EXTERNAL
+        stored = self._external(proto, shape) if external else _embedded(proto)
         with np.errstate(all="ignore"):
-            array = (self._external(proto, shape) if external else _embedded(proto)).astype(dtype, copy=False)
-        if dtype != FLOAT:
-            return Value(constant(array != 0 if dtype.kind == "b" else array))
+            value = self._constant(stored.astype(dtype, copy=False), name)
+        if proto.data_type != TensorProto.DOUBLE:
+            return value
+        self.elements += stored.size
+        return self.doubles(value, constant(stored.view(INT64)))
+
+    def _constant(self, array: Array, name: str) -> Value:
+        if array.dtype != FLOAT:
+            return Value(constant(array != 0 if array.dtype.kind == "b" else array))
         low, high = array.min(), array.max()
         if np.isnan(low):
             raise NetworkError("it holds NaN values")

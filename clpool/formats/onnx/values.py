@@ -12,9 +12,19 @@ import numpy as np
 
 from clpool.errors import NetworkError
 from clpool.network import layers
-from clpool.network.graph import FLOAT, Array, DType, Shape, Tensor, constant, in_order, placeholder, static_value
-from clpool.network.movement import Reshape
-from clpool.network.pointwise import Cast
+from clpool.network.conditions import Require
+from clpool.network.graph import (
+    FLOAT,
+    Array,
+    DType,
+    Shape,
+    Tensor,
+    constant,
+    in_order,
+    placeholder,
+    static_value,
+    weight_names,
+)
 from clpool.network.windows import Conv, LocalResponseNorm, MaxPoolIndices, Pool, Taps
 
 MAX_RANK = 16
@@ -84,8 +94,8 @@ class Value:
 
     Not static where that is unknown.
     """
-    unrounded: "Unrounded | None" = None
-    """For a quantised tensor, or a cast of one to floats."""
+    rounded: "Value | None" = None
+    """For the result of a cast to 16-bit floats: its true elements, for an output or another cast to read."""
 
     def __post_init__(self) -> None:
         check_rank(self.rank)
@@ -121,14 +131,6 @@ class Value:
 
 
 ZERO = Value(constant(np.float32(0)))
-
-
-class Unrounded(NamedTuple):
-    """What a quantised tensor would be without its rounding: x / scale + zero."""
-
-    x: Value
-    scale: Value
-    zero: Value
 
 
 @dataclass(frozen=True)
@@ -215,17 +217,30 @@ def work(tensor: Tensor) -> int:
 
 
 def elements(tensor: Tensor) -> Array:
-    """The elements of a static tensor."""
-    if work(tensor) > MAX_WORK:
-        raise NetworkError(f"a constant of {tensor} is needed at load, and the work to compute it is past the limit")
+    """The elements of a static tensor. A caller that builds on them must say so, with `assuming` or `Node.fixed`."""
+    check_work(tensor)
     return static_value(tensor)
 
 
-def origin(tensor: Tensor) -> Tensor:
-    """The tensor before any reshapes and casts to floats."""
-    while isinstance(tensor.op, Reshape) or tensor.op == Cast(FLOAT):
-        tensor = tensor.inputs[0]
-    return tensor
+def check_work(tensor: Tensor) -> None:
+    if work(tensor) > MAX_WORK:
+        raise NetworkError(f"a constant of {tensor} is needed at load, and the work to compute it is past the limit")
+
+
+def follows_weights(indices: Tensor) -> bool:
+    """Whether static indices must stay a computation, for a swap to repeat. Their work is limited all the same."""
+    if found := bool(weight_names(indices)):
+        check_work(indices)
+    return found
+
+
+def assuming(x: Tensor, condition: Tensor, what: str) -> Tensor:
+    """x, for as long as a condition on weights holds. `what` is the use that the reader has made of them."""
+    if not (names := weight_names(condition)):
+        return x
+    return Require(f"the weights {names[:4]} {what}, which a swap cannot change; load a file with the new ones")(
+        x, condition
+    )
 
 
 def mixing(x: Value) -> NetworkError:
@@ -266,26 +281,29 @@ def _follow(x: Value, axis: int | None, leader: Value, batch: Batch) -> Tensor:
         same_axis = x.batch.axis == axis and x.shape[axis] == extent
         # A constant that was expanded along the axis fits any order of its factors.
         expanded = x.tensor.static and x.drift is None
-        if same_axis and (x.batch.outer == batch.outer or (expanded and _repeats(x.tensor, x.batch.axis))):
+        if same_axis and x.batch.outer == batch.outer:
             return x.tensor
+        if same_axis and expanded and (same := _repeated(x.tensor, x.batch.axis)):
+            return same
         raise NetworkError(f"it mixes positions with each other: the batches of {leader} and {x} do not line up")
     if axis is None or x.shape[axis] == 1:
         return x.tensor
     if batch.size and x.tensor.static and x.shape[axis] == extent * batch.size:
         rows = layers.reshape(x.tensor, math.prod(x.shape[:axis]) * batch.outer, batch.size, -1)
-        if _repeats(rows, 1):
-            return layers.reshape(layers.take(rows, range(1), 1), *x.shape[:axis], extent, *x.shape[axis + 1 :])
+        if same := _repeated(rows, 1):
+            return layers.reshape(layers.take(same, range(1), 1), *x.shape[:axis], extent, *x.shape[axis + 1 :])
     raise NetworkError(
         f"it mixes positions with each other: a constant of shape {x} varies along the batch axis of {leader}"
     )
 
 
-def _repeats(tensor: Tensor, axis: int) -> bool:
-    """Equal rows of a matrix product can come out of BLAS with different rounding."""
-    array = elements(tensor)
-    first = array.take([0], axis)
-    if array.dtype.kind != "f":
-        return bool((array == first).all())
-    with np.errstate(all="ignore"):
-        scale = np.median(np.abs(first[np.isfinite(first)])) if np.isfinite(first).any() else 0
-        return bool(np.isclose(array, first, rtol=1e-5, atol=1e-5 * min(float(scale), 1)).all())
+def _repeated(tensor: Tensor, axis: int) -> Tensor | None:
+    """The tensor, if it is the same all along the axis. Equal rows can come out of BLAS with different rounding."""
+    first = layers.take(tensor, range(1), axis)
+    same = layers.apply("equal", tensor, first)
+    if tensor.dtype == FLOAT:
+        sizes = np.abs(elements(first))
+        scale = min(float(np.median(finite)), 1) if (finite := sizes[np.isfinite(sizes)]).size else 0
+        slack = layers.mul(layers.add(layers.apply("abs", first), scale), 1e-5)
+        same = layers.apply("or", same, layers.apply("less", layers.apply("abs", layers.sub(tensor, first)), slack))
+    return assuming(tensor, same, "are the same for each position of the batch") if elements(same).all() else None

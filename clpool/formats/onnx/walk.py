@@ -17,7 +17,7 @@ from clpool.formats.onnx.ordering import count_nodes, needed_nodes
 from clpool.formats.onnx.refusals import STANDARD_DOMAINS, Refusal, Refused, label
 from clpool.formats.onnx.storage import Storage
 from clpool.formats.onnx.values import BATCH_SIZES, MAX_WORK, BatchOfOneOnly, NoElements, Value, from_sizes, work
-from clpool.network.graph import FLOAT, constant, evaluate, static_value
+from clpool.network.graph import FLOAT, Tensor, constant, evaluate, static_value
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = min(29, defs.onnx_opset_version())
@@ -60,6 +60,8 @@ class Walk:
         self._storage = storage
         self._nodes = 0
         self._growth = Growth()
+        self.assumptions: list[tuple[Tensor, str]] = []
+        """Conditions on weights, each with the node that was translated for it."""
 
     def outputs(self, inputs: Mapping[str, Known | Refusal], names: Sequence[str]) -> list[Known | Refusal]:
         scope = _with_initializers(_Scope(self._opset, ChainMap(dict(inputs))), self._graph)
@@ -122,16 +124,21 @@ class Walk:
         upstream = tuple(x for x in inputs if isinstance(x, Refusal))
         unsupported = proto.domain not in STANDARD_DOMAINS or proto.op_type not in OPERATORS
         if upstream or unsupported:
-            return [Refusal(upstream, proto, unsupported)] * len(proto.output)
+            named = zip(proto.input, inputs, strict=True) if len(scope.places) == 1 else ()
+            sound = tuple(
+                name for name, x in named if isinstance(x, Value) and not x.tensor.static and x.by_size is None
+            )
+            return [Refusal(upstream, proto, unsupported, sound_inputs=sound)] * len(proto.output)
         known = [x for x in inputs if not isinstance(x, Refusal)]
         subgraph = partial(self._subgraph, scope)
         node = Node(proto.op_type, scope.opset, known, proto.output, attributes, self._storage, subgraph)
-        if has_numbering(node):
-            return [translate_numbered(node)]
         try:
-            results = OPERATORS[node.type](node)
+            results = translate_numbered(node) if has_numbering(node) else OPERATORS[node.type](node)
         except NoElements:
+            if has_numbering(node):
+                raise
             results = translate_empty(node)
+        self.assumptions += [(condition, scope.places[-1]) for condition in node.assumptions]
         return [_settle(x, node.operands) for x in (results if isinstance(results, Sequence) else [results])]
 
     def _subgraph(self, outer: _Scope, graph: GraphProto) -> Subgraph:

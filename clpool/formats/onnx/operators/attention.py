@@ -38,7 +38,7 @@ def attention(node: Node) -> list[Result]:
         raise NetworkError(f"queries {q}, keys {k} and values {v} do not fit each other")
     scale, cap = node.attribute("scale", q.shape[3] ** -0.5), node.attribute("softcap")
     bias = _bias(node, q.shape[2], k.shape[2], k.shape[2] - fresh)
-    blind = None if bias is None else _blind_queries(bias)
+    blind = None if bias is None else _blind_queries(node, bias)
     if bias is not None and blind is not None:
         bias = apply("where", blind, 0, bias)
 
@@ -96,10 +96,13 @@ def _bias(node: Node, queries: int, keys: int, cached: int) -> Value | None:
     return bias
 
 
-def _blind_queries(bias: Value) -> Value | None:
+def _blind_queries(node: Node, bias: Value) -> Value | None:
     """The queries that see no key, whose results ONNX defines as zeros. None where there cannot be any."""
     blind = apply("equal", compose.reduce("max", bias, [bias.rank - 1]), -math.inf)
-    return None if blind.tensor.static and not elements(blind.tensor).any() else blind
+    if not blind.tensor.static or elements(blind.tensor).any():
+        return blind
+    node.fixed(blind.tensor)
+    return None
 
 
 @translates("RotaryEmbedding")

@@ -41,12 +41,12 @@ def stored(node: Node) -> Known:
 @translates("ConstantOfShape")
 def filled(node: Node) -> Result:
     fill = node.storage.read(node.attribute("value")) if "value" in node.given else Value(constant(np.float32(0)))
-    if not isinstance(fill, Value) or fill.tensor.value is None or fill.tensor.size != 1:
+    if not isinstance(fill, Value) or fill.tensor.size != 1:
         raise NetworkError("its value must be one number")
     extents = node.extents(0)
     if Extent(0) in extents:
         return Empty(tuple(extents), fill.dtype)
-    return expand(Value(constant(fill.tensor.value.reshape(()))), extents)
+    return expand(compose.regroup(fill, 0, fill.rank), extents)
 
 
 @translates("EyeLike")

@@ -7,7 +7,7 @@ import numpy as np
 from clpool.errors import NetworkError
 from clpool.formats.onnx import compose
 from clpool.formats.onnx.node import Known, Node, translates
-from clpool.formats.onnx.values import MAX_STEPS, Value, elements, mixing, wrap_axis
+from clpool.formats.onnx.values import MAX_STEPS, Value, mixing, wrap_axis
 from clpool.network.graph import constant
 
 
@@ -16,11 +16,11 @@ def branch(node: Node) -> list[Known]:
     return node.subgraph("then_branch" if node.scalar(0) else "else_branch", len(node.outputs))([])
 
 
-def _holds(condition: Known) -> bool:
+def _holds(node: Node, condition: Known) -> bool:
     fixed = isinstance(condition, Value) and condition.tensor.static and condition.batch is None
     if not isinstance(condition, Value) or not fixed or condition.tensor.size != 1:
         raise NetworkError("its condition must be a constant in every iteration, so that the trip count is fixed")
-    return bool(elements(condition.tensor).item())
+    return bool(node.fixed(condition.tensor).item())
 
 
 def _check_steps(count: int) -> None:
@@ -43,7 +43,7 @@ def loop(node: Node) -> list[Known]:
     state = [node.argument(index) for index in range(2, len(node.inputs))]
     count = len(state)
     collected: list[list[Known]] = []
-    while len(collected) < trips and (not node.has(1) or _holds(condition)):
+    while len(collected) < trips and (not node.has(1) or _holds(node, condition)):
         _check_steps(len(collected) + 1)
         condition, *results = body([Value(constant(np.int64(len(collected)))), condition, *state])
         state = results[:count]

@@ -6,19 +6,21 @@ from dataclasses import replace
 from functools import reduce
 
 import numpy as np
+from onnx import TensorProto
 
 from clpool.errors import NetworkError
 from clpool.formats.onnx import compose
 from clpool.formats.onnx.compose import apply
 from clpool.formats.onnx.node import Node, Result, translates
 from clpool.formats.onnx.storage import graph_type
-from clpool.formats.onnx.values import ZERO, Empty, Value, elements, origin
+from clpool.formats.onnx.values import Empty, Value
 from clpool.network import layers
-from clpool.network.graph import FLOAT, Tensor, constant
-from clpool.network.pointwise import Apply
+from clpool.network.graph import BOOL, FLOAT, INT64, Tensor, constant, weight_names
+from clpool.network.movement import Gather
+from clpool.network.pointwise import Cast
 
 _SAME_NAME = (
-    *("Abs", "Add", "And", "Ceil", "Cos", "Div", "Equal", "Erf", "Exp", "Floor", "Less", "Log", "Mish", "Neg"),
+    *("Abs", "Add", "And", "Ceil", "Cos", "Equal", "Erf", "Exp", "Floor", "Less", "Log", "Mish", "Mul", "Neg"),
     *("Not", "Or", "Round", "Sigmoid", "Sign", "Sin", "Softplus", "Sqrt", "Sub", "Tanh", "Where", "Xor"),
     *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Expm1", "Log1p", "Sinh", "Tan"),
 )
@@ -26,6 +28,8 @@ _FUNCTIONS = {name: name.lower() for name in _SAME_NAME} | {"LessOrEqual": "less
 _FUNCTIONS |= {"BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor"}
 _MIRRORED = {"Greater": "less", "GreaterOrEqual": "less_equal"}
 _VARIADIC = {"Max": "max", "Min": "min", "Sum": "add", "Mean": "add"}
+# A bfloat16 may be smaller still, but its step would then be one that a device flushes to zero.
+_SHORT_FLOATS = {TensorProto.FLOAT16: (10, -14, 15), TensorProto.BFLOAT16: (7, -119, 127)}
 
 
 def _inputs(node: Node) -> list[Value]:
@@ -61,9 +65,22 @@ def shift(node: Node) -> Result:
     return apply(f"shift_{node.choice('direction', 'LEFT', 'RIGHT').lower()}", *_inputs(node))
 
 
+def _operands_of_division(node: Node) -> list[Value]:
+    x, divisor = _inputs(node)
+    if divisor.dtype == FLOAT or divisor.by_size is not None:
+        return [x, divisor]
+    checked = compose.require(divisor, compose.cast(divisor, BOOL), "an integer is divided by zero")
+    return [x, checked if not divisor.tensor.static or weight_names(divisor.tensor) else divisor]
+
+
+@translates("Div")
+def divide(node: Node) -> Result:
+    return apply("div", *_operands_of_division(node))
+
+
 @translates("Mod")
 def modulo(node: Node) -> Result:
-    x, divisor = _inputs(node)
+    x, divisor = _operands_of_division(node)
     rest = apply("fmod", x, divisor)
     if node.attribute("fmod") or x.dtype.kind == "u":
         return rest
@@ -74,46 +91,61 @@ def modulo(node: Node) -> Result:
 @translates("Pow")
 def power(node: Node) -> Result:
     x, exponent = _inputs(node)
-    single = exponent.tensor.static and exponent.tensor.size == 1 and exponent.batch is None
-    match elements(exponent.tensor).item() if single and exponent.rank <= x.rank else None:
-        case 1:
-            return x
-        case 2:
-            return apply("mul", x, x)
-        case 3:
-            return apply("mul", apply("mul", x, x), x)
-        case 0.5:
-            return compose.cast(apply("sqrt", compose.cast(x, FLOAT)), x.dtype)
     y = apply("pow", compose.cast(x, FLOAT), compose.cast(exponent, FLOAT))
     if x.dtype == FLOAT:
         return y
-    # A device's pow may fall a few units in the last place short of a whole number.
+    whole = compose.cast(exponent, INT64)
+    exact = _whole_power(x, whole)
+    if exponent.dtype != FLOAT:
+        return exact
+    # A device's pow may fall a few units in the last place short of a whole number, such as a cube root.
     nearest = apply("round", y)
     close = apply("less_equal", apply("abs", apply("sub", y, nearest)), apply("mul", apply("abs", y), 2e-6))
-    return compose.cast(apply("where", close, nearest, y), x.dtype)
+    inexact = compose.cast(apply("where", close, nearest, y), x.dtype)
+    return apply("where", apply("equal", compose.cast(whole, FLOAT), exponent), exact, inexact)
+
+
+def _whole_power(x: Value, exponent: Value) -> Value:
+    """By repeated squaring. Past the 63rd power only 0, 1 and -1 do not overflow, so only the parity counts."""
+    count = apply("abs", exponent)
+    count = apply("min", count, apply("add", apply("and", count, 1), 62))
+    y, square = Value(constant(np.ones((), x.dtype))), x
+    for bit in range(6):
+        y = apply("where", compose.cast(apply("and", count, 1 << bit), BOOL), apply("mul", y, square), y)
+        square = apply("mul", square, square)
+    return apply("where", apply("less", exponent, 0), apply("div", 1, y), y)
 
 
 @translates("Cast", "CastLike")
 def cast(node: Node) -> Result:
-    dtype = graph_type(node.attribute("to")) if node.type == "Cast" else node.maybe_empty(1).dtype
-    x = node.maybe_empty(0)
-    if isinstance(x, Empty):
-        return Empty(x.extents, dtype)
-    if (exact := x.unrounded) is not None and dtype == FLOAT:
-        return replace(apply("add", apply("div", exact.x, exact.scale), exact.zero), unrounded=exact)
-    return compose.cast(node.input(0), dtype)
+    code = node.attribute("to")
+    dtype = graph_type(code) if node.type == "Cast" else node.maybe_empty(1).dtype
+    if isinstance(given := node.maybe_empty(0), Empty):
+        return Empty(given.extents, dtype)
+    x = node.operand(given.rounded or given)
+    if code == TensorProto.DOUBLE:
+        return node.storage.doubles(x)
+    if code and dtype == FLOAT and node.storage.has_doubles:
+        x = Value(Cast(FLOAT)(x.tensor), x.batch)
+    y = compose.cast(x, dtype)
+    if code not in _SHORT_FLOATS or x.by_size is not None:
+        return y
+    rounded = compose.pointwise(lambda tensor: _to_short_floats(tensor, *_SHORT_FLOATS[code]), y)
+    return replace(y, rounded=rounded)
 
 
-@translates("Mul")
-def multiply(node: Node) -> Result:
-    """Dynamic quantisation ends in (sums / scale) * (scale * c). Without the scale, no kernel searches for a range."""
-    x, y = _inputs(node)
-    product, exact = origin(y.tensor), x.unrounded
-    if exact and x.dtype == FLOAT and exact.zero is ZERO and product.op == Apply("mul") and y.batch is None:
-        for scale, c in (product.inputs, product.inputs[::-1]):
-            if origin(scale) is origin(exact.scale.tensor) and scale.size == 1:
-                return apply("mul", exact.x, Value(layers.reshape(c, *y.shape)))
-    return apply("mul", x, y)
+def _to_short_floats(x: Tensor, digits: int, lowest: int, highest: int) -> Tensor:
+    """Rounded to floats with so many binary digits after the point, and exponents in this range."""
+    size = layers.apply("abs", x)
+    exponent = layers.apply("floor", layers.mul(layers.apply("log", size), 1 / math.log(2)))
+    place = layers.apply(
+        "where", layers.apply("less", lowest, exponent), layers.apply("min", exponent, highest), lowest
+    )
+    steps = constant(2.0 ** np.arange(lowest - digits, highest - digits + 1))
+    step = Gather(0)(steps, layers.clip(layers.cast(layers.sub(place, lowest), np.int32), 0, highest - lowest))
+    y = layers.mul(layers.apply("round", layers.div(x, step)), step)
+    fits = layers.apply("less_equal", layers.apply("abs", y), (2 - 2.0**-digits) * 2.0**highest)
+    return layers.apply("where", fits, y, layers.mul(x, math.inf))
 
 
 @translates("Clip")

@@ -23,7 +23,7 @@ from clpool.formats.onnx.values import (
     wrap_axes,
     wrap_axis,
 )
-from clpool.network.graph import INT64, MAX_ELEMENTS, Shape, Tensor
+from clpool.network.graph import INT64, Shape, Tensor
 from clpool.network.movement import Pad
 
 _FAR = 10**9  # what tf2onnx writes for "to the end"; other exporters write more
@@ -129,7 +129,7 @@ def _in_range(indices: Value, extent: int) -> Value:
     indices = compose.cast(indices, INT64)
     wrapped = compose.apply("where", compose.apply("less", indices, 0), compose.apply("add", indices, extent), indices)
     inside = compose.apply("equal", compose.apply("min", compose.apply("max", wrapped, 0), extent - 1), wrapped)
-    return compose.apply("where", inside, wrapped, MAX_ELEMENTS)  # still out of range once the axes are flattened
+    return compose.require(wrapped, inside, f"an index is out of range for an axis of {extent}")
 
 
 def coordinates_of(indices: Tensor, extents: Shape) -> list[Value]:

@@ -30,7 +30,7 @@ def batch_norm(node: Node) -> Result:
     x = node.real(0)
     scale, shift, mean, variance = (_vector(node, i, _channels(x) if x.rank > 1 else 1) for i in range(1, 5))
     if node.attribute("training_mode", any(node.outputs[1:])):
-        if x.batch is not None or x.rank < 3:
+        if x.batch is not None or not x.rank:
             raise NetworkError("it mixes positions with each other: it is in training mode")
         return _on_channels(compose.normalize(x, [0, *range(2, x.rank)], node.attribute("epsilon"), True), scale, shift)
     if variance.tensor.value is not None:

@@ -1,11 +1,4 @@
-"""Quantised models, run in floating point.
-
-Weights get exactly their quantised values. An activation is clamped to its range but not rounded, where the operator
-that reads it gives floats again: the least error in a kernel could move a rounding by a whole step, and no device would
-then agree with the reference. The true integers are there for any other reader, and cost nothing if there is none.
-"""
-
-from dataclasses import replace
+"""Quantised models, run in floating point. Every tensor holds the very values that the integers stand for."""
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -16,8 +9,8 @@ from clpool.formats.onnx.compose import apply
 from clpool.formats.onnx.node import Known, Node, Result, translates
 from clpool.formats.onnx.operators.windows import convolve
 from clpool.formats.onnx.storage import PACKED_BITS, graph_type, type_name
-from clpool.formats.onnx.values import ZERO, Packed, Unrounded, Value, counting, keep_apart, origin
-from clpool.network.graph import FLOAT, constant
+from clpool.formats.onnx.values import ZERO, Packed, Value, counting, keep_apart
+from clpool.network.graph import FLOAT
 
 _RANGES = {
     getattr(TensorProto, f"{sign}INT{bits}"): (0, (1 << bits) - 1) if sign else (-1 << bits - 1, (1 << bits - 1) - 1)
@@ -69,33 +62,18 @@ def _quantise(node: Node, x: Value, index: int, axis: int) -> Known:
         raise NetworkError(f"quantising to {type_name(code)} is not supported")
     scale, zero = (_parameter(node, i, x, axis) for i in (index, index + 1))
     y = _rounded(x, scale, zero, code)
-    if not x.tensor.static:
-        ends = [apply("mul", apply("sub", end, zero), scale) for end in _RANGES[code]]
-        y = replace(y, unrounded=Unrounded(_clip(x, apply("min", *ends), apply("max", *ends)), scale, zero))
     return Packed(y, code) if code in PACKED_BITS else y
 
 
-def _same(first: Value, second: Value) -> bool:
-    return origin(first.tensor) is origin(second.tensor) and first.shape == second.shape
-
-
-def _centred(q: Value, zero: Value) -> tuple[Value, Value | None]:
-    """q - zero, as a numerator and perhaps a denominator."""
-    if (exact := q.unrounded) is None:
-        return apply("sub", compose.cast(q, FLOAT), zero), None
-    if _same(exact.zero, zero):
-        return exact.x, exact.scale
-    return apply("add", exact.x, apply("mul", apply("sub", exact.zero, zero), exact.scale)), exact.scale
+def _centred(node: Node, q: Value, index: int, axis: int) -> Value:
+    """Less the zero point at input `index`."""
+    return apply("sub", compose.cast(q, FLOAT), _parameter(node, index, q, axis))
 
 
 def _dequantised(node: Node, index: int, axis: int) -> Value:
     """The input at `index`, which its scale and its zero point follow."""
     q = _input(node, index)
-    scale, zero = (_parameter(node, i, q, axis) for i in (index + 1, index + 2))
-    x, step = _centred(q, zero)
-    if step is None:
-        return apply("mul", x, scale)
-    return x if _same(step, scale) else apply("mul", x, apply("div", scale, step))
+    return apply("mul", _centred(node, q, index + 2, axis), _parameter(node, index + 1, q, axis))
 
 
 @translates("QuantizeLinear")
@@ -117,25 +95,14 @@ def quantise_dynamically(node: Node) -> list[Result]:
     span = apply("sub", high, low)
     scale = apply("where", apply("equal", span, 0), 1, apply("div", span, 255))
     zero = _rounded(apply("neg", low), scale, ZERO, TensorProto.UINT8)
-    offset = compose.cast(zero, FLOAT)
-    return [replace(_rounded(x, scale, offset, TensorProto.UINT8), unrounded=Unrounded(x, scale, offset)), scale, zero]
+    return [_rounded(x, scale, compose.cast(zero, FLOAT), TensorProto.UINT8), scale, zero]
 
 
 @translates("ConvInteger", "MatMulInteger")
 def integer_product(node: Node) -> Result:
-    a, b = node.input(0), node.input(1)
     axes = (1, 0) if node.type == "ConvInteger" else (-2, -1)
-    factors, scale = [], Value(constant(np.float32(1)))
-    for index, (q, axis) in enumerate(zip((a, b), axes, strict=True)):
-        x, step = _centred(q, _parameter(node, 2 + index, q, axis))
-        if step is not None and step.rank:  # it may vary along the sum
-            x = apply("div", x, step)
-        elif step is not None:
-            scale = apply("mul", scale, step) if index else step
-        factors.append(x)
-    y = convolve(node, factors[0], factors[1], None) if node.type == "ConvInteger" else compose.matmul(*factors)
-    sums = compose.cast(apply("round", apply("div", y, scale)), np.int32)
-    return replace(sums, unrounded=Unrounded(y, scale, ZERO))
+    a, b = (_centred(node, node.input(index), 2 + index, axis) for index, axis in enumerate(axes))
+    return compose.cast(convolve(node, a, b, None) if node.type == "ConvInteger" else compose.matmul(a, b), np.int32)
 
 
 @translates("QLinearMatMul")

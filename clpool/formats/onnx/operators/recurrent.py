@@ -142,6 +142,10 @@ def recurrent(node: Node) -> list[Result]:
     orders = {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]}
     directions = orders[node.choice("direction", *orders)]
     lengths = compose.cast(compose.regroup(node.input(4), 1, 1, 1), INT64) if node.has(4) else None
+    if lengths is not None:
+        steps = x.shape[time]
+        fits = apply("equal", _clip(lengths, 0, steps), lengths)
+        lengths = compose.require(lengths, fits, f"a sequence length is not from 0 to {steps}")
     activations = _activations(node, len(directions))
     sequences, finals = [], []
     for direction, order in enumerate(directions):

@@ -11,7 +11,7 @@ from clpool.formats.onnx.compose import apply
 from clpool.formats.onnx.node import Node, Result, translates
 from clpool.formats.onnx.operators.indexing import take_along
 from clpool.formats.onnx.values import NoElements, Value, counting, keep_apart, wrap_axes
-from clpool.network.graph import FLOAT, constant
+from clpool.network.graph import FLOAT, INT64, constant
 from clpool.network.selection import TopIndices
 
 _PLAIN = {"Sum": "sum", "Prod": "prod", "Max": "max", "Min": "min"}
@@ -20,8 +20,11 @@ _LARGEST = float(np.finfo(FLOAT).max)
 
 def _reduce(kind: str, x: Value, axes: list[int]) -> Value:
     match kind:
+        case "Mean" if x.dtype == FLOAT:
+            return compose.reduce("mean", x, axes)
         case "Mean":
-            return compose.cast(compose.reduce("mean", compose.cast(x, FLOAT), axes), x.dtype)
+            total = compose.reduce("sum", x if x.dtype.itemsize == 8 else compose.cast(x, INT64), axes)
+            return compose.cast(apply("div", total, math.prod(x.shape[axis] for axis in axes)), x.dtype)
         case "L1":
             return compose.reduce("sum", apply("abs", x), axes)
         case "SumSquare":

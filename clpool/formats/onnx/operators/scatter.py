@@ -8,7 +8,7 @@ import numpy as np
 from clpool.errors import NetworkError
 from clpool.formats.onnx.node import Node, Result, translates
 from clpool.formats.onnx.operators.indexing import coordinates_of, flat_index
-from clpool.formats.onnx.values import Batch, Empty, Value, elements, keep_apart, line_up
+from clpool.formats.onnx.values import Batch, Empty, Value, elements, follows_weights, keep_apart, line_up
 from clpool.network import layers
 from clpool.network.graph import FLOAT, Tensor, constant
 from clpool.network.movement import Broadcast
@@ -18,7 +18,7 @@ from clpool.network.selection import Scatter
 def _scatter(node: Node, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     """The operands have the shapes that the graph's Scatter takes."""
     reduction = node.choice("reduction", "none", "add", "mul", "max", "min", "mean")
-    if indices.static:
+    if indices.static and not follows_weights(indices):
         indices = constant(elements(indices))
     if reduction != "mean":
         if data.dtype.kind == "b" and reduction != "none":
