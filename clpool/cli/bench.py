@@ -19,9 +19,10 @@ from clpool.cli.profile import show_profile
 from clpool.device.checks import finite_reference
 from clpool.errors import DeviceError
 from clpool.formats import load
-from clpool.network.accuracy import TOLERANCE, Precision, worst_error
+from clpool.network.accuracy import TOLERANCE, Precision
 from clpool.network.graph import Array
 from clpool.network.network import Network
+from clpool.network.ties import error_beyond_ties
 from clpool.pool.opening import open_pool
 from clpool.pool.pool import Pool
 from clpool.pool.settings import Options
@@ -101,7 +102,8 @@ async def _sweep(
     step: Callable[[str], None],
 ) -> Report:
     inputs = _positions(network, max(_CHECKED_ROWS, *sizes))
-    expected = finite_reference(network, {name: x[:_CHECKED_ROWS] for name, x in inputs.items()})
+    checked = {name: x[:_CHECKED_ROWS] for name, x in inputs.items()}
+    expected = finite_reference(network, checked)
     async with open_pool(network, **settings) as pool:
         await pool.wait_ready()
         devices = [
@@ -112,7 +114,7 @@ async def _sweep(
         ]
         precision: Precision = "fp16" if any(device.precision == "fp16" for device in devices) else "fp32"
         actual = {name: y[:_CHECKED_ROWS] for name, y in (await pool.forward(inputs)).items()}
-        error, output = worst_error(actual, expected, precision)
+        error, output = error_beyond_ties(network, checked, actual, expected, precision)
         if error > TOLERANCE[precision]:
             raise DeviceError(f"output {output!r} is {error:.2g} from the reference, so nothing was timed")
         points = []

@@ -79,8 +79,8 @@ def _floors(graph: Graph, gains: dict[Tensor, float], least: float) -> dict[Tens
     for tensor in reversed(graph.tensors):
         for x in gains.keys() & _magnified(tensor):
             floors.setdefault(x, 0)
-        if (x := _normalised(tensor)) in gains:  # the result counts as full size, so it must not get less than this
-            floors[x] = max(floors.get(x, 0), least)
+        if (operand := _normalised(tensor)) and operand in gains:  # the result counts as full size
+            floors[operand] = max(floors.get(operand, 0), least)
         if tensor not in floors:
             continue
         kept = tensor.op is not None and tensor.size >= _HALF_FROM and len(readers[tensor]) + (tensor in outputs) > 1

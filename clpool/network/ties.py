@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from clpool.network import layers
+from clpool.network.accuracy import TOLERANCE, Precision, worst_error
 from clpool.network.graph import FLOAT, Array, Tensor
 from clpool.network.indices import MarkingReference
 from clpool.network.network import Network
@@ -17,6 +18,19 @@ from clpool.network.pointwise import Apply
 _NUDGES = (2e-5, -2e-5, 2e-6, -2e-6)  # of a tensor's largest element, which is what the error of its sums follows
 _MOST_NUDGED = 1024  # so that no nudge passes a fiftieth of a step
 _MARGIN = 3  # a device tips some ties up and others down, and each one can tip more in the layers after it
+
+
+def error_beyond_ties(
+    network: Network,
+    inputs: Mapping[str, Array],
+    actual: Mapping[str, Array],
+    expected: Mapping[str, Array],
+    precision: Precision,
+) -> tuple[float, str]:
+    """As `worst_error`. Where that is past the tolerance, what ties can explain is taken off."""
+    if (found := worst_error(actual, expected, precision))[0] <= TOLERANCE[precision]:
+        return found
+    return worst_error(actual, allowing(tie_allowance(network, inputs, expected), actual, expected), precision)
 
 
 def tie_allowance(network: Network, inputs: Mapping[str, Array], expected: Mapping[str, Array]) -> dict[str, float]:

@@ -19,6 +19,7 @@ import onnx
 
 import clpool
 from clpool.formats.onnx.values import work
+from clpool.network.indices import MarkingReference
 from tests.formats.katago_file import KataGoFile
 from tests.formats.lc0_file import MAGIC, Lc0File, encode
 from tests.formats.lc0_transformer_file import TransformerFile
@@ -163,7 +164,7 @@ def _read(path):
             return "refused" if readable else f"a message without the file's name, or too long: {error!s:.300}"
         assert all(np.isfinite(array).all() for array in net.weights.values())
         if sum(work(y) for y in net._graph.outputs.values()) + sum(x.size for x in net.inputs.values()) < _MOST_WORK:
-            results = net.reference(random_inputs(net, 2))
+            results = MarkingReference(net)(random_inputs(net, 2))
             assert all(results[name].shape == (2, *spec.shape) for name, spec in net.outputs.items())
         return "loaded"
     except Exception:

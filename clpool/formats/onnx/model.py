@@ -9,6 +9,7 @@ from onnx import IR_VERSION, ModelProto, TensorProto
 
 from clpool.errors import NetworkError
 from clpool.formats.onnx.inputs import Input, declared_dims, named_extents, read_input
+from clpool.formats.onnx.layouts import layouts
 from clpool.formats.onnx.node import Known
 from clpool.formats.onnx.refusals import Refusal, explain, is_sampled
 from clpool.formats.onnx.storage import Storage
@@ -35,14 +36,15 @@ def read_onnx(
     inputs, others = _inputs(model, options)
     reading = _Reading(model, folders or (), others, options.outputs or declared, options.outputs is None)
     try:
-        graph, left_out = reading.batched(inputs)
+        graph, left_out, places = reading.batched(inputs)
     except NetworkError:
         if not _may_lack_batch_axis(model, inputs):
             raise
-        graph, left_out = reading.graph({n: x if n in options.shapes else x.whole() for n, x in inputs.items()}, False)
+        whole = {name: x if name in options.shapes else x.whole() for name, x in inputs.items()}
+        graph, left_out, places = reading.graph(whole, False)
     if left_out:
         log().warning("outputs_left_out", network=description, outputs=left_out, remedy="name the others in outputs=")
-    return Network(graph, description, metadata=_metadata(model))
+    return Network(graph, description, metadata={**_metadata(model), **places})
 
 
 def _parse(data: bytes) -> ModelProto:
@@ -109,7 +111,7 @@ class _Reading:
     outputs: Sequence[str]
     may_leave_out: bool
 
-    def batched(self, inputs: Mapping[str, Input]) -> tuple[Graph, dict[str, str]]:
+    def batched(self, inputs: Mapping[str, Input]) -> tuple[Graph, dict[str, str], dict[str, str]]:
         sizes = {name: x.size for name, x in inputs.items() if x.axis is not None}
         if len(distinct := set(sizes.values())) > 1 and distinct != {None, 1}:
             found = ", ".join(f"{name!r} has {size or 'any number'}" for name, size in sizes.items())
@@ -122,8 +124,8 @@ class _Reading:
         except BatchOfOneOnly:
             return self.graph(inputs, tracked=False)
 
-    def graph(self, inputs: Mapping[str, Input], tracked: bool) -> tuple[Graph, dict[str, str]]:
-        """The graph, and the reason for each output that it leaves out. `tracked` is False for a batch of 1."""
+    def graph(self, inputs: Mapping[str, Input], tracked: bool) -> tuple[Graph, dict[str, str], dict[str, str]]:
+        """The graph, why it leaves outputs out, and the tensors' layouts. `tracked` is False for a batch of 1."""
         values = {name: x.value(tracked) for name, x in inputs.items()}
         storage = Storage(self.folders)
         for info in self.model.graph.input:
@@ -142,13 +144,19 @@ class _Reading:
         for name, result in kept.items():
             with within(f"output {name!r}"):
                 outputs[name] = _position(result, tracked)
-        # A weight that served only to settle a shape is not in the network, so no swap can name it.
-        swappable = {x.name for x in in_order(outputs.values())}
-        if any(swappable.intersection(weight_names(condition)) for condition, _ in walk.assumptions):
-            for condition, node in walk.assumptions:
-                what = f"settled the shape or a setting of {node} at load"
-                outputs = {name: assuming(y, condition, what) for name, y in outputs.items()}
-        return Graph({name: x.position for name, x in inputs.items()}, outputs), left_out
+        outputs = _with_assumptions(outputs, walk.assumptions)
+        places = layouts(inputs, {name: x for name, x in kept.items() if isinstance(x, Value)}, tracked)
+        return Graph({name: x.position for name, x in inputs.items()}, outputs), left_out, places
+
+
+def _with_assumptions(outputs: dict[str, Tensor], assumptions: Sequence[tuple[Tensor, str]]) -> dict[str, Tensor]:
+    """A weight that served only to settle a shape is not in the network, so no swap can name it."""
+    swappable = {x.name for x in in_order(outputs.values())}
+    if any(swappable.intersection(weight_names(condition)) for condition, _ in assumptions):
+        for condition, node in assumptions:
+            what = f"settled the shape or a setting of {node} at load"
+            outputs = {name: assuming(y, condition, what) for name, y in outputs.items()}
+    return outputs
 
 
 def _reason_to_leave_out(result: Known | Refusal) -> str:
@@ -167,7 +175,6 @@ def _position(result: Known | Refusal, tracked: bool) -> Tensor:
         )
     if result.by_size is not None or result.drift is not None:
         raise NetworkError("it mixes positions with each other: it depends on their number or their order")
-    result = result.rounded or result
     if tracked and result.batch is None:
         return result.tensor
     axis = 0 if result.batch is None else result.batch.axis

@@ -95,7 +95,7 @@ class Value:
     Not static where that is unknown.
     """
     rounded: "Value | None" = None
-    """For the result of a cast to 16-bit floats: its true elements, for an output or another cast to read."""
+    """For the result of a cast to 16-bit floats: its true elements, for another cast to read."""
 
     def __post_init__(self) -> None:
         check_rank(self.rank)
