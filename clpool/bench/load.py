@@ -7,7 +7,7 @@ import threading
 import time
 from array import array
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -136,9 +136,15 @@ class _Run:
         self.tally.seconds = max(plan.seconds, time.monotonic() - self._started)
         return self.tally
 
+    def _sending_times(self) -> Iterator[float]:
+        """Each caller asks at least once, even where starting them all has used up the time."""
+        yield time.monotonic()
+        while (now := time.monotonic()) < self._started + self._plan.seconds:
+            yield now
+
     async def _call(self, pool: Pool | Client) -> None:
         plan = self._plan
-        while (sent := time.monotonic()) < self._started + plan.seconds:
+        for sent in self._sending_times():
             turn = next(self._turns)
             try:
                 self._answered(turn, sent, await pool.forward(plan.requests[turn], **plan.options))
@@ -148,7 +154,7 @@ class _Run:
 
     def _call_blocking(self, pool: Blocking) -> None:
         plan = self._plan
-        while (sent := time.monotonic()) < self._started + plan.seconds:
+        for sent in self._sending_times():
             trio.from_thread.check_cancelled()
             turn = next(self._turns)
             try:
