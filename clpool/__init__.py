@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from clpool.pool.opening import open_pool
     from clpool.pool.pool import Pool
     from clpool.serve.child import start_server
+    from clpool.training.module import SharedModule
 
 __version__ = "0.2.0.dev0"
 
@@ -44,6 +45,7 @@ __all__ = [
     "PoolFull",
     "RequestError",
     "Result",
+    "SharedModule",
     "TensorSpec",
     "Ticket",
     "connect",
@@ -64,6 +66,7 @@ _HOMES = {
     "Network": "network.network",
     "Pool": "pool.pool",
     "Result": "api.result",
+    "SharedModule": "training.module",
     "TensorSpec": "network.graph",
     "Ticket": "api.ticket",
     "connect": "client.client",

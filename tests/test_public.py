@@ -16,6 +16,7 @@ PUBLIC = {
     "Pool": POOL,
     "BlockingPool": f"{POOL} close",
     "BlockingClient": f"{POOL} close",
+    "SharedModule": "client close cpu eval load_state_dict parameters to train training",
     "Ticket": "cancel cancelled done result result_nowait",
     "Result": "version",
     "Network": "description inputs metadata outputs reference sample_inputs weights with_symmetries with_weights",

@@ -65,8 +65,7 @@ class Network:
         An unknown name raises NetworkError, except for the `num_batches_tracked` counters in a PyTorch state_dict.
 
         A network from `from_torch` also takes a module, or its whole state_dict. It raises NetworkError where it would
-        not then compute what the module does. The module is run in eval mode and left as it was, and no other thread
-        may use it meanwhile.
+        not then compute what the module does. The module is left as it was.
         """
         from clpool.formats.torch import is_module
         from clpool.formats.torch.record import Record
@@ -78,7 +77,7 @@ class Network:
         if not isinstance(weights, Mapping):
             raise NetworkError(f"expected a mapping from names to arrays, got {type(weights).__name__}")
         if "module_record" in self._metadata:
-            weights = Record.from_metadata(self._metadata).weights_in_state(weights)
+            weights = Record.from_metadata(self._metadata).weights_in_state(weights, self.weights)
         return self._with_arrays(weights)
 
     def _with_arrays(self, weights: Mapping[str, ArrayLike]) -> "Network":

@@ -1,5 +1,4 @@
 import functools
-import os
 
 import pytest
 
@@ -21,9 +20,9 @@ def one_operator_table():
 
 @pytest.fixture(scope="module")
 def pool():
-    """On NumPy, which builds no kernels, unless $CLPOOL_TEST_DEVICES names other devices."""
-    devices = os.environ.get("CLPOOL_TEST_DEVICES", "numpy")
-    with clpool.BlockingPool("builtin:go3-0x2", devices=devices, precision="fp32", max_batch=8) as pool:
+    from tests.modules.helpers import POOL_OPTIONS
+
+    with clpool.BlockingPool("builtin:go3-0x2", **POOL_OPTIONS) as pool:
         yield pool
 
 

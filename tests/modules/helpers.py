@@ -1,7 +1,17 @@
+import multiprocessing
+import os
+import sys
+
 import numpy as np
 import torch
 
 import clpool
+
+POOL_OPTIONS = {"devices": os.environ.get("CLPOOL_TEST_DEVICES", "numpy"), "precision": "fp32", "max_batch": 8}
+"""On NumPy, which builds no kernels, unless $CLPOOL_TEST_DEVICES names other devices."""
+
+SPAWN = multiprocessing.get_context("spawn")
+FORK = multiprocessing.get_context("fork") if sys.platform == "linux" else SPAWN
 
 
 def trained(module, seed):
@@ -41,3 +51,19 @@ def assert_same(actual, expected):
 
 def with_metadata(net, changes):
     return clpool.Network(net._graph, net.description, metadata={**net.metadata, **changes})
+
+
+def assert_equivalent(actual, expected):
+    """The same containers, and tensors of the same shapes, types and values."""
+    assert type(actual) is type(expected)
+    if isinstance(expected, torch.Tensor | np.ndarray):
+        torch.testing.assert_close(actual, expected, rtol=3e-4, atol=1e-4)
+    elif isinstance(expected, tuple | list):
+        for pair in zip(actual, expected, strict=True):
+            assert_equivalent(*pair)
+    elif isinstance(expected, dict):
+        assert_equivalent(list(actual.items()), list(expected.items()))
+    elif hasattr(expected, "__dataclass_fields__"):
+        assert_equivalent(vars(actual), vars(expected))
+    else:
+        assert actual == expected

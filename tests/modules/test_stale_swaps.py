@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import pickle
 import types
+import weakref
 from functools import partial
 
 import numpy as np
@@ -316,3 +317,35 @@ def test_version_1_of_the_record():
     module.config["shift"] = 1.0
     with pytest.raises(clpool.NetworkError, match="would not compute what the module does"):
         net.with_weights(module)
+
+
+class Indirect(nn.Module):
+    """It reaches its layers in every way but as attributes."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)) for _ in range(5))
+        first, second, third, fourth, fifth = self.layers
+        self.reference, self.by_layer = weakref.ref(fourth), {fifth: 2.0}
+        self.steps = [lambda x: first(x), second.forward, partial(nn.Sequential.forward, third)]
+
+    def forward(self, x):
+        SETTINGS["modes"].add(all(layer.training for layer in SETTINGS["module"].modules()))
+        for step in self.steps:
+            x = step(x)
+        return self.layers[4](self.reference()(x)) * self.by_layer[self.layers[4]]
+
+    def by_global(self, x):
+        return SETTINGS["module"].layers[0][0](x)
+
+
+def test_a_copy_runs_so_that_other_threads_may_use_the_module(monkeypatch):
+    monkeypatch.setitem(SETTINGS, "module", module := Indirect())
+    monkeypatch.setitem(SETTINGS, "modes", modes := set())
+    net = clpool.from_torch(module, X)
+    assert net.weights.keys() <= module.state_dict().keys()
+    net = net.with_weights(trained(module, 1))
+    assert modes == {True}
+    assert_same(net.reference(X.numpy()), in_eval_mode(module, X))
+    with pytest.raises(clpool.NetworkError, match=r"reaches its own 'layers\.0\.0\.weight' through a global"):
+        clpool.from_torch(module, X, method="by_global")

@@ -1,11 +1,18 @@
-"""Modules as researchers write them go through from_torch, a pool and a swap, and must match PyTorch."""
+"""Modules as researchers write them must match PyTorch: in a pool, as a SharedModule, and with new weights."""
+
+import operator
+import pickle
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
+from torch import nn
 
 import clpool
 from tests.modules import alphazero, muzero, policies, transformers
-from tests.modules.helpers import assert_same, in_eval_mode, leaves, trained
+from tests.modules.helpers import FORK, POOL_OPTIONS, SPAWN, assert_equivalent, assert_same, leaves, trained
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork:DeprecationWarning")
 
 ROWS = 7
 """No other axis has this length, so it tells where a tensor has its batch."""
@@ -70,13 +77,43 @@ def batch_first(tensors):
     return [x.movedim(x.shape.index(ROWS), 0) for x in tensors]
 
 
-@pytest.mark.parametrize(("kind", "method", "make"), CASES, ids=[f"{c[0].__name__}.{c[1]}" for c in CASES])
-def test_it_matches_pytorch_before_and_after_a_swap(pool, name, kind, method, make):
+def name_of(kind, method):
+    return kind.__name__ if method == "forward" else f"{kind.__name__}.{method}"
+
+
+def call_all(model, arguments):
+    return {name: operator.attrgetter(name)(model)(*given) for name, given in arguments.items()}
+
+
+def pickled_results(model, pickled_arguments):
+    """As bytes, since PyTorch would pass each tensor between the processes in a file of its own."""
+    return pickle.dumps(call_all(model, pickle.loads(pickled_arguments)))
+
+
+@pytest.fixture(scope="module")
+def actors():
+    with ProcessPoolExecutor(1, FORK) as forked, ProcessPoolExecutor(1, SPAWN) as spawned:
+        yield forked, spawned
+
+
+@pytest.mark.parametrize("family", [alphazero, muzero, policies, transformers], ids=lambda family: family.__name__)
+def test_they_match_pytorch_before_and_after_a_change_of_weights(actors, family):
+    """A family's cases are parts of one module, so that they share a server."""
     torch.manual_seed(0)
-    module, arguments = kind(), make()
-    net = clpool.from_torch(module, make(), method=method)
-    inputs = {key: x.numpy() for key, x in zip(net.inputs, batch_first(leaves(arguments)), strict=True)}
-    pool.add(name, net)
-    assert_same(pool.forward(inputs, network=name), batch_first(in_eval_mode(module, *arguments, method=method)))
-    assert pool.swap(trained(module, 1), name) == 2
-    assert_same(pool.forward(inputs, network=name), batch_first(in_eval_mode(module, *arguments, method=method)))
+    cases = [case for case in CASES if case[0].__module__ == family.__name__]
+    module = nn.ModuleDict({kind.__name__: kind() for kind, _, _ in cases})
+    examples, arguments = ({name_of(kind, method): make() for kind, method, make in cases} for _ in range(2))
+    with clpool.SharedModule(module, methods=examples, **POOL_OPTIONS) as model:
+        for version in 1, 2:
+            if version == 2:
+                model.load_state_dict(trained(module.train(), 1).state_dict())
+            calls = [actor.submit(pickled_results, model, pickle.dumps(arguments)) for actor in actors]
+            with torch.no_grad():
+                expected = call_all(module.eval(), arguments)
+            for name, network in model.client.networks.items():
+                inputs = zip(network.inputs, batch_first(leaves(arguments[name])), strict=True)
+                result = model.client.forward({key: x.numpy() for key, x in inputs}, network=name)
+                assert_same(result, batch_first(leaves(expected[name])))
+                assert result.version == version, name
+            for call in calls:
+                assert_equivalent(pickle.loads(call.result()), expected)

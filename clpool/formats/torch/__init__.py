@@ -14,6 +14,8 @@ class Module(Protocol):
 
     def named_modules(self) -> Any: ...
 
+    def state_dict(self) -> Any: ...
+
 
 def is_module(source: object) -> TypeGuard[Module]:
     torch = sys.modules.get("torch")  # a program that has a module has imported it
@@ -30,7 +32,7 @@ def from_torch(
     of its result, or else `output`, or `output_0`, `output_1` and so on. `outputs` either picks among those names, or
     gives each tensor of the result a new name, with None for one to leave out.
 
-    The module is left as it was, but no other thread may use it meanwhile. Raises NetworkError, which names the cause.
+    The module is left as it was. Raises NetworkError, which names the cause.
     """
     if not is_module(module):
         raise NetworkError(f"expected a torch.nn.Module, got {type(module).__name__}")

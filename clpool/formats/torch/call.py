@@ -1,8 +1,11 @@
 """One method of a module, as a function from named tensors that lead with the batch axis, to named tensors."""
 
+import copy
 import inspect
+import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
@@ -11,12 +14,14 @@ import torch
 from torch import nn
 
 from clpool.errors import NetworkError
-from clpool.formats.torch.eval_mode import preserved
 from clpool.formats.torch.nesting import Nesting, constants, flatten, parts_of, unflatten
+from clpool.formats.torch.replica import CopyOnUse, replica
 from clpool.formats.torch.state import unwrap
 from clpool.formats.torch.substitutes import NumpyResult, Substitutes
 
 Tensors = dict[str, torch.Tensor]
+
+_MAX_LAYOUTS = 64
 
 
 @dataclass(frozen=True)
@@ -30,14 +35,22 @@ class Arguments:
 
 
 class Call:
-    """Only for use while the module is in eval mode."""
+    """The module is a replica in eval mode."""
 
     def __init__(self, module: nn.Module, method: str, arguments: Arguments) -> None:
-        self.module, self.arguments = module, arguments
+        self.module, self.method, self.arguments = module, method, arguments
         self.function, self.signature = find_method(module, method)
         self.examples = {name: _fit(x, module) for name, x in arguments.examples.items()}
         self.outputs: dict[str, str] = {}
         """For each wanted output, its name in the method's result. Until it is set, all are wanted."""
+
+    @contextmanager
+    def isolated(self) -> Iterator[tuple["Call", CopyOnUse]]:
+        """The same call of a further replica, for a run that is to leave no trace."""
+        with replica(self.module) as (module, copies):
+            call = copy.copy(self)
+            call.module, (call.function, _) = module, find_method(module, self.method)
+            yield call, copies
 
     def repeated(self, rows: int, position: Tensors | None = None) -> Tensors:
         """A batch of one position, by default the example's first."""
@@ -67,8 +80,8 @@ class Call:
     def attempt(self, inputs: Tensors, substitutes: Substitutes | None = None) -> Tensors | Exception:
         """The outputs, or what the user's code raised. The module is left as it was."""
         try:
-            with preserved(self.module) as copies, copies:
-                return self(inputs, substitutes)
+            with self.isolated() as (call, copies), copies:
+                return call(inputs, substitutes)
         except NetworkError:
             raise
         except Exception as error:
@@ -81,8 +94,6 @@ def failure(error: Exception) -> NetworkError:
 
 def find_method(module: nn.Module, method: str) -> tuple[Callable[..., Any], inspect.Signature]:
     """`forward` is a call of the module itself, so that its hooks run, and those of its wrappers."""
-    if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
-        raise NetworkError("PyTorch's exporter does not take TorchScript; pass the module as it was before torch.jit")
     try:
         found = module if method == "forward" else operator.attrgetter(method)(unwrap(module))
     except (AttributeError, TypeError):
@@ -92,14 +103,25 @@ def find_method(module: nn.Module, method: str) -> tuple[Callable[..., Any], ins
     return found, inspect.signature(unwrap(found).forward if isinstance(found, nn.Module) else found)
 
 
-def read_example(signature: inspect.Signature, example: object) -> Arguments:
-    nesting, leaves = flatten(_bind(signature, example).arguments, lambda x: isinstance(x, torch.Tensor | np.ndarray))
+def call_like(module: nn.Module, method: str, example: object) -> Call:
+    """Where several axes of a tensor have the length of the batch, the batch is on the one that the method can take."""
+    arguments = _bind(find_method(module, method)[1], example).arguments
+    nesting, leaves = flatten(arguments, lambda x: isinstance(x, torch.Tensor | np.ndarray))
     if not leaves:
         raise NetworkError("the example has no tensor")
     _check_names("inputs", nesting, leaves)
     tensors = {name: torch.tensor(x.copy()) if isinstance(x, np.ndarray) else x.detach() for name, x in leaves}
-    axes = _input_axes(tensors)
-    return Arguments(nesting, {name: x.movedim(axes[name], 0) for name, x in tensors.items()}, axes)
+
+    def with_axes(choice: Sequence[int]) -> Call:
+        axes = dict(zip(tensors, choice, strict=True))
+        return Call(module, method, Arguments(nesting, {n: x.movedim(axes[n], 0) for n, x in tensors.items()}, axes))
+
+    def takes_batches(call: Call) -> bool:
+        return not any(isinstance(call.attempt(call.repeated(rows)), Exception) for rows in (2, 3))
+
+    choices = list(itertools.islice(itertools.product(*_possible_axes(tensors)), _MAX_LAYOUTS))
+    found = next(filter(takes_batches, map(with_axes, choices)), None) if len(choices) > 1 else None
+    return found or with_axes(choices[0])
 
 
 def _bind(signature: inspect.Signature, example: object) -> inspect.BoundArguments:
@@ -133,7 +155,7 @@ def _fit(x: torch.Tensor, module: nn.Module) -> torch.Tensor:
     return x
 
 
-def _input_axes(tensors: Tensors) -> dict[str, int]:
+def _possible_axes(tensors: Tensors) -> list[list[int]]:
     """The first tensor leads with the batch. Another may have it later, as an LSTM's (layers, batch, width) does."""
     rows = next(iter(tensors.values())).shape[:1]
     for name, x in tensors.items():
@@ -142,7 +164,7 @@ def _input_axes(tensors: Tensors) -> dict[str, int]:
             raise NetworkError(
                 f"every tensor of the example needs a batch axis of one length; {name!r} lacks it: {shapes}"
             )
-    return {name: x.shape.index(rows[0]) for name, x in tensors.items()}
+    return [[0], *([axis for axis, n in enumerate(x.shape) if n == rows[0]] for x in [*tensors.values()][1:])]
 
 
 def flatten_result(result: Any) -> tuple[Nesting, dict[str, torch.Tensor | NumpyResult]]:

@@ -58,12 +58,15 @@ def check_agreement(network: Network, samples: list[Sample]) -> None:
 
 def disagreements(network: Network, samples: list[Sample], outputs: Iterable[str]) -> list[str]:
     """Those outputs that the network does not compute as the module did."""
-    results = [_answer(network, sample.inputs) for sample in samples]
+    if not samples:
+        return []
+    batch = _answer(network, {name: np.stack([sample.inputs[name] for sample in samples]) for name in network.inputs})
+    results = [{name: y[row] for name, y in batch.items()} for row in range(len(samples))]
 
     def differs(name: str) -> bool:
         wrong = [(s, r) for s, r in zip(samples, results, strict=True) if _apart(r[name], s.outputs[name], s.tolerance)]
         if len(wrong) == len(samples):
-            return bool(wrong)
+            return True
         # Ties decide integers, a pool fails a request with a NaN, and rounding decides a result that is at a step.
         return network.outputs[name].dtype == FLOAT and any(
             not np.isnan(result[name]).any() and not _at_a_step(network, sample, name, result[name])

@@ -1,7 +1,6 @@
 """Takes a module through torch.export and ONNX to a Network whose weights have the module's names."""
 
 import logging
-import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,17 +14,17 @@ from torch import nn
 from clpool.errors import NetworkError
 from clpool.formats.onnx import read_onnx
 from clpool.formats.torch import arguments
-from clpool.formats.torch.arrays import checksum
+from clpool.formats.torch.arrays import CHECKSUM, checksum
 from clpool.formats.torch.branches import Path, find_paths, run_paths
-from clpool.formats.torch.call import Call, Tensors, find_method, read_example
+from clpool.formats.torch.call import Call, Tensors, call_like
 from clpool.formats.torch.comparison import check_agreement, take_samples
-from clpool.formats.torch.eval_mode import attributes_read, in_eval_mode, preserved
+from clpool.formats.torch.eval_mode import attributes_read, in_eval_mode
 from clpool.formats.torch.probe import Probe, probe
 from clpool.formats.torch.record import Record, RecordedCall
 from clpool.formats.torch.rewrites import rewrite
 from clpool.formats.torch.source_lines import RecordOrigins, explain
-from clpool.formats.torch.state import named_tensors, structure, unwrap
-from clpool.formats.torch.swap import derived_from_state, warm_up
+from clpool.formats.torch.state import describe_attributes, named_tensors, structure, unwrap
+from clpool.formats.torch.swap import derived_from_state, warmed_up
 from clpool.formats.torch.trace import trace
 from clpool.network.graph import Graph, Tensor, constant
 from clpool.network.network import Network
@@ -35,16 +34,15 @@ _OPSET = 23  # the first with operators for attention and RMS norm, which the co
 _INPUT, _OUTPUT = "input:", "output:"
 
 
-def export_network(module: nn.Module, example: object, method: str, outputs: Sequence[str | None] | None) -> Network:
-    kind = type(unwrap(module)).__name__
+def export_network(original: nn.Module, example: object, method: str, outputs: Sequence[str | None] | None) -> Network:
+    kind = type(unwrap(original)).__name__
     try:
-        with in_eval_mode(module), _quiet():
-            call = Call(module, method, read_example(find_method(module, method)[1], example))
+        with in_eval_mode(original) as module, _quiet():
+            call = call_like(module, method, example)
             found = probe(call, outputs)
             samples = take_samples(call, found.rows, found.layouts)
-            with preserved(module) as copies:
-                warm_up(call, found.rows, copies)
-                graph, record, used = _graph_and_record(call, found, f"{kind}.{method}")
+            with warmed_up(call, found.rows) as warm:
+                graph, record, used = _graph_and_record(warm, found, original)
             assert record.call is not None
             record.call.derived = derived_from_state(call, record.call, used)
         metadata = {"format": "torch", "class": kind, "method": method, **record.to_metadata()}
@@ -55,12 +53,13 @@ def export_network(module: nn.Module, example: object, method: str, outputs: Seq
     return network
 
 
-def _graph_and_record(call: Call, found: Probe, description: str) -> tuple[Graph, Record, Tensors]:
+def _graph_and_record(call: Call, found: Probe, original: nn.Module) -> tuple[Graph, Record, Tensors]:
     """With them come the tensors that the graph was made of."""
     module, inputs = call.module, call.repeated(found.rows)
     paths = find_paths(call, inputs)
-    with preserved(module):
-        model, lifted = _export(_Exported(call, found, paths), inputs)
+    with call.isolated() as (own, _):
+        model, lifted = _export(_Exported(own, found, paths), inputs)
+    description = f"{type(unwrap(module)).__name__}.{call.method}"
     graph = read_onnx(model.SerializeToString(), None, description)._graph
     outputs = [name.removeprefix(_OUTPUT) for name in graph.outputs]
     if mixed := found.mixed.intersection(outputs):
@@ -70,6 +69,9 @@ def _graph_and_record(call: Call, found: Probe, description: str) -> tuple[Graph
         )
 
     traced = trace(call, inputs, paths, outputs)
+    outside = set(map(id, traced.outside.values()))
+    if escaped := [name for name, x in named_tensors(original).items() if id(x) in outside]:
+        raise NetworkError(f"it reaches its own {escaped[0]!r} through a global or a cache; reach it through `self`")
     tensors = named_tensors(module) | traced.outside
     sources = _sources(lifted, tensors)
     stored = {tensor.name for tensor in graph.tensors} & sources.keys()
@@ -95,9 +97,17 @@ def _graph_and_record(call: Call, found: Probe, description: str) -> tuple[Graph
         traced.digest,
         list(traced.steps),
     )
-    attributes = attributes_read(module, partial(run_paths, call, inputs, paths))
-    used = {name: tensors[name].detach() for name in (*weights, *constants)}
-    return graph, Record(weights, structure(module), constants, attributes, recorded), used
+    used = {name: tensors[name].data for name in (*weights, *constants)}
+    return graph, Record(weights, structure(module), constants, _settings(call, inputs, paths), recorded), used
+
+
+def _settings(call: Call, inputs: Tensors, paths: list[Path]) -> dict[str, str]:
+    """The plain attributes that the method reads and leaves unchanged. Tensors are the trace's concern."""
+    with call.isolated() as (own, copies), copies:
+        names = attributes_read(own.module, partial(run_paths, own, inputs, paths))
+        after = describe_attributes(own.module, names)
+    before = describe_attributes(call.module, names)
+    return {name: value for name, value in before.items() if value == after[name] and CHECKSUM not in value}
 
 
 class _Exported(nn.Module):  # type: ignore[misc]
@@ -167,8 +177,7 @@ def _quiet() -> Iterator[None]:
     try:
         for logger in levels:
             logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings(action="ignore"):
-            yield
+        yield
     finally:
         for logger, level in levels.items():
             logger.setLevel(level)

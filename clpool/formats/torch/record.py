@@ -6,7 +6,7 @@ on is recorded, and new weights are refused where any of it differs. Reading a r
 
 import base64
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, Self
 
 import msgspec
@@ -83,19 +83,21 @@ class Record(msgspec.Struct):
         except (ValueError, zlib.error) as error:
             raise NetworkError(f"the network's record of its module is damaged ({error}). {REMEDY}") from None
 
-    def weights_in_state(self, state: Mapping[str, Any]) -> dict[str, Array]:
+    def weights_in_state(self, state: Mapping[str, Any], wanted: Container[str]) -> dict[str, Array]:
         """The network's weights among a state_dict, or a part of one."""
         if self.call is not None and self.call.derived is not None:
             raise NetworkError(
                 f"the module computes {self.call.derived} from its weights outside the method, as layers do that"
                 " prepare for inference in eval(), so a state_dict is not enough; pass the module itself"
             )
-        return self.weights_among(
-            {self._name_of(str(k)): x for k, x in state.items() if not belongs_to_wrapper(str(k))}
-        )
+        tensors = {self._name_of(str(key)): x for key, x in state.items() if not belongs_to_wrapper(str(key))}
+        return self.weights_among(tensors, wanted)
 
-    def weights_among(self, tensors: Mapping[str, Any]) -> dict[str, Array]:
-        """Copies of those tensors that are weights of the network. The others must be as they were, or unused."""
+    def weights_among(self, tensors: Mapping[str, Any], wanted: Container[str]) -> dict[str, Array]:
+        """Copies of the wanted weights: a network that was loaded with fewer outputs has fewer.
+
+        The other tensors must be as they were, or unused.
+        """
         constants = {name: checksum(tensors[name]) for name in self.constants if name in tensors}
         compare(
             {name: self.constants[name] for name in constants},
@@ -104,7 +106,7 @@ class Record(msgspec.Struct):
         )
         weights = {}
         for name, others in self.weights.items():
-            if given := [key for key in (name, *others) if key in tensors]:
+            if given := [key for key in (name, *others) if key in tensors and name in wanted]:
                 weights[name] = to_array(tensors[given[0]], given[0])
             for other in given[1:]:
                 same = tensors[other] is tensors[given[0]]

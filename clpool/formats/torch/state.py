@@ -1,12 +1,10 @@
 """A module's layers, tensors and attributes by name, as if there were no wrappers."""
 
 import inspect
-import sys
 from collections import deque
 from collections.abc import Collection, Iterator
 from enum import Enum
 from itertools import islice
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,10 +14,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from clpool.errors import NetworkError
 from clpool.formats.torch.arrays import checksum
-
-_MAX_DEPTH = 4
-_MAX_ITEMS = 256
-"""How far `held_objects` looks below a layer's attributes, and into a container, which may be a replay buffer."""
+from clpool.formats.torch.replica import MAX_DEPTH, MAX_ITEMS, is_helper
 
 
 def wrapped(module: nn.Module) -> nn.Module | None:
@@ -60,39 +55,29 @@ def structure(module: nn.Module) -> dict[str, str]:
     return classes | {name: f"a tensor of shape {list(x.shape)}" for name, x in named_tensors(module).items()}
 
 
-def held_objects(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    """The layers, and the tensors, containers and helper objects that they hold: each once, with its shortest path."""
+def held_tensors(module: nn.Module) -> dict[int, str]:
+    """By id, a name for each tensor in the layers, and in the containers and helper objects that they hold."""
+    names = {id(x): name for name, x in reversed(named_tensors(module).items())}
     queue = deque((prefix, layer, 0) for prefix, layer in submodules(module))
-    queue += [("", layer, 0) for layer in module.modules()]  # the wrappers too
     seen = set()
     while queue:
         prefix, value, depth = queue.popleft()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        yield prefix.removesuffix("."), value
-        if depth < _MAX_DEPTH:
+        if isinstance(value, torch.Tensor):
+            names.setdefault(id(value), prefix.removesuffix("."))
+        elif depth <= MAX_DEPTH and id(value) not in seen:
+            seen.add(id(value))
             for key, item in _parts(value):
-                if isinstance(item, torch.Tensor | dict | list | tuple | set | deque) or _is_helper(item):
-                    step = "" if key in ("_parameters", "_buffers", "_modules") else f"{without_device(key)}."
-                    queue.append((prefix + step, item, depth + bool(step)))
+                step = "" if key in ("_parameters", "_buffers", "_modules") else f"{without_device(key)}."
+                queue.append((prefix + step, item, depth + bool(step)))
+    return names
 
 
 def _parts(value: Any) -> list[tuple[object, Any]]:
     if isinstance(value, dict):
-        return list(islice(value.items(), _MAX_ITEMS))
+        return [(key, item) for key, item in islice(value.items(), MAX_ITEMS) if isinstance(key, str | int)]
     if isinstance(value, list | tuple | deque):
-        return list(enumerate(islice(value, _MAX_ITEMS)))
-    return list(vars(value).items()) if _is_helper(value) else []
-
-
-def _is_helper(value: object) -> bool:
-    """Whether it is a layer or an object of the user's. The standard library's, such as queues, belong to no run."""
-    if isinstance(value, nn.Module | SimpleNamespace):
-        return True
-    library = type(value).__module__.partition(".")[0]
-    plain = hasattr(value, "__dict__") and not isinstance(value, type | torch.Tensor | torch.optim.Optimizer)
-    return plain and (library not in sys.stdlib_module_names or library == "argparse")
+        return list(enumerate(islice(value, MAX_ITEMS)))
+    return list(vars(value).items()) if is_helper(value) else []
 
 
 def without_device(value: object) -> object:

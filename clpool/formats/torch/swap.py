@@ -1,6 +1,7 @@
 """Takes a module's weights into the network that was exported from it, if that then computes what the module does."""
 
-import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -10,11 +11,13 @@ from clpool.formats.torch import arguments
 from clpool.formats.torch.branches import find_paths
 from clpool.formats.torch.call import Call, Tensors, failure, find_method
 from clpool.formats.torch.comparison import Sample, check_agreement, disagreements, take_samples
-from clpool.formats.torch.eval_mode import CopyOnUse, in_eval_mode, load_state, preserved, tensors_in
+from clpool.formats.torch.eval_mode import in_eval_mode, load_state
 from clpool.formats.torch.probe import Layout, probe
 from clpool.formats.torch.record import REMEDY, Record, RecordedCall, compare
+from clpool.formats.torch.replica import tensors_in
 from clpool.formats.torch.state import describe_attributes, named_tensors, structure
 from clpool.formats.torch.trace import trace
+from clpool.network.graph import Array
 from clpool.network.network import Network
 
 _OTHER_STRUCTURE = "the module has another structure than the network's"
@@ -22,40 +25,37 @@ _OTHER_STRUCTURE = "the module has another structure than the network's"
 
 def with_module(network: Network, module: nn.Module) -> Network:
     record, method = Record.from_metadata(network.metadata), str(network.metadata.get("method"))
-    with warnings.catch_warnings(action="ignore"):  # such as cuDNN's, that the copies of an LSTM's weights lie apart
-        if record.call is None:
-            return _with_first_version(network, module, method, record)
-        with in_eval_mode(module) as copies:
-            tensors, samples = _run(network, module, method, record, record.call, copies)
-            new = network._with_arrays(record.weights_among(tensors))
-    check_agreement(new, samples)
+    if record.call is None:
+        return _with_first_version(network, module, method, record)
+    with in_eval_mode(module) as prepared:
+        weights, samples = _run(network, prepared, method, record, record.call)
+    check_agreement(new := network._with_arrays(weights), samples)
     return new
 
 
 def _run(
-    network: Network, module: nn.Module, method: str, record: Record, recorded: RecordedCall, copies: CopyOnUse
-) -> tuple[Tensors, list[Sample]]:
-    """The tensors that the method uses, and its answers, once all else has been found as it was in the export."""
+    network: Network, module: nn.Module, method: str, record: Record, recorded: RecordedCall
+) -> tuple[dict[str, Array], list[Sample]]:
+    """The weights, and the method's answers, once all else has been found as it was in the export."""
     found = structure(module)  # a layer may register a buffer in its first run, so absent tensors are checked later
     early = {name: kind for name, kind in record.structure.items() if name in found or not kind.startswith("a tensor ")}
     compare(early, found, _OTHER_STRUCTURE)
     call = Call(module, method, arguments.decode(recorded.nesting, recorded.examples, network))
     call.outputs = {name: source for name, (source, _) in recorded.outputs.items()}
     layouts = {name: Layout(spec.shape, recorded.outputs[name][1]) for name, spec in network.outputs.items()}
-    samples = take_samples(call, recorded.rows, layouts)
-    warm_up(call, recorded.rows, copies)
-    _compare_settings(module, record)
-    inputs = call.repeated(recorded.rows)
-    traced = trace(call, inputs, find_paths(call, inputs), recorded.outputs)
+    samples, inputs = take_samples(call, recorded.rows, layouts), call.repeated(recorded.rows)
+    with warmed_up(call, recorded.rows) as warm:
+        _compare_settings(warm.module, record)
+        traced = trace(warm, inputs, find_paths(warm, inputs), recorded.outputs)
+        weights = record.weights_among(named_tensors(warm.module) | traced.outside, network.weights)
     if traced.digest != recorded.trace:
-        record.weights_among(named_tensors(module))  # which says more, if the cause is a tie that was undone
         known = set(recorded.steps)
         change = next((place for digest, place in traced.steps.items() if digest not in known), "its last step")
         raise NetworkError(
             f"the method no longer does what was exported, from {change} on. Look for a hook, or for a setting in a"
             f" dict, a helper object or a global. {REMEDY}"
         )
-    return named_tensors(module) | traced.outside, samples
+    return weights, samples
 
 
 def _compare_settings(module: nn.Module, record: Record) -> None:
@@ -67,11 +67,11 @@ def _compare_settings(module: nn.Module, record: Record) -> None:
     )
 
 
-def _with_first_version(network: Network, module: nn.Module, method: str, record: Record) -> Network:
+def _with_first_version(network: Network, original: nn.Module, method: str, record: Record) -> Network:
     """Version 1 of the record has neither the example nor a trace, and gives outputs only by their new names."""
-    _compare_settings(module, record)
-    with in_eval_mode(module):
-        new = network._with_arrays(record.weights_among(named_tensors(module)))
+    _compare_settings(original, record)
+    with in_eval_mode(original) as module:
+        new = network._with_arrays(record.weights_among(named_tensors(module), network.weights))
         for guess in arguments.from_input_names(find_method(module, method)[1], network):
             try:
                 found = probe(call := Call(module, method, guess), None)
@@ -92,33 +92,37 @@ def _with_first_version(network: Network, module: nn.Module, method: str, record
     )
 
 
-def warm_up(call: Call, rows: int, copies: CopyOnUse) -> None:
-    """One run whose effects stay, so that caches are full whether or not the user has run the module."""
-    try:
-        with copies:
-            call(call.repeated(rows))
-    except NetworkError:
-        raise
-    except Exception as error:
-        raise failure(error) from error
+@contextmanager
+def warmed_up(call: Call, rows: int) -> Iterator[Call]:
+    """A replica that has run once, so that its caches are full whether or not the user has run the module."""
+    with call.isolated() as (warm, copies):
+        try:
+            with copies:
+                warm(warm.repeated(rows))
+        except NetworkError:
+            raise
+        except Exception as error:
+            raise failure(error) from error
+        yield warm
 
 
 def derived_from_state(call: Call, recorded: RecordedCall, used: Tensors) -> str | None:
-    """Loads another state into the module, and names anything `used` that then is neither as given nor as it was."""
-    module, inputs = call.module, call.repeated(recorded.rows)
-    with preserved(module) as copies:
-        try:
+    """Loads another state into a replica, and names anything `used` that then is neither as given nor as it was."""
+    inputs = call.repeated(recorded.rows)
+    try:
+        with call.isolated() as (loaded, copies):
             with copies:
-                state = module.train().state_dict(keep_vars=True)
-                other = {id(x): x * 1.25 + 0.125 for x in tensors_in(state) if x.is_floating_point()}
-                given = {name: other[id(x)] for name, x in named_tensors(module).items() if id(x) in other}
-                load_state(module, {key: other.get(id(x), x) for key, x in state.items()})
-                module.eval()
-            warm_up(call, recorded.rows, copies)
-            traced = trace(call, inputs, find_paths(call, inputs), recorded.outputs)
-        except Exception:  # such as an assertion on the made-up weights
-            return "what it needs"
-        if traced.digest != recorded.trace:
-            return "a setting"
-        tensors, expected = named_tensors(module) | traced.outside, used | given
-        return next((repr(name) for name in used if not torch.equal(tensors[name], expected[name])), None)
+                loaded.module.train()
+                state = loaded.module.state_dict(keep_vars=True)
+                other = {id(x): x * 1.25 + 0.125 for x in tensors_in(state.values()) if x.is_floating_point()}
+                given = {name: other[id(x)] for name, x in named_tensors(loaded.module).items() if id(x) in other}
+                load_state(loaded.module, {key: other.get(id(x), x) for key, x in state.items()})
+                loaded.module.eval()
+            with warmed_up(loaded, recorded.rows) as warm:
+                traced = trace(warm, inputs, find_paths(warm, inputs), recorded.outputs)
+                if traced.digest != recorded.trace:
+                    return "a setting"
+                tensors, expected = named_tensors(warm.module) | traced.outside, used | given
+                return next((repr(name) for name in used if not torch.equal(tensors[name], expected[name])), None)
+    except Exception:  # such as an assertion on the made-up weights
+        return "what it needs"

@@ -20,9 +20,9 @@ from torch.overrides import TorchFunctionMode
 from clpool.formats.torch.arrays import checksum
 from clpool.formats.torch.branches import Path
 from clpool.formats.torch.call import Call, Tensors
-from clpool.formats.torch.eval_mode import preserved, tensors_in
+from clpool.formats.torch.replica import tensors_in
 from clpool.formats.torch.source_lines import describe_frame, users_frame
-from clpool.formats.torch.state import held_objects, named_tensors, without_device
+from clpool.formats.torch.state import held_tensors, named_tensors, without_device
 from clpool.formats.torch.substitutes import Substitutes
 
 _CONVERSIONS = frozenset(
@@ -58,14 +58,13 @@ class Trace:
 def trace(call: Call, inputs: Tensors, paths: Sequence[Path], outputs: Collection[str]) -> Trace:
     """Of all the paths, whichever one the inputs take."""
     registered = named_tensors(call.module)
-    names = {id(x): name for name, x in held_objects(call.module) if isinstance(x, torch.Tensor)}
-    names |= {id(x): name for name, x in reversed(registered.items())}
-    names |= {id(x): f"input {name}" for name, x in inputs.items()}
     answers = {answer for path in paths for answer in path.items()}
-    recorder, ends = _Recorder(names), []
+    recorder, ends = _Recorder(), []
     for path in sorted(paths, key=lambda path: list(path.values())):
-        with preserved(call.module) as copies, copies, recorder:
-            results = call(inputs, run := Substitutes(path))
+        with call.isolated() as (own, copies):
+            recorder.names = held_tensors(own.module) | {id(x): f"input {name}" for name, x in inputs.items()}
+            with copies, recorder:
+                results = own(inputs, run := Substitutes(path))
             forks = [run.tested[at] for at, answer in path.items() if (at, not answer) in answers]
             ends += [recorder.step_of(x) for x in (*(results[name] for name in outputs), *forks)]
     needed, stack = set(ends), list(ends)
@@ -90,39 +89,47 @@ def _digest(parts: object) -> str:
 
 
 class _Recorder(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, names: dict[int, str]) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.steps: list[_Step] = []
         self.sources: Tensors = {}
-        self._names = names
+        self.names: dict[int, str] = {}
+        """By id, of the tensors from outside the run."""
         self._known: dict[int, tuple[torch.Tensor, _Step, int]] = {}
         """Each tensor, the step that made it, and how often its memory had been written to by then."""
         self._writes: defaultdict[int, list[_Step]] = defaultdict(list)
         self._unnamed = 0
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tensors = list(tensors_in((args, kwargs)))
-        operands, versions = [self.step_of(x) for x in tensors], list(map(_version, tensors))
-        result = function(*args, **(kwargs or {}))
-        results = list(tensors_in(result))
-        written = [x for x, version in zip(tensors, versions, strict=True) if _version(x) != version]
-        if not results and not written:
-            return result
-        name = getattr(function.__self__ if function.__name__ == "__get__" else function, "__name__", "")
-        if name in _CONVERSIONS and _plain(result.dtype) == _plain(args[0].dtype):
-            self._note(result, operands[0])
-            return result
-        plain = _plain(result.dtype if name in _CONVERSIONS else (args, sorted((kwargs or {}).items())))
+        kwargs = dict(sorted((kwargs or {}).items()))
+        tensors = tensors_in((*args, *kwargs.values()))
+        with torch._C.DisableTorchFunction():  # other modes need not see what is only read here
+            operands, versions = [self.step_of(x) for x in tensors], list(map(_version, tensors))
+        result = function(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            written = [x for x, version in zip(tensors, versions, strict=True) if _version(x) != version]
+            if (results := tensors_in([result])) or written:
+                name = getattr(function, "__name__", "")
+                name = function.__self__.__name__ if name == "__get__" else name
+                self._record(name, (*args, *kwargs.items()), operands, results, written)
+        return result
+
+    def _record(
+        self, name: str, arguments: Any, operands: list[_Step], results: list[torch.Tensor], written: list[torch.Tensor]
+    ) -> None:
+        if name in _CONVERSIONS and _plain(results[0].dtype) == _plain(arguments[0].dtype):
+            self._note(results[0], operands[0])
+            return
+        plain = _plain(results[0].dtype if name in _CONVERSIONS else arguments)
         step = self._add([name, plain], operands, operation=f"`{name}`", frame=users_frame())
         for x in written:
             self._writes[_memory(x)].append(step)
         for at, x in enumerate(results):
             self._note(x, step if len(results) == 1 else self._add(at, [step]))
-        return result
 
     def step_of(self, tensor: torch.Tensor) -> _Step:
         if id(tensor) not in self._known:
-            if (name := self._names.get(id(tensor))) is None:
+            if (name := self.names.get(id(tensor))) is None:
                 name, self._unnamed = f"unnamed.{self._unnamed}", self._unnamed + 1
             self.sources[name] = tensor
             self._note(tensor, self._add([name, _plain(tensor.dtype), tuple(tensor.shape)], (), source=name))
