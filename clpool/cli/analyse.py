@@ -40,7 +40,7 @@ def analyse(
     files: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="FILE...",
+            metavar="FILE",
             help="Files of SGF, PGN, FEN or EPD, folders or archives of them, or - for standard input.",
         ),
     ] = None,

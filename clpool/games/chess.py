@@ -33,6 +33,7 @@ except ModuleNotFoundError as error:
 __all__ = ["Board", "decode", "encode", "evaluate", "play", "read_games"]
 
 _PROMOTIONS = {None: "", chess.KNIGHT: "", chess.BISHOP: "b", chess.ROOK: "r", chess.QUEEN: "q"}
+_LONGEST_CLOCK = 10_000
 _FEN = re.compile(
     r'[\s"]*((?:\w*/)+\w+)\s+(\w)\b(?:\s+([KQA-Hkqa-h]{1,4}|-)(?!\w)(?:\s*(?P<passed>[a-hA-H][36]\b|-))?'
     r"(?:\s+(\d+)(?![\w+/.-])(?:\s+(\d+)(?![\w+/.-]))?)?)?"
@@ -113,6 +114,8 @@ def _checked(board: Board) -> Board:
         cause = "each side needs one king"
     elif board.pawns & chess.BB_BACKRANKS:
         cause = "a pawn is on the first or last rank"
+    elif board.halfmove_clock > _LONGEST_CLOCK:
+        cause = f"the fifty-move counter is past {_LONGEST_CLOCK:,}"
     elif board.was_into_check():
         cause = "the side that is not to move is in check"
     else:

@@ -165,10 +165,11 @@ def test_play_takes_uci_and_san_and_leaves_the_old_board_alone():
         (Board(None), "one king"),
         (Board("P3k3/8/8/8/8/8/8/4K3 w - - 0 1"), "a pawn"),
         (Board("4k3/8/8/8/8/8/4R3/4K3 w - - 0 1"), "in check"),
+        (Board(f"4k3/8/8/8/8/8/8/R3K3 w - - {10**50} 1"), "counter"),
         (chess.variant.CrazyhouseBoard(), "crazyhouse"),
         (chess.STARTING_FEN, "expected a chess.Board"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_bad_board_is_named(board, cause):
     with pytest.raises(clpool.RequestError, match=cause):
