@@ -241,7 +241,7 @@ def test_real_networks_cross_as_files_and_as_graphs(name):
         lambda graph: graph["nodes"][0].update(spec=["object", [4]]),
         lambda graph: graph["samples"]["x"].update(offset=1 << 40),
         lambda graph: graph.pop("outputs"),
-        lambda graph: graph.update(version=transfer.GRAPH_VERSION + 1),
+        lambda graph: graph.update(version=graph["version"] + 1),
         lambda graph: graph["nodes"][-1].setdefault("attributes", {}).update(newer=1),
     ],
 )
