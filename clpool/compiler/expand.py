@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from clpool.compiler import depthwise
 from clpool.network import layers
-from clpool.network.graph import Graph, Tensor
+from clpool.network.graph import Graph, Shape, Tensor
 from clpool.network.layers import mul, reshape
 from clpool.network.movement import Concat
 from clpool.network.reductions import Attention, MatMul, Normalize, Reduce
@@ -26,8 +26,12 @@ def expand(graph: Graph, has_kernel: Callable[[Tensor], bool]) -> Graph:
             case Conv(window, groups) if groups == x.shape[0] > 1:
                 fits = tensor.shape[0] == groups and max(window.span(1), window.stride[1]) <= depthwise.MAX_SPAN
                 return None if fits else _depthwise(window, *tensor.inputs)
-            case MatMul() if x.size == x.shape[-1] and (b := tensor.inputs[1]).rank == 2 and b.size <= SMALL_DENSE:
-                return reshape(Reduce("sum", (0,))(mul(reshape(x, -1, 1), b)), *tensor.shape)
+            # Not for an input: a reduction passes masks on, so all that its result is added to would stay in fp32.
+            case Conv(window, 1) if x.op and x.shape[1:] == (1, 1) and window == Window((1, 1)) and _small(tensor):
+                weights = reshape(tensor.inputs[1], tensor.shape[0], -1)
+                return _small_dense(x, layers.transpose(weights, 1, 0), tensor.shape)
+            case MatMul() if x.size == x.shape[-1] and tensor.inputs[1].rank == 2 and _small(tensor):
+                return _small_dense(x, tensor.inputs[1], tensor.shape)
             case Attention() | Normalize() if has_kernel(tensor):
                 return None
             case Concat(axis) if len(tensor.inputs) > MAX_OPERANDS:
@@ -35,6 +39,14 @@ def expand(graph: Graph, has_kernel: Callable[[Tensor], bool]) -> Graph:
         return tensor.op.expand(*tensor.inputs)
 
     return graph.rewrite(replace)
+
+
+def _small(layer: Tensor) -> bool:
+    return layer.inputs[1].size <= SMALL_DENSE
+
+
+def _small_dense(x: Tensor, matrix: Tensor, shape: Shape) -> Tensor:
+    return reshape(Reduce("sum", (0,))(mul(reshape(x, -1, 1), matrix)), *shape)
 
 
 def _concat_in_groups(parts: Sequence[Tensor], axis: int) -> Tensor:

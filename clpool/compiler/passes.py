@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from clpool.compiler.patterns import plain_forms, recognise
 from clpool.network import layers
-from clpool.network.conditions import Double
 from clpool.network.graph import FLOAT, Graph, Tensor, static_value, weight_names
-from clpool.network.movement import Reshape, Transpose
+from clpool.network.movement import Gather, Reshape, Transpose
 from clpool.network.pointwise import Apply, Cast
 from clpool.network.reductions import Attention, MatMul, Softmax
 from clpool.network.windows import Conv
@@ -41,8 +41,9 @@ def ahead_of_steps(graph: Graph) -> set[Tensor]:
 
 
 def simplify(graph: Graph) -> Graph:
-    """Fold scales and shifts into the layers before them, and recognise activations and attention spelled out."""
-    graph = graph.rewrite(lambda tensor, _: None if tensor.static else _plain_form(tensor))
+    """Fold scales and shifts into the layers before them, and recognise operators that are spelled out."""
+    graph = plain_forms(graph)
+    graph = recognise(graph, ahead_of_steps(graph))
     readers, outputs = graph.readers(), set(graph.outputs.values())
     rewriter, exact = _Rewriter(), ahead_of_steps(graph)
 
@@ -52,7 +53,6 @@ def simplify(graph: Graph) -> Graph:
                 rewriter.fold_scale,
                 rewriter.fold_shift,
                 rewriter.find_attention,
-                _find_gated_activation,
             )
             new = next((found for rule in rules if (found := rule(new))), new)
         if len(readers[old]) + (old in outputs) > 1:
@@ -60,18 +60,6 @@ def simplify(graph: Graph) -> Graph:
         return new
 
     return graph.rewrite(replace)
-
-
-def _plain_form(tensor: Tensor) -> Tensor | None:
-    """Drops what only the reference heeds, and writes out a power whose exponent is now a usual one."""
-    match tensor.op, tensor.inputs:
-        case Double() | Cast(), (x, *_):
-            return layers.cast(x, tensor.dtype)
-        case Apply("pow"), (x, exponent) if exponent.static and exponent.size == 1 and x.shape == tensor.shape:
-            square = layers.mul(x, x)
-            powers = {0.5: layers.apply("sqrt", x), 1: x, 2: square, 3: layers.mul(square, x)}
-            return powers.get(static_value(exponent).item())
-    return None
 
 
 def _with_static(tensor: Tensor, function: str) -> tuple[Tensor, Tensor] | None:
@@ -108,14 +96,16 @@ def _only_along(c: Tensor, x: Tensor, axis: int) -> bool:
     return c.size == ((1,) * (x.rank - c.rank) + c.shape)[axis]
 
 
-def _find_gated_activation(tensor: Tensor) -> Tensor | None:
-    if tensor.op == Apply("mul"):
-        for x, gate in (tensor.inputs, tensor.inputs[::-1]):
-            if gate.op == Apply("sigmoid") and gate.inputs == (x,):
-                return layers.apply("silu", x)
-            if gate.op == Apply("tanh") and (inner := gate.inputs[0]).op == Apply("softplus") and inner.inputs == (x,):
-                return layers.apply("mish", x)
-    return None
+def _shared_heads(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Keys and values from before a gather that repeats each head for a group of queries, as Attention does."""
+
+    def repeats(x: Tensor) -> int:
+        if x.op != Gather(0) or not (indices := x.inputs[1]).static or indices.rank != 1:
+            return 0
+        count = indices.size // x.inputs[0].shape[0]
+        return count if np.array_equal(static_value(indices), np.arange(x.inputs[0].shape[0]).repeat(count)) else 0
+
+    return (k.inputs[0], v.inputs[0]) if repeats(k) == repeats(v) > 0 else (k, v)
 
 
 class _Rewriter:
@@ -154,6 +144,13 @@ class _Rewriter:
                 return x.op(inner) if inner else None
         return None
 
+    def _scaled_terms(self, x: Tensor, c: Tensor) -> Tensor | None:
+        """x * c for one number c, where x is a sum of two scaled terms, as a rotary embedding is."""
+        if x.op != Apply("add") or x in self.shared or not _foldable(layers.mul(x, c), "mul"):
+            return None
+        first, second = (self._scaled(term, c) for term in x.inputs)
+        return layers.add(first, second) if first and second else None
+
     def find_attention(self, tensor: Tensor) -> Tensor | None:
         """softmax(q k' * scale + bias) v, with the scale and the bias optional."""
         if not isinstance(tensor.op, MatMul) or tensor.rank != 3:
@@ -174,7 +171,9 @@ class _Rewriter:
             q, turned = product.inputs
             if q.rank == turned.rank == 3 and q.shape[0] == tensor.shape[0] and turned.shape[0] == v.shape[0]:
                 if factor and is_weight(factor):
-                    q, factor = layers.mul(q, factor), None
+                    q, factor = self._scaled_terms(q, factor) or layers.mul(q, factor), None
                 scale = static_value(factor).item() if factor else 1.0
-                return Attention(scale)(q, Transpose((0, 2, 1))(turned), v, *bias)
+                turn = Transpose((0, 2, 1))
+                k = turned.inputs[0] if turned.op == turn else turn(turned)
+                return Attention(scale)(q, *_shared_heads(k, v), *bias)
         return None
