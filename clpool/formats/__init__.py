@@ -35,7 +35,7 @@ Loadable = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] |
 
 
 def load(source: Loadable, *, board: Board = None, outputs: Outputs = None, shapes: Shapes = None) -> Network:
-    """Read an ONNX, KataGo, Lc0 or Leela Zero file, gzipped or not, or make a network such as "builtin:chess-6x64".
+    """Read an ONNX, KataGo, Lc0, Leela Zero or saved network, gzipped or not, or make one such as "builtin:chess-6x64".
 
     `source` is a path, a file's contents, a binary file, an `onnx.ModelProto` or what `torch.onnx.export` returns.
     `outputs` names the outputs to compute. `shapes` maps inputs to the shape of one position, where an ONNX model
@@ -118,6 +118,10 @@ def _read(
     stream = Stream(gzip.GzipFile(fileobj=file) if file.peek().startswith(b"\x1f\x8b") else file)
     stream.skip(codecs.BOM_UTF8)
     match detect(stream.peek(HEAD_BYTES)):
+        case "clpool":
+            from clpool.formats.saved import read_saved
+
+            return read_saved(stream)
         case "katago":
             from clpool.formats.katago import read_katago
 
@@ -156,7 +160,8 @@ def _apply(network: Network, options: LoadOptions, old: Network | None) -> Netwo
         network = _with_outputs(network, options.outputs)
     if old is not None and old._symmetries and (network.inputs, network.outputs) == (old.inputs, old.outputs):
         network._symmetries = old._symmetries
-    network._load_options = options
+    if options != LoadOptions():  # otherwise a saved network keeps those that it was first loaded with
+        network._load_options = options
     return network
 
 

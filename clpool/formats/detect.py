@@ -5,7 +5,7 @@ from typing import Literal
 
 from clpool.errors import NetworkError
 
-Format = Literal["onnx", "lc0", "leela_zero", "katago"]
+Format = Literal["clpool", "onnx", "lc0", "leela_zero", "katago"]
 
 HEAD_BYTES = 1024
 
@@ -26,6 +26,7 @@ _MISTAKES = {
 }
 
 _FORMATS: dict[Format, bytes] = {
+    "clpool": rb"\x89clpool\n",
     "lc0": rb"\x0d\xc0\x01\0\0",  # field 1, the magic number
     "onnx": rb"\x08[\x01-\x7f]",  # field 1, the IR version
     "leela_zero": rb"\s*\d+[ \t\r]*\n\s*[-+.\w]+[ \t]+[-+.\w]",  # a version, then a line of several numbers
