@@ -40,18 +40,26 @@ class ReferenceSamples:
         fullness = sum(np.count_nonzero(x.reshape(_AMPLE_ROWS, -1), axis=1) for x in drawn.values())
         picks = np.argsort(fullness, kind="stable")[np.linspace(_AMPLE_ROWS - 1, 0, rows).astype(int)]
         inputs = {name: x[picks] for name, x in drawn.items()}  # from the fullest board to the emptiest
-        extra = {} if network._sampler else _changed(network, inputs, np.ones_like)  # a format knows its full boards
-        given = {name: np.concatenate([x, extra[name]]) for name, x in inputs.items()} if extra else inputs
-        answers = self._reference(given)
-        expected = {name: y[:rows] for name, y in answers.items()}
-        self._full = (extra, {name: y[rows:] for name, y in answers.items()}) if extra else None
-        sound = ~self.suspect_rows(expected)
+        expected, sound = self._answer(inputs)
+        if not sound.any():  # zeros may be what it cannot take, as in a logarithm or a divisor
+            inputs = {name: np.where(x == 0, x.dtype.type(1), x + x) for name, x in inputs.items()}
+            expected, sound = self._answer(inputs)
         self.usable = bool(sound.any())
         keep = sound if self.usable else slice(1)
         self.inputs = {name: x[keep] for name, x in inputs.items()}
         self.expected = {name: x[keep] for name, x in expected.items()}
         self.rows = int(sound.sum()) or 1
         self._gathered = rows
+
+    def _answer(self, inputs: Arrays) -> tuple[Arrays, Array]:
+        """The reference, and which rows of it are sound. A full board shares its call."""
+        network, rows = self.network, len(next(iter(inputs.values())))
+        extra = {} if network._sampler else _changed(network, inputs, np.ones_like)  # a format knows its full boards
+        given = {name: np.concatenate([x, extra[name]]) for name, x in inputs.items()} if extra else inputs
+        answers = self._reference(given)
+        expected = {name: y[:rows] for name, y in answers.items()}
+        self._full = (extra, {name: y[rows:] for name, y in answers.items()}) if extra else None
+        return expected, ~self.suspect_rows(expected)
 
     def enlarged(self) -> "ReferenceSamples":
         """Enough samples to settle a doubt about fp16, which these may be already."""

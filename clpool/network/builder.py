@@ -24,6 +24,7 @@ from clpool.network.builder_arguments import (
     as_window,
     own_array,
 )
+from clpool.network.conditions import as_divisor
 from clpool.network.graph import BOOL, FLOAT, DType, Graph, Shape, Tensor, constant, placeholder
 from clpool.network.movement import Gather, Pad
 from clpool.network.network import Network
@@ -307,6 +308,8 @@ class Builder:
         if function not in _FUNCTIONS:
             raise NetworkError(f"unknown function {function!r}; use one of {', '.join(_FUNCTIONS)}")
         operands = [self._tip, *(self._operand(x, self._tip.dtype) for x in others)]
+        if function in ("div", "fmod"):
+            operands[1:] = map(as_divisor, operands[1:])
         if function in _MIRRORED:
             return self._push(layers.apply(_MIRRORED[function], *reversed(operands)))
         return self._push(layers.apply(function, *operands))

@@ -5,7 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from clpool.errors import NetworkError, RequestError
-from clpool.network.graph import BOOL, DOUBLE, FLOAT, INT64, Array, Operator, Tensor, TensorSpec, static_value
+from clpool.network.graph import (
+    BOOL,
+    DOUBLE,
+    FLOAT,
+    INT64,
+    Array,
+    Operator,
+    Tensor,
+    TensorSpec,
+    static_value,
+    weight_names,
+)
 from clpool.network.pointwise import cast
 
 
@@ -33,6 +44,14 @@ class Require(Operator):
 
     def expand(self, *inputs: Tensor) -> Tensor:
         return inputs[0]
+
+
+def as_divisor(x: Tensor) -> Tensor:
+    """x, which must not be an integer zero. Floats have a result for that."""
+    if x.dtype == FLOAT:
+        return x
+    checked = Require("an integer is divided by zero")(x, cast(x, BOOL))
+    return checked if not x.static or weight_names(x) else x
 
 
 @dataclass(frozen=True)

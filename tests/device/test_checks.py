@@ -94,7 +94,17 @@ def test_samples_for_which_the_reference_is_nan_are_left_out():
     assert samples.inputs["input"].tolist() == [[1]] * samples.rows
     assert samples.judge({"y": np.zeros((5, 1))}, "fp32") is None
     assert samples.judge({"y": np.ones((5, 1))}, "fp32")
-    assert not ReferenceSamples(clpool.Builder(1).add(-2.0).apply("log").output("y").build()).usable
+    assert not ReferenceSamples(clpool.Builder(1).add(-3.0).apply("log").output("y").build()).usable
+
+
+def test_a_network_that_cannot_take_zeros_is_checked_all_the_same():
+    b = clpool.Builder(50, dtype=np.int32)
+    network = b.constant(np.int32([6])).apply("div", b).output("y").build()
+    with pytest.raises(clpool.RequestError, match="an integer is divided by zero"):
+        network.reference(network.sample_inputs(1))
+    samples = ReferenceSamples(network)
+    assert samples.judge(network.reference(samples.inputs), "fp32") is None
+    assert samples.judge({"y": np.zeros((samples.rows, 50), np.int32)}, "fp32")
 
 
 def test_a_costly_network_gets_few_samples_with_the_fullest_board_and_more_on_demand(monkeypatch):

@@ -13,9 +13,10 @@ from clpool.formats.onnx import compose
 from clpool.formats.onnx.compose import apply
 from clpool.formats.onnx.node import Node, Result, translates
 from clpool.formats.onnx.storage import graph_type
-from clpool.formats.onnx.values import Empty, Value
+from clpool.formats.onnx.values import Empty, Value, check_work
 from clpool.network import layers
-from clpool.network.graph import BOOL, FLOAT, INT64, Tensor, constant, weight_names
+from clpool.network.conditions import as_divisor
+from clpool.network.graph import BOOL, FLOAT, INT64, Tensor, constant
 from clpool.network.movement import Gather
 from clpool.network.pointwise import Cast
 
@@ -67,10 +68,9 @@ def shift(node: Node) -> Result:
 
 def _operands_of_division(node: Node) -> list[Value]:
     x, divisor = _inputs(node)
-    if divisor.dtype == FLOAT or divisor.by_size is not None:
-        return [x, divisor]
-    checked = compose.require(divisor, compose.cast(divisor, BOOL), "an integer is divided by zero")
-    return [x, checked if not divisor.tensor.static or weight_names(divisor.tensor) else divisor]
+    if divisor.dtype != FLOAT and divisor.tensor.static:
+        check_work(divisor.tensor)
+    return [x, divisor if divisor.by_size is not None else Value(as_divisor(divisor.tensor), divisor.batch)]
 
 
 @translates("Div")
