@@ -15,8 +15,8 @@ import pytest
 import clpool
 
 ROOT = Path(__file__).resolve().parents[1]
-LAYERS = ["__version__", "errors", "log", "network", "formats", "compiler", "ipc", "device"]
-LAYERS += ["api", "protocol", "pool", "transport", "client", "serve", "games", "bench", "cli"]
+LAYERS = ["__version__", "errors", "files", "log", "network", "formats", "compiler", "ipc", "device"]
+LAYERS += ["api", "protocol", "pool", "transport", "client", "serve", "training", "games", "bench", "cli"]
 SOURCES = sorted((ROOT / "clpool").rglob("*.py"))
 
 
@@ -75,7 +75,10 @@ def test_a_client_imports_no_pool_device_or_compiler_code():
         ("onnx", {"formats"}),
         ("typer", {"cli"}),
         ("rich", {"cli"}),
-        ("clpool.formats", {"__init__", "formats", "api", "pool", "protocol", "client", "serve", "games", "cli"}),
+        (
+            "clpool.formats",
+            {"__init__", "formats", "api", "pool", "protocol", "client", "serve", "training", "games", "cli"},
+        ),
     ],
 )
 def test_a_dependency_stays_in_its_packages(module, allowed):

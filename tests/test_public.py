@@ -19,7 +19,7 @@ PUBLIC = {
     "SharedModule": "client close cpu eval load_state_dict parameters to train training",
     "Ticket": "cancel cancelled done result result_nowait",
     "Result": "version",
-    "Network": "description inputs metadata outputs reference sample_inputs weights with_symmetries with_weights",
+    "Network": "description inputs metadata outputs reference sample_inputs save weights with_symmetries with_weights",
     "TensorSpec": "dtype shape size",
     "DeviceInfo": "compute_units device_version driver_version fp16 index memory name opencl_c_version pci_address"
     " platform type unused uuid vendor working",

@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 from clpool.api.options import bad_name, unknown_network
 from clpool.errors import NetworkError, RequestError
 from clpool.formats import Loadable, load, load_successor
-from clpool.formats.torch import Module, is_module
 from clpool.network.load_options import Board, LoadOptions, Outputs, Shapes, load_options
 from clpool.network.network import Network
+from clpool.network.torch import Module, is_module
 
 Source = Network | Loadable
 Weights = Mapping[str, ArrayLike] | Module

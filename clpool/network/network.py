@@ -1,9 +1,10 @@
 """A loaded network, as users hold it."""
 
 import copy
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,10 +13,10 @@ from clpool.errors import NetworkError
 from clpool.network.arrays import Inputs, check_inputs
 from clpool.network.graph import Array, Graph, Tensor, TensorSpec, constant, evaluate
 from clpool.network.load_options import LoadOptions
+from clpool.network.serialised import save
 from clpool.network.symmetry import Symmetries, Tensors, declare
-
-if TYPE_CHECKING:
-    from clpool.formats.torch import Module
+from clpool.network.torch import Module, is_module
+from clpool.network.torch.record import Record
 
 Sampler = Callable[[np.random.Generator, int], Mapping[str, Array]]
 """Makes so many positions that look like a format's real inputs. Picklable: it goes to device processes."""
@@ -59,7 +60,7 @@ class Network:
             {t.name: np.broadcast_to(t.value, t.shape) for t in self._graph.tensors if t.name and t.value is not None}
         )
 
-    def with_weights(self, weights: "Mapping[str, ArrayLike] | Module") -> "Network":
+    def with_weights(self, weights: Mapping[str, ArrayLike] | Module) -> "Network":
         """Return a network that has copies of these arrays in place of the weights of the same names.
 
         An unknown name raises NetworkError, except for the `num_batches_tracked` counters in a PyTorch state_dict.
@@ -67,11 +68,8 @@ class Network:
         A network from `from_torch` also takes a module, or its whole state_dict. It raises NetworkError where it would
         not then compute what the module does. The module is left as it was.
         """
-        from clpool.formats.torch import is_module
-        from clpool.formats.torch.record import Record
-
         if is_module(weights):
-            from clpool.formats.torch.swap import with_module
+            from clpool.network.torch.swap import with_module
 
             return with_module(self, weights)
         if not isinstance(weights, Mapping):
@@ -80,7 +78,7 @@ class Network:
             weights = Record.from_metadata(self._metadata).weights_in_state(weights, self.weights)
         return self._with_arrays(weights)
 
-    def _with_arrays(self, weights: Mapping[str, ArrayLike]) -> "Network":
+    def _with_arrays(self, weights: Mapping[str, ArrayLike]) -> Self:
         known = self.weights
         if unknown := [name for name in weights if name not in known and not str(name).endswith(_COUNTER)]:
             more = f" and {len(unknown) - 4} more" if len(unknown) > 4 else ""
@@ -105,6 +103,10 @@ class Network:
         network = copy.copy(self)
         network._graph = self._graph.rewrite(replace)
         return network
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the network to a file that `load` reads. An old file stays whole until the new one replaces it."""
+        save(self, path)
 
     def with_symmetries(
         self, board: Sequence[int], tensors: Tensors, transforms: Iterable[int] | None = None

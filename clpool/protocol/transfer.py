@@ -12,10 +12,11 @@ import numpy as np
 
 from clpool.errors import NetworkError, os_errors_as
 from clpool.formats import load, load_bytes, load_successor
-from clpool.formats.serialised import Stored, describe, deserialise, malformed_as_error, serialise, view
+from clpool.formats.saved import deserialise, malformed_as_error, view
 from clpool.network.graph import FLOAT, Array
 from clpool.network.load_options import LoadOptions
 from clpool.network.network import Network
+from clpool.network.serialised import Stored, describe, serialise
 from clpool.protocol.calls import Call
 
 

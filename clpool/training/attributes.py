@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from clpool.formats.torch.state import unwrap
+from clpool.network.torch.state import unwrap
 
 _MAX_BYTES = 1 << 20
 """Of one attribute, pickled. A larger one is data, such as a replay buffer."""

@@ -16,14 +16,14 @@ from torch import nn
 
 from clpool.client.blocking import BlockingClient
 from clpool.errors import NetworkError, RequestError
-from clpool.formats.torch.call import Call, Tensors, call_like, flatten_result
-from clpool.formats.torch.eval_mode import in_eval_mode
-from clpool.formats.torch.nesting import Branch, Constant, Leaf, Nesting, constants, parts_of, unflatten
-from clpool.formats.torch.probe import another_position
-from clpool.formats.torch.record import Record
-from clpool.formats.torch.substitutes import NumpyResult
 from clpool.network.graph import Array, Shape
 from clpool.network.network import Network
+from clpool.network.torch.call import Call, Tensors, call_like, flatten_result
+from clpool.network.torch.eval_mode import in_eval_mode
+from clpool.network.torch.nesting import Branch, Constant, Leaf, Nesting, constants, parts_of, unflatten
+from clpool.network.torch.probe import another_position
+from clpool.network.torch.record import Record
+from clpool.network.torch.substitutes import NumpyResult
 
 _NUMPY_FLOATS = (torch.float32, torch.float64, torch.float16)
 _SCALARS = (type(None), bool, int, float, str)

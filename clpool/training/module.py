@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack
 
 from clpool.client.blocking import BlockingClient
 from clpool.errors import NetworkError, RequestError
-from clpool.formats.torch import Module, from_torch, is_module
-from clpool.formats.torch.record import Record, belongs_to_wrapper, unwrapped_names
+from clpool.formats.torch import from_torch
+from clpool.network.torch import Module, is_module
+from clpool.network.torch.record import Record, belongs_to_wrapper, unwrapped_names
 from clpool.pool.settings import Options, read_settings
 from clpool.serve.child import start_server
 
@@ -113,8 +114,8 @@ class SharedModule:
             self._client.swap(state, names)
             return
 
-        from clpool.formats.torch.eval_mode import load_state
-        from clpool.formats.torch.replica import replica
+        from clpool.network.torch.eval_mode import load_state
+        from clpool.network.torch.replica import replica
         from clpool.training.attributes import plain_attributes
 
         with replica(self._module) as (module, copies):

@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 import clpool
-from clpool.formats.torch import arguments
+from clpool.network.torch import arguments
 from tests.modules.helpers import assert_same, in_eval_mode, trained, with_metadata
 
 X = torch.randn(5, 4, generator=torch.Generator().manual_seed(0))

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import os
 import pickle
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 import clpool
-from tests.modules.helpers import assert_same, in_eval_mode, trained, with_metadata
+from tests.modules.helpers import POOL_OPTIONS, assert_same, in_eval_mode, trained, with_metadata
 from tests.serve.servers import ServerProcess
 
 BOARDS = torch.rand(3, 2, 3, 3, generator=torch.Generator().manual_seed(0))
@@ -160,6 +161,22 @@ def test_a_pickled_network_still_takes_a_module(exported, pool, name, module):
     pool.swap(pickle.loads(pickle.dumps(exported[1])), name)
     pool.swap(trained(module, 1), name)
     check(pool, name, module)
+
+
+def test_a_league_of_checkpoints(exported, module, tmp_path):
+    """The server cannot import PyTorch, and the network that it read from a file still takes modules."""
+    (tmp_path / "torch.py").write_text("raise ImportError('no PyTorch here')")
+    exported[1].with_weights(trained(module, 1)).save(path := tmp_path / "best.clpool")
+    players = {"default": module, "second": trained(copy.deepcopy(module), 2)}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+        with clpool.start_server(path, **POOL_OPTIONS) as server, clpool.BlockingClient(server.address) as client:
+            assert client.add("second", players["second"]) == 1
+            with pytest.raises(clpool.NetworkError, match="fits no network"):
+                client.add("third", Model(channels=3))
+            assert list(client.networks) == list(players)
+            for name, player in players.items():
+                check(client, name, player)
 
 
 @pytest.mark.parametrize(

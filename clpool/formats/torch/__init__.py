@@ -1,25 +1,11 @@
 """PyTorch modules in memory. Importing this package imports neither PyTorch nor onnx."""
 
-import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import Any, Protocol, TypeGuard
 
 from clpool.errors import NetworkError
 from clpool.network.network import Network
-
-
-class Module(Protocol):
-    """Stands for `torch.nn.Module` in annotations, so that they need no PyTorch."""
-
-    def named_modules(self) -> Any: ...
-
-    def state_dict(self) -> Any: ...
-
-
-def is_module(source: object) -> TypeGuard[Module]:
-    torch = sys.modules.get("torch")  # a program that has a module has imported it
-    return torch is not None and isinstance(source, torch.nn.Module)
+from clpool.network.torch import Module, is_module
 
 
 def from_torch(

@@ -13,21 +13,21 @@ from torch import nn
 
 from clpool.errors import NetworkError
 from clpool.formats.onnx import read_onnx
-from clpool.formats.torch import arguments
-from clpool.formats.torch.arrays import CHECKSUM, checksum
-from clpool.formats.torch.branches import Path, find_paths, run_paths
-from clpool.formats.torch.call import Call, Tensors, call_like
-from clpool.formats.torch.comparison import check_agreement, take_samples
-from clpool.formats.torch.eval_mode import attributes_read, in_eval_mode
-from clpool.formats.torch.probe import Probe, probe
-from clpool.formats.torch.record import Record, RecordedCall
 from clpool.formats.torch.rewrites import rewrite
-from clpool.formats.torch.source_lines import RecordOrigins, explain
-from clpool.formats.torch.state import describe_attributes, named_tensors, structure, unwrap
-from clpool.formats.torch.swap import derived_from_state, warmed_up
-from clpool.formats.torch.trace import trace
 from clpool.network.graph import Graph, Tensor, constant
 from clpool.network.network import Network
+from clpool.network.torch import arguments
+from clpool.network.torch.arrays import CHECKSUM, checksum
+from clpool.network.torch.branches import Path, find_paths, run_paths
+from clpool.network.torch.call import Call, Tensors, call_like
+from clpool.network.torch.comparison import check_agreement, take_samples
+from clpool.network.torch.eval_mode import attributes_read, in_eval_mode
+from clpool.network.torch.probe import Probe, probe
+from clpool.network.torch.record import Record, RecordedCall
+from clpool.network.torch.source_lines import RecordOrigins, explain
+from clpool.network.torch.state import describe_attributes, named_tensors, structure, unwrap
+from clpool.network.torch.swap import derived_from_state, warmed_up
+from clpool.network.torch.trace import trace
 
 _OPSET = 23  # the first with operators for attention and RMS norm, which the compiler has fused kernels for
 # In ONNX, inputs, outputs and all other tensors share one set of names.

@@ -13,9 +13,8 @@ import msgspec
 import numpy as np
 
 from clpool.errors import NetworkError
-from clpool.formats.torch.arrays import checksum, to_array
 from clpool.network.graph import Array
-from clpool.network.network import Metadata
+from clpool.network.torch.arrays import checksum, to_array
 
 VERSION = 2
 """Version 1 has no `call`."""
@@ -63,7 +62,7 @@ class Record(msgspec.Struct):
     """The plain attributes that the method reads."""
     call: RecordedCall | None = None
 
-    def to_metadata(self) -> Metadata:
+    def to_metadata(self) -> dict[str, str | int]:
         """Compressed, since it goes to every client, and has several entries for each layer."""
         packed = base64.b64encode(zlib.compress(msgspec.json.encode(self))).decode()
         return {"module_record_version": VERSION, "module_record": packed}

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from clpool.errors import NetworkError
-from clpool.formats.torch.call import Call, choose_outputs, failure
+from clpool.network.torch.call import Call, choose_outputs, failure
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import os
 import sys
 import traceback
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -10,8 +11,9 @@ import torch
 from torch.fx.traceback import preserve_node_meta, set_stack_trace
 from torch.overrides import TorchFunctionMode
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
-_LIBRARIES = (_PACKAGE, os.path.dirname(torch.__file__) + os.sep)
+_ROOT = Path(__file__).parents[2]
+_PACKAGES = tuple(f"{_ROOT / parent / 'torch'}{os.sep}" for parent in ("network", "formats"))
+_LIBRARIES = (*_PACKAGES, os.path.dirname(torch.__file__) + os.sep)
 
 
 class RecordOrigins(TorchFunctionMode):  # type: ignore[misc]
@@ -61,6 +63,6 @@ def _failed_node(error: BaseException) -> torch.fx.Node | None:
 
 
 def _users_frames(frames: traceback.StackSummary) -> list[traceback.FrameSummary]:
-    """Those below the `forward` of this package's wrapper, and outside PyTorch."""
-    starts = (at for at, frame in enumerate(frames) if frame.name == "forward" and frame.filename.startswith(_PACKAGE))
+    """Those below the `forward` of the export's wrapper, and outside PyTorch."""
+    starts = (at for at, x in enumerate(frames) if x.name == "forward" and x.filename.startswith(_PACKAGES))
     return [frame for frame in frames[next(starts, len(frames)) :] if not frame.filename.startswith(_LIBRARIES)]

@@ -12,9 +12,9 @@ from torch.distributions import Distribution
 from torch.nn.modules import transformer
 
 from clpool.errors import NetworkError
-from clpool.formats.torch.record import belongs_to_wrapper, unwrapped_names
-from clpool.formats.torch.replica import replica
-from clpool.formats.torch.state import named_tensors, structure, submodules, wrapped
+from clpool.network.torch.record import belongs_to_wrapper, unwrapped_names
+from clpool.network.torch.replica import replica
+from clpool.network.torch.state import named_tensors, structure, submodules, wrapped
 
 # These are read in eval mode too, but change no result there.
 _IGNORED_ATTRIBUTES = frozenset({*vars(nn.Module()), "device", "momentum"})

@@ -17,13 +17,13 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from clpool.formats.torch.arrays import checksum
-from clpool.formats.torch.branches import Path
-from clpool.formats.torch.call import Call, Tensors
-from clpool.formats.torch.replica import tensors_in
-from clpool.formats.torch.source_lines import describe_frame, users_frame
-from clpool.formats.torch.state import held_tensors, named_tensors, without_device
-from clpool.formats.torch.substitutes import Substitutes
+from clpool.network.torch.arrays import checksum
+from clpool.network.torch.branches import Path
+from clpool.network.torch.call import Call, Tensors
+from clpool.network.torch.replica import tensors_in
+from clpool.network.torch.source_lines import describe_frame, users_frame
+from clpool.network.torch.state import held_tensors, named_tensors, without_device
+from clpool.network.torch.substitutes import Substitutes
 
 _CONVERSIONS = frozenset(
     ["to", "cpu", "cuda", "float", "double", "half", "bfloat16", "type", "type_as", "contiguous", "detach"]

@@ -14,10 +14,10 @@ import torch
 from torch import nn
 
 from clpool.errors import NetworkError
-from clpool.formats.torch.nesting import Nesting, constants, flatten, parts_of, unflatten
-from clpool.formats.torch.replica import CopyOnUse, replica
-from clpool.formats.torch.state import unwrap
-from clpool.formats.torch.substitutes import NumpyResult, Substitutes
+from clpool.network.torch.nesting import Nesting, constants, flatten, parts_of, unflatten
+from clpool.network.torch.replica import CopyOnUse, replica
+from clpool.network.torch.state import unwrap
+from clpool.network.torch.substitutes import NumpyResult, Substitutes
 
 Tensors = dict[str, torch.Tensor]
 

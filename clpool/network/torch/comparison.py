@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from clpool.errors import NetworkError
-from clpool.formats.torch.arrays import to_array
-from clpool.formats.torch.call import Call, Tensors
-from clpool.formats.torch.probe import Layout, another_position
 from clpool.network.graph import FLOAT, Array
-from clpool.network.network import Network
+from clpool.network.interface import NetworkLike
+from clpool.network.torch.arrays import to_array
+from clpool.network.torch.call import Call, Tensors
+from clpool.network.torch.probe import Layout, another_position
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-2, 1e-1
 """A module on a GPU multiplies in TF32. The second is for a module in fp16 or bf16."""
@@ -47,7 +47,7 @@ def take_samples(call: Call, rows: int, layouts: Mapping[str, Layout]) -> list[S
     return samples
 
 
-def check_agreement(network: Network, samples: list[Sample]) -> None:
+def check_agreement(network: NetworkLike, samples: list[Sample]) -> None:
     if differing := disagreements(network, samples, network.outputs):
         raise NetworkError(
             f"the network would not compute what the module does: {differing} differ on a sample position. Look for"
@@ -56,7 +56,7 @@ def check_agreement(network: Network, samples: list[Sample]) -> None:
         )
 
 
-def disagreements(network: Network, samples: list[Sample], outputs: Iterable[str]) -> list[str]:
+def disagreements(network: NetworkLike, samples: list[Sample], outputs: Iterable[str]) -> list[str]:
     """Those outputs that the network does not compute as the module did."""
     if not samples:
         return []
@@ -76,7 +76,7 @@ def disagreements(network: Network, samples: list[Sample], outputs: Iterable[str
     return list(filter(differs, outputs))
 
 
-def _answer(network: Network, inputs: Mapping[str, Array]) -> dict[str, Array]:
+def _answer(network: NetworkLike, inputs: Mapping[str, Array]) -> dict[str, Array]:
     return network.reference({name: inputs[name] for name in network.inputs})
 
 
@@ -87,7 +87,7 @@ def _apart(actual: Array, expected: Array, tolerance: float) -> bool:
     return not (np.isclose(actual, expected, tolerance, tolerance * scale) | np.isnan(expected)).all()
 
 
-def _at_a_step(network: Network, sample: Sample, name: str, result: Array) -> bool:
+def _at_a_step(network: NetworkLike, sample: Sample, name: str, result: Array) -> bool:
     """Whether changes as small as the module's own rounding move the output, as they do where an argmax has a tie."""
     rng, size = np.random.default_rng(0), sample.tolerance / 20
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from clpool.errors import NetworkError
-from clpool.formats.torch.arrays import to_array
-from clpool.formats.torch.call import Arguments
-from clpool.formats.torch.nesting import Branch, Constant, Leaf, Nesting, flatten
-from clpool.formats.torch.record import REMEDY, Example
-from clpool.network.network import Network
+from clpool.network.interface import NetworkLike
+from clpool.network.torch.arrays import to_array
+from clpool.network.torch.call import Arguments
+from clpool.network.torch.nesting import Branch, Constant, Leaf, Nesting, flatten
+from clpool.network.torch.record import REMEDY, Example
 
 _MAX_ELEMENTS = 1024
 """Of one position of an example. A longer one is stored in part, and filled up by repetition."""
@@ -58,7 +58,7 @@ def _encode(nesting: Nesting) -> Any:
     return {"kind": nesting.kind.__name__, "parts": [[key, _encode(part)] for key, part in nesting.parts.items()]}
 
 
-def decode(nesting: Any, examples: dict[str, Example], network: Network) -> Arguments:
+def decode(nesting: Any, examples: dict[str, Example], network: NetworkLike) -> Arguments:
     if isinstance(nesting, str) and nesting not in _in_this_process:
         raise NetworkError(
             "the example had arguments other than tensors, numbers, strings, tuples, lists and dicts, so only the"
@@ -81,7 +81,7 @@ def _decode(node: dict[str, Any]) -> Nesting:
     return Branch(_KINDS[node["kind"]], {key: _decode(part) for key, part in node["parts"]})
 
 
-def from_input_names(signature: inspect.Signature, network: Network) -> Iterator[Arguments]:
+def from_input_names(signature: inspect.Signature, network: NetworkLike) -> Iterator[Arguments]:
     """What the example may have been, for a record of version 1: with the batch first, or second as in an LSTM."""
     tensors = {name: torch.from_numpy(x) for name, x in network.sample_inputs(2).items()}
     values: dict[str, Any] = {}

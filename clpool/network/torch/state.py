@@ -13,8 +13,8 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from clpool.errors import NetworkError
-from clpool.formats.torch.arrays import checksum
-from clpool.formats.torch.replica import MAX_DEPTH, MAX_ITEMS, is_helper
+from clpool.network.torch.arrays import checksum
+from clpool.network.torch.replica import MAX_DEPTH, MAX_ITEMS, is_helper
 
 
 def wrapped(module: nn.Module) -> nn.Module | None:

@@ -10,8 +10,8 @@ from functools import reduce
 import torch
 
 from clpool.errors import NetworkError
-from clpool.formats.torch.call import Call, Tensors, failure
-from clpool.formats.torch.substitutes import Condition, Substitutes, describe, too_many_branches
+from clpool.network.torch.call import Call, Tensors, failure
+from clpool.network.torch.substitutes import Condition, Substitutes, describe, too_many_branches
 
 MAX_PATHS = 8
 MAX_RUNS = 1000

@@ -2,28 +2,31 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import nn
 
 from clpool.errors import NetworkError
-from clpool.formats.torch import arguments
-from clpool.formats.torch.branches import find_paths
-from clpool.formats.torch.call import Call, Tensors, failure, find_method
-from clpool.formats.torch.comparison import Sample, check_agreement, disagreements, take_samples
-from clpool.formats.torch.eval_mode import in_eval_mode, load_state
-from clpool.formats.torch.probe import Layout, probe
-from clpool.formats.torch.record import REMEDY, Record, RecordedCall, compare
-from clpool.formats.torch.replica import tensors_in
-from clpool.formats.torch.state import describe_attributes, named_tensors, structure
-from clpool.formats.torch.trace import trace
 from clpool.network.graph import Array
-from clpool.network.network import Network
+from clpool.network.interface import NetworkLike
+from clpool.network.torch import arguments
+from clpool.network.torch.branches import find_paths
+from clpool.network.torch.call import Call, Tensors, failure, find_method
+from clpool.network.torch.comparison import Sample, check_agreement, disagreements, take_samples
+from clpool.network.torch.eval_mode import in_eval_mode, load_state
+from clpool.network.torch.probe import Layout, probe
+from clpool.network.torch.record import REMEDY, Record, RecordedCall, compare
+from clpool.network.torch.replica import tensors_in
+from clpool.network.torch.state import describe_attributes, named_tensors, structure
+from clpool.network.torch.trace import trace
+
+_Network = TypeVar("_Network", bound=NetworkLike)
 
 _OTHER_STRUCTURE = "the module has another structure than the network's"
 
 
-def with_module(network: Network, module: nn.Module) -> Network:
+def with_module(network: _Network, module: nn.Module) -> _Network:
     record, method = Record.from_metadata(network.metadata), str(network.metadata.get("method"))
     if record.call is None:
         return _with_first_version(network, module, method, record)
@@ -34,7 +37,7 @@ def with_module(network: Network, module: nn.Module) -> Network:
 
 
 def _run(
-    network: Network, module: nn.Module, method: str, record: Record, recorded: RecordedCall
+    network: NetworkLike, module: nn.Module, method: str, record: Record, recorded: RecordedCall
 ) -> tuple[dict[str, Array], list[Sample]]:
     """The weights, and the method's answers, once all else has been found as it was in the export."""
     found = structure(module)  # a layer may register a buffer in its first run, so absent tensors are checked later
@@ -67,7 +70,7 @@ def _compare_settings(module: nn.Module, record: Record) -> None:
     )
 
 
-def _with_first_version(network: Network, original: nn.Module, method: str, record: Record) -> Network:
+def _with_first_version(network: _Network, original: nn.Module, method: str, record: Record) -> _Network:
     """Version 1 of the record has neither the example nor a trace, and gives outputs only by their new names."""
     _compare_settings(original, record)
     with in_eval_mode(original) as module:
