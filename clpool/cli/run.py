@@ -12,8 +12,8 @@ import typer
 
 from clpool.cli import options
 from clpool.cli.output import progress, show, show_json, table
-from clpool.device.disk import write_atomically
 from clpool.errors import RequestError
+from clpool.files import write_atomically
 from clpool.formats import load
 from clpool.network.arrays import check_inputs
 from clpool.network.graph import Array

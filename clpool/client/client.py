@@ -36,10 +36,10 @@ from clpool.client.direct import DirectPath
 from clpool.client.served import Served, ServedNetwork
 from clpool.client.session import Session, Wire
 from clpool.errors import PoolClosed, RequestError, os_errors_as
-from clpool.formats.torch import is_module
 from clpool.network.arrays import Inputs
 from clpool.network.builtin import PREFIX
 from clpool.network.network import Network
+from clpool.network.torch import is_module
 from clpool.protocol import calls, frames, infer, transfer
 from clpool.protocol.calls import Call
 from clpool.protocol.frames import Layout

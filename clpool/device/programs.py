@@ -9,8 +9,9 @@ from pathlib import Path
 import pyopencl as cl
 
 from clpool.compiler.targets import finish_binary
-from clpool.device.disk import cache_folder, prune, writable_folder, write_atomically
+from clpool.device.disk import cache_folder, prune, writable_folder
 from clpool.errors import DeviceError
+from clpool.files import write_atomically
 
 BUILD_OPTIONS = ["-cl-std=CL1.2", "-w"]  # some drivers print their warnings on the host's standard error
 

@@ -14,8 +14,9 @@ from typing import Literal
 
 import msgspec
 
-from clpool.device.disk import cache_folder, write_atomically
+from clpool.device.disk import cache_folder
 from clpool.errors import Error
+from clpool.files import write_atomically
 from clpool.network.graph import Graph
 
 
