@@ -13,7 +13,7 @@ from clpool.compiler.fusion import _HALF_FROM
 from clpool.compiler.ops import HALF
 from clpool.network import layers
 from clpool.network.accuracy import masked
-from clpool.network.graph import BOOL, FLOAT, Graph, Tensor, constant, static_value
+from clpool.network.graph import BOOL, FLOAT, Array, Graph, Tensor, constant, static_value
 from clpool.network.marks import any_alarm
 from clpool.network.movement import Broadcast, Reshape, Slice, Transpose
 from clpool.network.pointwise import Apply, Cast
@@ -61,12 +61,12 @@ def _unbiased(graph: Graph, least: float) -> dict[Tensor, float]:
     for tensor in graph.tensors:
         if tensor.static or tensor.dtype != FLOAT:
             continue
-        if tensor.op is None or _function(tensor) in _DECAYS:
+        if tensor.op is None or isinstance(tensor.op, Cast) or _function(tensor) in _DECAYS:  # a cast may give zeros
             gains[tensor] = 1
         elif small := [x for x in _factors(tensor) if x in gains]:
             gain = max(1, *(gains[x] * _gain(tensor, x) for x in small))
             terms = tensor.inputs if _function(tensor) in ("add", "sub") else ()
-            if all(x in gains or (x.static and _size(x) < least * gain) for x in terms):
+            if all(x in gains or (x.static and _size(_without_masks(static_value(x))) < least * gain) for x in terms):
                 gains[tensor] = gain
     return gains
 
@@ -79,8 +79,10 @@ def _floors(graph: Graph, gains: dict[Tensor, float], least: float) -> dict[Tens
     for tensor in reversed(graph.tensors):
         for x in gains.keys() & _magnified(tensor):
             floors.setdefault(x, 0)
-        if (operand := _normalised(tensor)) and operand in gains:  # the result counts as full size
-            floors[operand] = max(floors.get(operand, 0), least)
+        if (operand := _normalised(tensor)) and operand in gains:
+            # The result counts as full size, so a large epsilon must not leave it less than the root of `least`.
+            epsilon = tensor.op.epsilon if isinstance(tensor.op, Normalize) else 0
+            floors[operand] = max(floors.get(operand, 0), least, math.sqrt(least * epsilon))
         if tensor not in floors:
             continue
         kept = tensor.op is not None and tensor.size >= _HALF_FROM and len(readers[tensor]) + (tensor in outputs) > 1
@@ -171,14 +173,18 @@ def _gain(tensor: Tensor, x: Tensor) -> float:
     """About how many times as large it is as its operand x."""
     function, weights = _function(tensor), next((w for w in tensor.inputs if w.static), None)
     if weights is not None and isinstance(tensor.op, Conv | MatMul):
-        return _size(weights) * math.sqrt(tensor.op.flops(tensor) / (2 * tensor.size))
+        return _size(static_value(weights)) * math.sqrt(tensor.op.flops(tensor) / (2 * tensor.size))
     if weights is not None and function in ("mul", "div"):
-        size = _size(weights)
+        size = _size(static_value(weights))
         return 1 / size if function == "div" and size else size
     return 1
 
 
-def _size(static: Tensor) -> float:
-    """Its root mean square, with masks as zeros."""
-    values = static_value(static)
-    return float(np.linalg.norm(values[~masked(values)].astype(np.float64))) / math.sqrt(values.size)
+def _without_masks(values: Array) -> Array:
+    return np.where(masked(values), 0, values)
+
+
+def _size(values: Array) -> float:
+    """The root mean square, in one pass, since a swap waits for it."""
+    flat = values.ravel("K")
+    return math.sqrt(np.vdot(flat, flat) / flat.size)

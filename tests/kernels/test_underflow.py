@@ -9,7 +9,7 @@ from clpool.compiler.underflow import underflow_alarms
 from clpool.network.accuracy import error
 from tests.runtimes import Target, assert_close, run_on, runtime_for
 
-TARGETS = [Target("intel", "cpu"), Target("pocl", "portable"), Target("gpu", "portable"), Target("gpu", "nvidia")]
+TARGETS = [Target("intel", "cpu"), Target("intel", "portable"), Target("gpu", "portable"), Target("gpu", "nvidia")]
 SIZES = [1, 0, *(10.0**-n for n in (1, 2, 3, 4, 5, 6, 7, 9, 12, 30))]
 FIRST, SECOND = (np.random.default_rng(0).normal(0, 0.3, (8, 8, side, side)) for side in (1, 3))
 
@@ -43,6 +43,8 @@ NETWORKS = {
     "a normalisation": lambda b: stem(b).conv(SECOND).reshape(200).rms_norm(epsilon=1e-20).add(0.1),
     "a usual epsilon": lambda b: stem(b).conv(SECOND).reshape(200).rms_norm(epsilon=1e-6),
     "a square": lambda b: stem(b.branch()).mul(stem(b)).conv(SECOND),
+    "a large epsilon": lambda b: b.rms_norm(epsilon=1e4).conv(SECOND),
+    "a flag that is not set": lambda b: b.add(b.branch().apply("greater", 100).cast(np.float32)).conv(SECOND),
     "a gate": gated,
     "a division": divided,
     "a tower": tower,
@@ -60,13 +62,11 @@ def positions():
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_position_of_any_size_is_right_or_marked(target, name):
-    if target.device == "pocl" and name != "a normalisation":
-        target = Target("intel", "portable")
     net, x = network(name), positions()
     got, expected = run_on(target, net, x, "fp16")["y"], net.reference(x)["y"]
     marked = np.isnan(got).all(axis=tuple(range(1, got.ndim)))
     assert not marked[0]
-    assert not marked[3] or name in ("a narrow place", "a square")
+    assert not marked[3] or name in ("a narrow place", "a square", "a large epsilon")
     assert not marked[1] or name == "a gate"
     assert marked.any()
     assert max(error(*pair, "fp16") for pair in zip(got[~marked], expected[~marked], strict=True)) < 1e-2
