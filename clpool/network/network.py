@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from clpool.errors import NetworkError
 from clpool.network.arrays import Inputs, check_inputs
+from clpool.network.builder_arguments import own_array
 from clpool.network.graph import Array, Graph, Tensor, TensorSpec, constant, evaluate
 from clpool.network.load_options import LoadOptions
 from clpool.network.serialised import save
@@ -91,10 +92,9 @@ class Network:
             if tensor.name not in weights:
                 return None
             try:
-                with np.errstate(over="ignore"):
-                    array = np.asarray(weights[tensor.name]).astype(tensor.dtype)
-            except (TypeError, ValueError, RuntimeError) as error:
-                raise NetworkError(f"weight {tensor.name!r}: expected an array of numbers ({error})") from None
+                array = own_array(weights[tensor.name], tensor.dtype)
+            except NetworkError as error:
+                raise NetworkError(f"weight {tensor.name!r}: {error}") from None
             new = constant(array, tensor.name)
             if new.shape != tensor.shape:
                 raise NetworkError(f"weight {tensor.name!r}: expected {list(tensor.shape)}, got {list(new.shape)}")

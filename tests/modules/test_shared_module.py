@@ -2,9 +2,12 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -222,3 +225,11 @@ def test_a_layer_that_prepares_for_inference_and_the_end_of_the_block():
 def test_what_cannot_be_shared(options, message):
     with pytest.raises(clpool.Error, match=message):
         clpool.SharedModule(Agent(), **options)
+
+
+@pytest.mark.long
+def test_the_benchmark_runs_and_gets_right_outputs():
+    sizes = ["--actors=1", "--blocks=1", "--channels=8", "--league=builtin:chess-1x8", "--players=2", "--seconds=0.1"]
+    script = Path(__file__).resolve().parents[2] / "scripts" / "bench" / "shared_module.py"
+    done = subprocess.run([sys.executable, script, *sizes, "--devices=numpy"], capture_output=True, timeout=200)
+    assert (done.returncode, done.stdout.count(b"checkpoints get")) == (0, 2), done.stderr

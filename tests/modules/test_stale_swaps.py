@@ -1,6 +1,5 @@
 """New weights give what the module now computes, or are refused; and the module is left as it was."""
 
-import contextlib
 import copy
 import dataclasses
 import enum
@@ -226,8 +225,7 @@ def test_indices_and_exponents_follow_the_weights(method):
     module.load_state_dict({"weight": torch.arange(1.0, 13).view(3, 4), "bias": torch.full((3,), 2.0)})
     net = clpool.from_torch(module, X, method=method)
     module.load_state_dict({"weight": module.weight.flip(1), "bias": module.bias + 0.5})
-    with contextlib.suppress(clpool.NetworkError):
-        assert_same(net.with_weights(module).reference(X.numpy()), in_eval_mode(module, X, method=method))
+    assert_same(net.with_weights(module).reference(X.numpy()), in_eval_mode(module, X, method=method))
 
 
 def test_a_module_whose_calls_change_its_answers_is_refused():
