@@ -17,17 +17,7 @@ def rewrite(program: torch.export.ExportedProgram) -> None:
     for node in list(graph.nodes):
         if node.target == aten.index_put_.default:
             _masked_update_as_where(graph, node)
-        elif node.target == aten.pow.Tensor_Tensor:
-            _keep_exponent_a_weight(graph, node)
     program.graph_module.recompile()
-
-
-def _keep_exponent_a_weight(graph: Graph, node: Node) -> None:
-    """The ONNX reader turns a stored exponent of 2 or 3 into products, where a swap would miss a learned one."""
-    base, exponent = node.args
-    with graph.inserting_before(node):
-        anything = graph.call_function(aten.gt.Scalar, (base, 0))
-        node.update_arg(1, graph.call_function(aten.where.self, (anything, exponent, exponent)))
 
 
 def _masked_update_as_where(graph: Graph, node: Node) -> None:
