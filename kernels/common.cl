@@ -9,6 +9,7 @@
 #define ROLLED _Pragma("unroll 1")
 #define CEIL(count, unit) (((count) + (unit) - 1) / (unit))
 #define INLINE static inline __attribute__((always_inline))
+#define KERNEL_ATTRIBUTES
 // A loop over this work-group's share of `count` items for each position.
 #define FOR_OWN_SHARE(i, count) for (int i = group * THREADS + THREAD; i < rows * (count); i += groups * THREADS)
 // Only a persistent kernel gives these a meaning. A body that says when to await its inputs also says when to draw.
@@ -28,12 +29,13 @@
 #endif
 
 // Aligned vectors of n elements. Arithmetic is always in float, so no device needs cl_khr_fp16.
+// The conversions come from halves.cl, or from a target's own header.
 #define LOAD_FLOAT(n, space, at) (*(space const float##n *)(at))
 #define STORE_FLOAT(n, space, at, value) *(space float##n *)(at) = (value)
-#define LOAD_HALF(n, space, at) vloada_half##n(0, at)
+#define LOAD_HALF(n, space, at) widen##n(*(space const halves##n *)(at))
 // An overflow is stored as NaN. An infinity would not do, since tanh or ReLU would turn it into an ordinary number.
 #define OR_NAN(T, x) (fabs(x) < 65520.0f ? (x) : (T)NAN)
-#define STORE_HALF(n, space, at, value) vstorea_half##n(OR_NAN(float##n, value), 0, at)
+#define STORE_HALF(n, space, at, value) *(space halves##n *)(at) = checked##n(value)
 #define STORE_ONE_HALF(at, value) vstore_half(OR_NAN(float, value), 0, at)
 
 // Pointwise functions of float or a vector T of floats. A NaN goes through them, so that the pool can see it.

@@ -1,6 +1,7 @@
 // Measures what a device can do at best. `run` either copies memory (COPY), or does ROUNDS rounds of products on
-// operands that are already in registers or local memory: with wgmma, with mma.sync, or on `vector`s of floats.
-kernel __attribute__((reqd_work_group_size(THREADS, 1, 1)))
+// operands that are already in registers or local memory: with wgmma, with mma.sync, on the matrix target's
+// fragments, or on `vector`s of floats.
+kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) KERNEL_ATTRIBUTES
 void run(global const uint4 *restrict noise, global uint4 *restrict results) {
     const size_t item = get_global_id(0);
 #if COPY
@@ -29,6 +30,19 @@ void run(global const uint4 *restrict noise, global uint4 *restrict results) {
 #endif
     UNROLL for (int i = 0; i < 64; i++) total += sums[i];
     results[item].x = as_uint(total);
+#elif FRAGMENT_M
+    const uint4 pieces[2] = {noise[THREAD] & 0xBFFFBFFFu, noise[THREADS + THREAD] & 0xBFFFBFFFu};
+    local uint4 operand[THREADS] __attribute__((aligned(128)));
+    operand[THREAD] = pieces[1];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const left_fragment left = as_left(pieces, LANE);
+    const right_fragment right = load_right(operand, LANE);
+    float8 sums[4 * LANE_ROWS], total = 0.0f;
+    UNROLL for (int i = 0; i < 4 * LANE_ROWS; i++) sums[i] = i;
+    ROLLED for (int round = 0; round < ROUNDS; round++)
+        UNROLL for (int i = 0; i < 4; i++) multiply(sums + i * LANE_ROWS, left, right);
+    UNROLL for (int i = 0; i < 4 * LANE_ROWS; i++) total += sums[i];
+    results[item] = as_uint4(total.lo + total.hi);
 #else
     const vector factor = *(global const vector *)noise;
     vector sums[12], total = 0.0f;

@@ -31,7 +31,8 @@ class Target:
     """Pairs that make the device look like a lesser one."""
 
     def __str__(self):
-        return "-".join([self.device, self.kernels, *(f"{n}={getattr(v, 'instruction', v)}" for n, v in self.caps)])
+        caps = [getattr(value, "instruction", f"{name}={value}") for name, value in self.caps]
+        return "-".join([self.device, self.kernels, *caps])
 
 
 TARGETS = [Target("pocl"), Target("intel"), Target("gpu")]
@@ -73,8 +74,9 @@ def _open(device, caps):
 def runtime_for(target):
     if (runtime := _open(target.device, ())) is None:
         pytest.skip(f"needs {WHAT_IS_NEEDED[target.device]}")
-    if target.device == "gpu" and target.kernels in KINDS and not KINDS[target.kernels].runs_on(runtime.caps):
-        pytest.skip(f"needs a GPU that can run the {target.kernels} kernels")
+    needs = "nvidia" if "matrix_unit" in dict(target.caps) else target.kernels  # only its cards can pose as others
+    if target.device == "gpu" and needs in KINDS and not KINDS[needs].runs_on(runtime.caps):
+        pytest.skip(f"needs a GPU that can run the {needs} kernels")
     return _open(target.device, target.caps)
 
 

@@ -43,7 +43,8 @@ class Compiler:
     ) -> None:
         self.target = choose_target(caps, precision, kernels, quick)
         with np.errstate(over="ignore"):  # a weight too large for fp16 shows in the accuracy check
-            self._lowered = lower(graph, self.target, _HEADROOM if headroom else 1)
+            lowered = lower(graph, self.target, _HEADROOM if headroom else 1)
+        self._lowered = replace(lowered, ops=self.target.merge(lowered.ops))
         self._offsets: dict[Buffer, int] = {}
         self._weights: tuple[tuple[int, Array], ...] = ()
         self._weight_bytes = 0

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from clpool.compiler.ops import HALF, Buffer, ceil_div
-from clpool.compiler.symbols import Index, Node, Substitution, clamp, variable
+from clpool.compiler.symbols import Index, Node, Substitution, clamp, literal, unclamped, variable
 from clpool.network.graph import BOOL, FLOAT, DType
 from clpool.network.pointwise import FUNCTIONS
 
@@ -76,6 +76,22 @@ class Emitter:
         if _LANE in first.free or first.alignment % self.width or not steady or buffer.dtype.kind != "f":
             return None
         return first if first.low >= 0 and index.high < buffer.size and not buffer.typed_at_run_time else None
+
+    def halves(self, value: Node) -> tuple[str, float] | None:
+        """C for a spread value as it is stored, and its scale, if it is one aligned vector of halves or else zero."""
+        guards = []
+        while value.op == "where" and value.args[0].op == "within" and value.args[2] == literal(0, FLOAT):
+            guards.append(value.args[0])
+            value = value.args[1]
+        if value.op != "load" or (buffer := value.args[0]).dtype != HALF or not (first := self.start(*value.args)):
+            return None
+        row = first - variable("j", ceil_div(self._extent, self.width)) * self.width
+        zeros_follow = buffer.padded and buffer.extent == self._extent and row.alignment % buffer.pitch == 0
+        if (self._extent % self.width and not zeros_follow) or not all(map(_uniform, guards)):
+            return None
+        kind, address = f"halves{self.width}", self.address(buffer, unclamped(first, guards))
+        code = f"*({self._pointer(buffer).space} const {kind} *)({address})"
+        return (f"{' && '.join(map(self.scalar, guards))} ? {code} : ({kind})0" if guards else code), buffer.scale
 
     def store_vector(self, buffer: Buffer, first: Index, code: str) -> None:
         kind = "HALF" if buffer.dtype == HALF else "FLOAT"

@@ -6,7 +6,7 @@ as inside a multi-layer kernel, where each work-group takes a few positions thro
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
@@ -68,6 +68,8 @@ class DeviceFunction:
     work: Work
     scratch: int = 0
     headers: tuple[str, ...] = ()
+    header_macros: Mapping[str, int] = field(default_factory=dict)
+    """Defined for the whole program, before its headers."""
     saving: float = 1
     """How many times fewer products it does than the direct method."""
     occupancy: int = 1
@@ -108,12 +110,25 @@ class DeviceFunction:
         reads = [f"{t} = {emitter.masked(emitter.vector(emitter.spread.value(v)), fill)};" for t, v in targets.items()]
         self._hook(name, ["target"], ["p", *variables, "j"], [*emitter.lines, *reads])
 
-    def epilogue(self, width: int, scale: float = 1, preload: str | None = None) -> None:
+    def halves_reader(
+        self, name: str, value: Node, variables: Sequence[str], lane: tuple[str, int], width: int
+    ) -> float | None:
+        """As `reader`, but NAME gives the halves as they are stored, so that nothing waits for the load.
+
+        Returns their scale. If the value is not stored so, it returns None and defines nothing.
+        """
+        emitter = Emitter(self.pointer, *lane, width)
+        if (found := emitter.halves(emitter.spread.value(value))) is None:
+            return None
+        self._hook(name, ["target"], ["p", *variables, "j"], [*emitter.lines, f"target = {found[0]};"])
+        return found[1]
+
+    def epilogue(self, width: int, scale: float = 1, preload: str | None = None, kept: Node | None = None) -> None:
         """Define EPILOGUE(result, position, g, m, j), which does the op's stores for chunk j of `n`.
 
         `scale` is that of an operand which the template reads without a reader. With `preload`, the name of
         a function that widens a vector of halves, PRELOAD(target, position, g, m, j) loads PRELOADS such vectors from
-        global memory, and EPILOGUE finds them in `preloaded`.
+        global memory, and EPILOGUE finds them in `preloaded`. The value `kept` goes to the variable of that name.
         """
         op = self.op
         emitter = Emitter(self.pointer, "n", op.n, width)
@@ -121,6 +136,9 @@ class DeviceFunction:
         if preload:
             self._preload(emitter, spread, preload)
         values = [emitter.vector(value) for value in spread]
+        if kept:
+            code = emitter.masked(emitter.vector(emitter.spread.value(kept)), "0.0f")
+            emitter.lines.append(f"kept = {code};")
         for store, value in zip(op.stores, values, strict=True):  # after all loads, so a store may be in place
             first = _vector_start(emitter, op, store)
             if first is None:
@@ -215,6 +233,12 @@ def widest_store(op: FusedOp, limit: int) -> int:
             if any(_vector_start(emitter, op, store) for store in op.stores):
                 return width
     return 1
+
+
+def is_stored_as_halves(value: Node, lane: tuple[str, int], width: int) -> bool:
+    """Whether `halves_reader` can read it."""
+    emitter = Emitter(lambda _: Pointer("", ""), *lane, width)
+    return emitter.halves(emitter.spread.value(value)) is not None
 
 
 def _vector_start(emitter: Emitter, op: FusedOp, store: Store) -> Index | None:

@@ -177,6 +177,21 @@ class WinogradOutput:
 
 
 @dataclass(frozen=True)
+class WinogradBetween:
+    """As WinogradOutput. `kept`, an expression of RESULT, is then transformed into `target` for the next layer."""
+
+    shape: Pair
+    side: int
+    element: Node
+    kept: Node
+    target: Buffer
+
+    @property
+    def values(self) -> tuple[Node, ...]:
+        return self.element, self.kept
+
+
+@dataclass(frozen=True)
 class FusedAttention:
     """RESULT is attention for head `g`, query `m` and channel `n`, with the scores kept in registers.
 
@@ -209,7 +224,7 @@ class RowNorm:
         return (self.value,)
 
 
-Anchor = RowNorm | Reduction | Gemm | Depthwise | WinogradInput | WinogradOutput | FusedAttention
+Anchor = RowNorm | Reduction | Gemm | Depthwise | WinogradInput | WinogradOutput | WinogradBetween | FusedAttention
 
 
 @dataclass(eq=False)
@@ -236,6 +251,5 @@ class FusedOp:
         return list(dict.fromkeys(load.args[0] for load in loads(*values)))
 
     def writes(self) -> list[Buffer]:
-        return (
-            [self.anchor.target] if isinstance(self.anchor, WinogradInput) else [store.buffer for store in self.stores]
-        )
+        transformed = [self.anchor.target] if isinstance(self.anchor, WinogradInput | WinogradBetween) else []
+        return transformed + [store.buffer for store in self.stores]

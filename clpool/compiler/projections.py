@@ -5,63 +5,79 @@ from typing import NamedTuple
 import numpy as np
 
 from clpool.network import layers
-from clpool.network.graph import FLOAT, Graph, Tensor
+from clpool.network.graph import FLOAT, Graph, Shape, Tensor
 from clpool.network.movement import Reshape, Slice, Transpose
 from clpool.network.pointwise import Apply
 from clpool.network.reductions import Attention, MatMul
+from clpool.network.windows import Conv
+
+_MOST_STEPS = 10  # between a projection and its attention; a rotary embedding takes seven
 
 
 class _Dense(NamedTuple):
+    """A product with weights, or a convolution."""
+
+    op: MatMul | Conv
     source: Tensor
     weights: Tensor
     bias: Tensor | None
 
+    @property
+    def axis(self) -> int:
+        """The result's channels."""
+        return 0 if isinstance(self.op, Conv) else self.source.rank - 1
+
 
 def join_projections(graph: Graph) -> tuple[Graph, set[Tensor]]:
     """The new graph, and the joined layers' results, which are worth storing whole."""
-    siblings: dict[Tensor, list[Tensor]] = {}
+    siblings: dict[Tensor, dict[Tensor, _Dense]] = {}
     for tensor in graph.tensors:
         if isinstance(tensor.op, Attention):
-            results = list(dict.fromkeys(map(_before_views, tensor.inputs[:3])))
-            sources = {dense.source if (dense := _as_dense(result)) else None for result in results}
-            if len(results) > 1 and len(sources) == 1 and None not in sources:
-                siblings.update(dict.fromkeys(results, results))
+            origins = dict.fromkeys(_origin(x, _MOST_STEPS) for x in tensor.inputs[:3])
+            parts = {x: dense for x in origins if (dense := _as_dense(x))}
+            if len(parts) == len(origins) > 1 and len({(part.op, part.source) for part in parts.values()}) == 1:
+                siblings.update(dict.fromkeys(parts, parts))
     joined: dict[tuple[Tensor, ...], Tensor] = {}
 
     def replace(new: Tensor, old: Tensor) -> Tensor | None:
         if old not in siblings or (dense := _as_dense(new)) is None:
             return None
-        results = tuple(siblings[old])
+        results, axis = tuple(siblings[old]), dense.axis
         if results not in joined:
-            joined[results] = _join(dense.source, [part for part in map(_as_dense, results) if part])
-        start = sum(result.shape[-1] for result in results[: results.index(old)])
-        return Slice(old.rank - 1, range(start, start + old.shape[-1]))(joined[results])
+            joined[results] = _join(dense, siblings[old])
+        start = sum(result.shape[axis] for result in results[: results.index(old)])
+        return Slice(axis, range(start, start + old.shape[axis]))(joined[results])
 
     return graph.rewrite(replace), set(joined.values())
 
 
-def _before_views(tensor: Tensor) -> Tensor:
-    """The tensor before any change of its shape or its scale."""
-    while isinstance(tensor.op, Reshape | Transpose) or (tensor.op == Apply("mul") and tensor.inputs[1].static):
-        tensor = tensor.inputs[0]
-    return tensor
+def _origin(tensor: Tensor, steps: int) -> Tensor:
+    """The one tensor that it comes from through views and arithmetic with constants, such as a rotary embedding."""
+    passes = isinstance(tensor.op, Reshape | Transpose | Slice) or tensor.op in (Apply("mul"), Apply("add"))
+    if not steps or not passes or _as_dense(tensor):
+        return tensor
+    origins = {_origin(x, steps - 1) for x in tensor.inputs if not x.static}
+    return origins.pop() if len(origins) == 1 else tensor
 
 
 def _as_dense(tensor: Tensor) -> _Dense | None:
-    bias = None
-    if tensor.op == Apply("add"):
-        product, bias = sorted(tensor.inputs, key=lambda x: x.static)
-        if not bias.static or product.shape != tensor.shape or bias.shape != tensor.shape[-1:]:
-            return None
-        tensor = product
-    if isinstance(tensor.op, MatMul) and not tensor.static and tensor.inputs[1].static and tensor.inputs[1].rank == 2:
-        return _Dense(tensor.inputs[0], tensor.inputs[1], bias)
-    return None
+    product, bias = sorted(tensor.inputs, key=lambda x: x.static) if tensor.op == Apply("add") else (tensor, None)
+    op = product.op
+    if not isinstance(op, MatMul | Conv) or product.static or not product.inputs[1].static:
+        return None
+    dense = _Dense(op, product.inputs[0], product.inputs[1], bias)
+    plain = op.groups == 1 if isinstance(op, Conv) else dense.weights.rank == 2
+    return dense if plain and (bias is None or (bias.static and bias.shape == _bias_shape(product, dense))) else None
 
 
-def _join(source: Tensor, parts: list[_Dense]) -> Tensor:
-    product = MatMul()(source, layers.concat([part.weights for part in parts], 1))
-    if all(part.bias is None for part in parts):
+def _bias_shape(result: Tensor, dense: _Dense) -> Shape:
+    return (result.shape[dense.axis], *(1,) * (result.rank - 1 - dense.axis))
+
+
+def _join(first: _Dense, parts: dict[Tensor, _Dense]) -> Tensor:
+    weights = layers.concat([part.weights for part in parts.values()], 0 if isinstance(first.op, Conv) else 1)
+    product = first.op(first.source, weights)
+    if all(part.bias is None for part in parts.values()):
         return product
-    biases = [part.bias or layers.tensor(np.zeros(part.weights.shape[1], FLOAT)) for part in parts]
+    biases = [part.bias or layers.tensor(np.zeros(_bias_shape(result, part), FLOAT)) for result, part in parts.items()]
     return layers.add(product, layers.concat(biases, 0))

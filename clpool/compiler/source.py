@@ -72,10 +72,13 @@ def kernel_source(kernel: Kernel, target: Target, constants: Constants) -> str:
         body.append("if (batch == 0) return;")
     body += (_run_tasks if persistent else _in_turn)(kernel, numbers, constants)
 
+    macros = {"THREADS": threads, **target.macros}
+    for function in functions:
+        macros |= function.header_macros
     headers = dict.fromkeys([*target.headers, *(header for function in functions for header in function.headers)])
     return "\n".join(
         [
-            *(f"#define {name} {value}" for name, value in {"THREADS": threads, **target.macros}.items()),
+            *(f"#define {name} {value}" for name, value in macros.items()),
             *map(kernel_text, headers),
             *(
                 [*_table(kernel, numbers, constants), *map(kernel_text, target.persistent_headers)]
@@ -83,7 +86,8 @@ def kernel_source(kernel: Kernel, target: Target, constants: Constants) -> str:
                 else []
             ),
             *(text.replace("void @(", f"void stage{number}(") for text, number in texts.items()),
-            f"kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void run({', '.join(parameters)}) {{",
+            "kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) KERNEL_ATTRIBUTES",
+            f"void run({', '.join(parameters)}) {{",
             *body,
             "}\n",
         ]

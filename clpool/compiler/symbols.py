@@ -196,12 +196,17 @@ def within(index: Index, extent: int, inside: Node, outside: Node) -> Node:
 
 
 class Substitution:
-    """Rebuilds expressions with some variables replaced by indices, and some nodes by others."""
+    """Rebuilds expressions with some variables or atoms replaced by indices, and some nodes by others."""
 
-    def __init__(self, variables: Mapping[str, Index], nodes: Mapping[Node, Node] | None = None) -> None:
+    def __init__(
+        self,
+        variables: Mapping[str, Index],
+        nodes: Mapping[Node, Node] | None = None,
+        atoms: Mapping[Node, Index] | None = None,
+    ) -> None:
         self._variables = variables
         self._values = dict(nodes or {})
-        self._atoms: dict[Node, Index] = {}
+        self._atoms = dict(atoms or {})
 
     def index(self, index: Index) -> Index:
         parts = [(self._atom(atom), factor) for atom, factor in index.terms]
@@ -233,6 +238,11 @@ class Substitution:
                     result = lookup(self.value(first), second)
             self._atoms[atom] = result
         return self._atoms[atom]
+
+
+def unclamped(index: Index, guards: Iterable[Node]) -> Index:
+    """The index as it is wherever these `within` conditions hold."""
+    return Substitution({}, atoms={node("clamp", INDEX, *guard.args): guard.args[0] for guard in guards}).index(index)
 
 
 def loads(*roots: Node) -> Iterator[Node]:

@@ -13,13 +13,9 @@ ON_VECTORS(recip)
 typedef uint __attribute__((may_alias)) halves2;
 typedef uint2 halves4;
 typedef uint4 halves8;
-#undef LOAD_HALF
-#undef STORE_HALF
 #undef EXP
 #undef QUOTIENT
 #undef OP_MISH
-#define LOAD_HALF(n, space, at) widen##n(*(space const halves##n *)(at))
-#define STORE_HALF(n, space, at, value) *(space halves##n *)(at) = checked##n(value)
 #define EXP(T, x) exp2_##T((x) * M_LOG2E_F)
 #define QUOTIENT(T, x, y) ((x) * recip_##T(y))
 // tanh(softplus(x)) is 1 - 2 / (e^2x + 2 e^x + 2). The subtraction loses less than storing a half does.

@@ -1,4 +1,4 @@
-// The PTX that the nvidia target uses. No other file has inline assembly. Local addresses are 32-bit numbers here.
+// The PTX that the nvidia target uses. Only mma.cl has any more. Local addresses are 32-bit numbers here.
 // SM is the oldest architecture that must run it: 75 for Turing, or 80.
 //
 // The driver compiles OpenCL C for sm_90, which lacks wgmma, but takes PTX for sm_90a as a binary. So those
@@ -72,17 +72,7 @@ INLINE float recip_float(const float x) {
 MATRIX_LOADER(load_matrices, "")
 MATRIX_LOADER(load_matrices_transposed, ".trans")
 
-// sums (16x8) += a (16x16) * b (16x8). Lane l holds columns 2 (l % 4) and the next, of rows l / 4 and l / 4 + 8.
-INLINE void mma(float *sums, const uint4 a, const uint2 b) {
-#if SM >= 80
-    __asm__("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};"
-#else
-    __asm__("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3},{%4,%5},{%8},{%0,%1,%2,%3};"
-            "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3},{%6,%7},{%9},{%0,%1,%2,%3};"
-#endif
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
-}
+#include "nvidia/mma.cl"
 
 // Starts sums (64 x SHAPE's columns, over four warps) += a * b, where `b` is the descriptor of a matrix in local
 // memory. The sums lie in each warp as for mma. So does `a` in WGMMA_ADD, while in WGMMA_ADD_LOCAL it is a descriptor.
@@ -122,12 +112,6 @@ INLINE void copy_async_or_zeros(const uint to, global const void *from, const bo
 // Lets wgmma and bulk copies see what this thread has written to local memory.
 #define FENCE_ASYNC __asm__ volatile("fence.proxy.async.shared::cta;" ::: "memory")
 #define WARP_BARRIER __asm__ volatile("bar.warp.sync -1;" ::: "memory")
-
-INLINE float exchange(const float value, const int lane_mask) {
-    float other;
-    __asm__ volatile("shfl.sync.bfly.b32 %0,%1,%2,31,-1;" : "=f"(other) : "f"(value), "r"(lane_mask));
-    return other;
-}
 
 // The same value, which the compiler then knows to be the same in the whole warp.
 INLINE uint from_first_lane(const uint value) {

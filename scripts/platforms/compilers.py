@@ -21,6 +21,7 @@ class Usage(NamedTuple):
     """32-bit registers for each work-item."""
     spilled: int
     """Bytes of each work-item's variables that are kept in memory."""
+    matrix_instructions: int
 
 
 def run(*command: str | Path, folder: Path) -> str:
@@ -48,18 +49,25 @@ def amd(folder: Path, gpu: str) -> Usage:
     target = ["-target", "amdgcn-amd-amdhsa", f"-mcpu={gpu}", f"--rocm-device-lib-path={libraries}"]
     run(*CLANG, *target, "-mcode-object-version=4", "kernel.cl", folder=folder)
     assembly = (folder / "kernel.s").read_text()
-    return Usage(number(r"\.vgpr_count: *(\d+)", assembly), number(r"\.private_segment_fixed_size: *(\d+)", assembly))
+    registers, spilled = (
+        number(rf"\.{name}: *(\d+)", assembly) for name in ("vgpr_count", "private_segment_fixed_size")
+    )
+    return Usage(registers, spilled, assembly.count("v_wmma_f32_16x16x16_f16"))
 
 
 def intel(folder: Path, gpu: str) -> Usage:
-    """With the compiler of Intel's driver. A thread's 32-byte registers are shared by 8, 16 or 32 work-items."""
+    """With the compiler of Intel's driver. A thread's registers are shared by 8, 16 or 32 work-items."""
     options = ["-options", "-cl-std=CL1.2", "--format", "zebin", "-output", "kernel", "-output_no_suffix"]
-    run("ocloc", "compile", "-file", "kernel.cl", "-device", gpu, *options, folder=folder)
+    dump = ["env", "IGC_ShaderDumpEnable=1", f"IGC_DumpToCustomDir={folder}/dump"]  # which writes the assembly
+    run(*dump, "ocloc", "compile", "-file", "kernel.cl", "-device", gpu, *options, folder=folder)
     (binary,) = [path for path in (folder / "kernel", folder / "kernel.bin") if path.exists()]
     notes = binary.read_bytes().decode("latin-1")  # the binary describes itself in YAML
     width = number(r"simd_size: *(\d+)", notes)
     scratch = re.findall(r"type: *scratch\s+usage: *\w+\s+size: *(\d+)", notes)
-    return Usage(number(r"grf_count: *(\d+)", notes) * 8 // width, sum(map(int, scratch)) // width)
+    private = re.findall(r"type: *global\s+usage: *private_space\s+size: *(\d+)", notes)  # for one work-item
+    registers = number(r"grf_count: *(\d+)", notes) * (16 if gpu == "pvc" else 8) // width
+    products = sum(path.read_text().count("dpas.8x8") for path in folder.glob("dump/*.asm"))
+    return Usage(registers, sum(map(int, scratch)) // width + sum(map(int, private)), products)
 
 
 def nvidia(folder: Path, gpu: str) -> Usage:
@@ -68,7 +76,8 @@ def nvidia(folder: Path, gpu: str) -> Usage:
     (folder / "kernel.ptx").write_text(ptx(source, "sm_75" if gpu == "sm_75" else "sm_80"))  # PTX runs on later GPUs
     # Linking would enforce CUDA's 48 KB of static shared memory, which the OpenCL driver does not.
     report = run("ptxas", "--verbose", "--compile-only", f"--gpu-name={gpu}", "kernel.ptx", folder=folder)
-    return Usage(number(r"Used (\d+) registers", report), number(r"(\d+) bytes stack frame", report))
+    products = (folder / "kernel.ptx").read_text().count("mma.sync")
+    return Usage(number(r"Used (\d+) registers", report), number(r"(\d+) bytes stack frame", report), products)
 
 
 @functools.cache

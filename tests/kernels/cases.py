@@ -170,6 +170,18 @@ def products(s):
     s["attention"] = Attention(0.25)(Rotary()(q, *turn), Rotary(interleaved=False)(k, *turn), v, s.input(1, 1, 70))
 
 
+def transformer(s):
+    """KataGo's block, whose projections are convolutions, with a mask; and heads of other sizes, with a full bias."""
+    x, mask = s.conv(s.input(3, 5, 7), 40), layers.mul(layers.apply("floor", layers.apply("abs", s.input(35))), -1e4)
+    normed, angles = Normalize((0,), 1e-5, center=False)(x), s.weights(35, 16)
+    q, k, v = (layers.transpose(layers.reshape(s.conv(normed, 64, (1, 1)), 2, 32, 35), 0, 2, 1) for _ in range(3))
+    q, k = (Rotary()(y, layers.apply("cos", angles), layers.apply("sin", angles)) for y in (q, k))
+    s["masked"] = Attention(0.5)(q, k, v, mask)
+    s["many keys"] = Attention(1.5)(s.input(1, 3, 9), s.input(1, 150, 9), s.input(1, 150, 3), s.input(1, 3, 150))
+    s["wide"] = Attention(0.1)(s.input(1, 18, 72), s.input(1, 5, 72), s.input(1, 5, 48))
+    s["layer norm"] = Normalize((1,), 1e-5, center=True)(layers.add(s.input(3, 136), 3))
+
+
 def tower(s, channels=32, board=(6, 7), blocks=3):
     """Pre-activation blocks with a mask, squeeze-excitation and a pooled bias, and two heads."""
     planes = s.input(5, *board)
@@ -186,7 +198,7 @@ def tower(s, channels=32, board=(6, 7), blocks=3):
     s["value"] = s.dense(layers.reshape(s.conv(x, 3, (1, 1)), -1), 400)
 
 
-SHEETS = [pointwise, movement, reductions, selections, windows, depthwise, convolutions, products, tower]
+SHEETS = [pointwise, movement, reductions, selections, windows, depthwise, convolutions, products, transformer, tower]
 
 
 def sheet(fill, *arguments):

@@ -13,6 +13,7 @@ from tests.runtimes import NO_WGMMA, Target, assert_close, run_on, runtime_for
         (Target("intel", "cpu"), "fp32", 8, 32, 3),
         (Target("intel", "portable"), "fp32", 8, 32, 2),
         (Target("gpu", "portable"), "fp32", 64, 48, 6),
+        (Target("gpu", "matrix"), "fp16", 256, 96, 8),
         (Target("gpu", "nvidia"), "fp16", 4, 48, 6),
         (Target("gpu", "nvidia"), "fp16", 256, 64, 4),
         (Target("gpu", "nvidia"), "fp16", 256, 160, 6),

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from clpool.formats import load
+from tests.kernels import emulation
 from tests.runtimes import TARGETS, Target, assert_close, long_case, run_on, runtime_for
 from tests.shared import golden, network_path
 
@@ -46,6 +47,24 @@ def test_fp32(name, target):
     runtime_for(target)
     net, inputs, expected = real(name)
     assert_close(run_on(target, net, inputs), expected)
+
+
+@pytest.mark.parametrize("target", [Target("gpu", "portable"), Target("gpu", "matrix"), *emulation.ON_GPU], ids=str)
+@pytest.mark.parametrize("name", TRAINED + LC0_TRANSFORMERS)
+def test_fp16_as_on_any_gpu(name, target):
+    runtime_for(target)
+    net, inputs, expected = real(name)
+    assert_close(run_on(target, net, inputs, "fp16", limit=64), expected, "fp16")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("target", emulation.ON_CPU, ids=str)
+@pytest.mark.parametrize("name", ["maia-1500.pb.gz", "lc0-random-t1.pb.gz"])
+def test_small_networks_on_emulated_matrix_units(name, target):
+    runtime_for(target)
+    net, inputs, expected = real(name)
+    inputs, expected = ({key: x[:2] for key, x in arrays.items()} for arrays in (inputs, expected))
+    assert_close(run_on(target, net, inputs, "fp16"), expected, "fp16")
 
 
 @pytest.mark.parametrize("limit", [32, 256])

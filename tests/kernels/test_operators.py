@@ -17,7 +17,9 @@ from clpool.compiler.targets.portable.target import Portable
 from clpool.network import layers
 from clpool.network.graph import Operator
 from clpool.network.operators import NAMES
-from tests.kernels.cases import SHEETS, Sheet, convolutions, depthwise, products, sheet, tower
+from clpool.network.reductions import Attention, Normalize
+from tests.kernels import emulation
+from tests.kernels.cases import SHEETS, Sheet, convolutions, depthwise, products, sheet, tower, transformer
 from tests.runtimes import NO_WGMMA, Target, assert_close, run_on, runtime_for
 
 LESSER_CARD = (*NO_WGMMA, ("local_bytes", 47 << 10))
@@ -30,6 +32,8 @@ WAYS = [
     (Target("gpu", "portable"), "fp16"),
     (Target("gpu", "nvidia"), "fp16"),
     (Target("gpu", "nvidia", LESSER_CARD), "fp16"),
+    (Target("gpu", "matrix"), "fp16"),
+    *((target, "fp16") for target in emulation.ON_GPU),
 ]
 
 
@@ -62,7 +66,7 @@ def test_operators_match_the_reference(fill, target, precision):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("fill", [convolutions, products])
+@pytest.mark.parametrize("fill", [convolutions, products, transformer])
 def test_portable_kernels_run_on_pocl(fill):
     check(sheet(fill), Target("pocl", "portable"), "fp16")
 
@@ -85,6 +89,7 @@ def test_winograd_on_a_ragged_board(target):
     s = Sheet()
     x = s.conv(s.input(3, 7, 11), 98, (1, 1))
     s["y"] = layers.apply("relu", layers.add(s.conv(x, 98), x))
+    s["z"] = s.conv(layers.apply("relu", s.conv(s.outputs["y"], 98)), 98)  # one map is kept, and one only handed on
     check(s, target, "fp32")
 
 
@@ -140,12 +145,14 @@ def test_portable_kernels_are_clean_under_oclgrind(tmp_path):
 
 
 def under_oclgrind():
-    """Each portable template once: maps, shared reductions, tiled products, depthwise, and Winograd's three steps."""
+    """Each portable template once: maps, reductions, products, depthwise, Winograd's steps, attention and norms."""
     s = Sheet()
     Portable.splits_winograd = lambda _, op: op.n == 6  # an interpreter is too slow for the real threshold
-    s["winograd"] = layers.reduce("mean", s.conv(s.input(3, 5, 3), 6), [1, 2])
+    s["winograd"] = layers.reduce("mean", s.conv(s.conv(s.input(3, 5, 3), 6), 6), [1, 2])
     s["batched"] = layers.matmul(s.input(2, 3, 5), s.input(2, 5, 6))
     s["depthwise"] = s.conv(s.input(3, 2, 5), 3, groups=3)
+    s["attention"] = Attention(1)(s.input(1, 2, 3), s.input(1, 34, 3), s.input(1, 34, 2))
+    s["norm"] = Normalize((1,), 1e-5, center=True)(s.input(3, 40))
     check(s, Target("oclgrind", "portable"), "fp32", rows=1)
     check(sheet(tower, 8, (3, 2), 1), Target("oclgrind", "portable"), "fp16", rows=2)
     print("checked")

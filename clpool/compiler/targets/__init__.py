@@ -6,6 +6,8 @@ from clpool.compiler.ops import HALF
 from clpool.compiler.plan import DeviceCaps
 from clpool.compiler.targets.base import Probes, Target
 from clpool.compiler.targets.cpu.target import Cpu
+from clpool.compiler.targets.matrix.capabilities import probe as probe_matrix
+from clpool.compiler.targets.matrix.target import Matrix
 from clpool.compiler.targets.nvidia.capabilities import probe as probe_nvidia
 from clpool.compiler.targets.nvidia.retarget import retarget
 from clpool.compiler.targets.nvidia.target import Nvidia
@@ -15,7 +17,7 @@ from clpool.errors import DeviceError
 from clpool.network.accuracy import Precision
 from clpool.network.graph import FLOAT
 
-TARGETS: dict[str, type[Target]] = {target.name: target for target in (Nvidia, Cpu, Portable)}
+TARGETS: dict[str, type[Target]] = {target.name: target for target in (Nvidia, Matrix, Cpu, Portable)}
 """Every target, in order of preference. The settings and the commands take their names from here."""
 
 if TYPE_CHECKING:
@@ -26,7 +28,7 @@ else:
 
 def probe_capabilities(reported: DeviceCaps, device: Probes) -> DeviceCaps:
     """The reported capabilities, with what each target finds out for itself."""
-    return probe_nvidia(probe_portable(reported, device), device)
+    return probe_nvidia(probe_matrix(probe_portable(reported, device), device), device)
 
 
 def finish_binary(binary: bytes) -> bytes:
@@ -39,11 +41,18 @@ def usable_targets(caps: DeviceCaps, precision: Precision) -> dict[str, type[Tar
 
 
 def choose_target(caps: DeviceCaps, precision: Precision, wanted: str, quick: bool) -> Target:
-    """The target that was asked for or, for "auto", the first that the device can run."""
+    """The target that was asked for or, for "auto", the first that the device can run without a contest."""
     usable = usable_targets(caps, precision)
     if wanted != "auto" and wanted not in usable:
         raise DeviceError(f"kernels={wanted!r} cannot run on this device in {precision}; it has {', '.join(usable)}")
-    return usable.get(wanted, next(iter(usable.values())))(caps, HALF if precision == "fp16" else FLOAT, quick)
+    usual = next(kind for kind in usable.values() if not kind.needs_contest)
+    return usable.get(wanted, usual)(caps, HALF if precision == "fp16" else FLOAT, quick)
+
+
+def contested_target(caps: DeviceCaps, precision: Precision) -> str | None:
+    """The target that "auto" would prefer to its usual one, if it wins a contest."""
+    best = next(iter(usable_targets(caps, precision).values()))
+    return best.name if best.needs_contest else None
 
 
 def kernels_in(precision: Precision, wanted: str) -> str:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -21,6 +21,12 @@ from clpool.network.windows import Pair
 
 class Probes(Protocol):
     """What a target can find out about a device, beyond the limits that every device reports."""
+
+    name: str
+    extensions: Collection[str]
+
+    def subgroup_sizes(self) -> list[int]:
+        """Those that an Intel device lets a kernel require."""
 
     def query(self, name: str, extension: str | None = None) -> int | None:
         """A property, by pyopencl's name. None if the device lacks the extension that defines it."""
@@ -65,12 +71,15 @@ class PeakKernel(NamedTuple):
     macros: Mapping[str, object]
     flops: int
     """For one work-item in one round."""
+    headers: tuple[str, ...] = ()
 
 
 class Target(ABC):
     name: str
     precisions: tuple[Precision, ...] = ("fp32", "fp16")
-    headers: tuple[str, ...] = ("common.cl",)
+    needs_contest = False
+    """Whether "auto" takes it only once it has proved right and faster than the usual one; see device/contest.py."""
+    headers: tuple[str, ...] = ("common.cl", "halves.cl")
     persistent_headers: tuple[str, ...] = ()
     skew_up_to = 0
     width: int
@@ -128,6 +137,10 @@ class Target(ABC):
     def winograd_side(self, places: Pair) -> int:
         """The side of the patches that those work on."""
         return 4
+
+    def merge(self, ops: list[FusedOp]) -> list[FusedOp]:
+        """The lowered ops, with any that one device function can do together made into one."""
+        return ops
 
     def overwritable(self, op: FusedOp) -> Buffer | None:
         """A buffer that the op, in a multi-layer kernel, has finished reading before it stores anything."""

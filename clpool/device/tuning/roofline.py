@@ -38,6 +38,6 @@ def measure_roofline(runtime: Runtime, target: Target) -> tuple[float, float]:
 
     items, rounds = 16 * caps.compute_units * threads, 1 << 14 if caps.is_cpu else 1 << 11
     peak = target.peak_kernel()
-    flops = peak.flops * runs_a_second(items, target.headers, ROUNDS=rounds, **peak.macros)
+    flops = peak.flops * runs_a_second(items, target.headers + peak.headers, ROUNDS=rounds, **peak.macros)
     span = 1 << 12 if caps.is_cpu else 1
     return flops * items * rounds, 2 * size * runs_a_second(size // 16 // span, ["common.cl"], COPY=1, ROUNDS=span)

@@ -15,6 +15,7 @@ from clpool.compiler.targets.nvidia.capabilities import GEFORCE_MMA, MMA, TURING
 from clpool.compiler.targets.nvidia.layers import Candidate, Limits
 from clpool.compiler.targets.nvidia.tiles import Layer, Tile
 from clpool.compiler.targets.portable.target import Portable
+from clpool.compiler.targets.portable.transformer import normalises_rows
 from clpool.network.graph import DType, Tensor
 from clpool.network.reductions import Normalize
 
@@ -30,7 +31,6 @@ _PERSISTENT_SHAPES = (128, 2, 1), (128, 2, 2), (256, 2, 1), (256, 2, 2), (256, 1
 class Nvidia(Portable):
     name = "nvidia"
     precisions = ("fp16",)
-    headers = ("common.cl", "nvidia/ptx.cl", "nvidia/common.cl")
     persistent_headers = ("nvidia/persistent.cl",)
     skew_up_to = _RESIDENT_COLUMNS
     width = 8
@@ -39,6 +39,7 @@ class Nvidia(Portable):
         super().__init__(caps, real, quick)
         assert caps.matrix_unit is not None
         unit = MMA if quick and caps.matrix_unit == WGMMA else caps.matrix_unit  # wgmma is built twice
+        self.headers = ("common.cl", "nvidia/ptx.cl", "nvidia/common.cl")
         self.macros = {"SM": 75 if unit == TURING_MMA else 80}
         self._card = Card(caps.compute_units, unit == WGMMA, unit.rate)
         self._layers: dict[FusedOp, Layer | None] = {}
@@ -58,16 +59,12 @@ class Nvidia(Portable):
         macros = {**self.macros, "TENSOR_CORES": 1, **(layers.wgmma_macros(128) if self._card.wgmma else {})}
         return PeakKernel(macros, 2 * 16 * 128 * 16 // 32)  # a warp's 16 x 128 x 16 product
 
-    def joins_projections(self) -> bool:
-        return True
-
     def splits_winograd(self, op: FusedOp) -> bool:
         return False
 
     def has_kernel(self, tensor: Tensor) -> bool:
         if isinstance(tensor.op, Normalize):
-            (axis, *others), shape = tensor.op.axes, tensor.shape
-            return not others and shape[axis] % 8 == 0 and shape[axis] <= transformer.MAX_NORM_WIDTH
+            return normalises_rows(tensor, tensor.op, transformer.MAX_NORM_WIDTH)
         return max(tensor.inputs[0].shape[2], tensor.shape[2]) <= transformer.MAX_HEAD_WIDTH
 
     def strategies(self, ops: Sequence[FusedOp], limit: int) -> Sequence[LaunchStrategy]:

@@ -7,6 +7,7 @@ from clpool.compiler.ops import FusedAttention, FusedOp, RowNorm, ceil_div, roun
 from clpool.compiler.plan import DeviceCaps, Work
 from clpool.compiler.targets.base import tuning_key
 from clpool.compiler.targets.nvidia.tiles import registers
+from clpool.compiler.targets.portable.transformer import define_attention, define_norm
 
 MAX_HEAD_WIDTH = 128
 MAX_NORM_WIDTH = 8192  # 128 threads hold a row in 64 registers each
@@ -59,12 +60,8 @@ def attention(op: FusedOp, anchor: FusedAttention, context: LaunchContext, caps:
     tile = context.choose(tuning_key(op), fitting[:6])
     work = Work(round_up(op.m, tile.m) * op.groups, tile.m * tile.heads)
     function = DeviceFunction(op, context, "nvidia/attention.cl", tile.threads, work, scratch(tile))
-    function.reader("QUERY", anchor.query, "gm", ("k", anchor.k), 8)
-    function.reader("KEY", anchor.key, "gs", ("k", anchor.k), 8)
-    function.reader("VALUE", anchor.value, "gs", ("n", op.n), 8)
-    function.reader("BIAS", anchor.bias, "gm", ("s", anchor.keys), 8, "-INFINITY")
+    define_attention(function, anchor, 8, 8)
     function.epilogue(2)
-    function.define(KEYS=anchor.keys, DEPTH=anchor.k, WIDTH=op.n, SCALE=f"{anchor.scale:.9e}f")
     function.define(HEADS=tile.heads, M_TILES=tile.m_tiles)
     return function
 
@@ -82,7 +79,6 @@ def row_norm(op: FusedOp, anchor: RowNorm, context: LaunchContext, caps: DeviceC
     if context.persistent:
         function.scratch = round_up(function.scratch, 32)
         function.scratch += function.keep_constants(str(function.scratch), context.scratch - function.scratch)
-    function.reader("VALUE", anchor.value, "m", ("n", op.n), 8)
-    function.epilogue(8)
-    function.define(PARTS=parts, PASSES=passes, CENTER=anchor.center, EPSILON=f"{anchor.epsilon:.9e}f")
+    define_norm(function, anchor, parts)
+    function.define(PASSES=passes)
     return function

@@ -12,5 +12,6 @@ INTEL_GPU_ACCUMULATORS = 32
 
 def probe(caps: DeviceCaps, device: Probes) -> DeviceCaps:
     if device.query("vendor_id") == _INTEL and not caps.is_cpu:
-        return replace(caps, max_accumulators=INTEL_GPU_ACCUMULATORS)
-    return caps
+        return replace(caps, max_accumulators=INTEL_GPU_ACCUMULATORS, subgroup_size=16)
+    wavefront = device.query("wavefront_width_amd", "cl_amd_device_attribute_query")
+    return replace(caps, subgroup_size=wavefront or caps.subgroup_size)

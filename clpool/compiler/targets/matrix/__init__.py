@@ -1,0 +1,1 @@
+"""Any vendor's matrix instructions, behind one small interface."""
