@@ -71,17 +71,22 @@ def bench(
     config: options.Config = None,
     plot: options.Plot = None,
     profile: Annotated[bool, typer.Option("--profile", help="Time each kernel on the device instead.")] = False,
+    sources: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="With --profile, write each kernel's source into this folder.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure throughput and latency at each batch size."""
     sizes, callers = options.counts(batch, "--batch", 1 << 16), options.counts(concurrency, "--concurrency", 4096)
     if profile and plot is not None:
         raise typer.BadParameter("it cannot be used with --profile", param_hint="--plot")
+    if sources is not None and not profile:
+        raise typer.BadParameter("it needs --profile", param_hint="--sources")
     check_plot(plot)
     network = load(net, **options.load_arguments(board, outputs, shapes))
     settings = options.pool_options(devices, precision, kernels, max_batch, config)
     if profile:
-        show_profile(network, settings, sizes, as_json)
+        show_profile(network, settings, sizes, sources, as_json)
         return
     with progress("Building kernels", len(sizes) * len(callers)) as step:
         report = trio.run(_sweep, network, settings, sizes, callers, seconds, step)

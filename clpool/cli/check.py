@@ -4,7 +4,6 @@ import itertools
 import platform
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated, cast
 
@@ -12,16 +11,20 @@ import msgspec
 import numpy as np
 import typer
 
+from clpool import __version__
 from clpool.cli import options
 from clpool.cli.output import OnDevice, plain, progress, show, show_json, table
+from clpool.compiler.targets.matrix.target import Matrix
+from clpool.device import contest
 from clpool.device.checks import finite_reference
 from clpool.device.discovery import DeviceInfo, Enumeration, enumerate_devices, select
-from clpool.device.report import Trial, standard_networks, try_variants, without_paths
+from clpool.device.report import Trial, standard_networks, try_contest, try_variants, without_paths
 from clpool.errors import DeviceError, Error
 from clpool.formats import load
-from clpool.network.accuracy import TOLERANCE, Precision, worst_error
+from clpool.network.accuracy import TOLERANCE, Precision
 from clpool.network.graph import Array
 from clpool.network.network import Network
+from clpool.network.ties import error_beyond_ties
 from clpool.pool.blocking import BlockingPool
 from clpool.pool.settings import Options, Settings, read_settings
 
@@ -115,13 +118,21 @@ def _report(path: Path, networks: Mapping[str, Network], wanted: Settings, as_js
     with progress("Looking for devices") as step:
         found = enumerate_devices()
         tried: dict[DeviceInfo, list[Trial]] = {device: [] for device in _choose(found, wanted)}
+        contests: dict[DeviceInfo, dict[str, contest.Verdict]] = {device: {} for device in tried}
+
+        def save() -> None:
+            if not options.is_stream(path):
+                _write(path, _document(found, tried, contests, complete=False))
+
         for device, (name, network) in itertools.product(tried, networks.items()):
             step(f"Trying the {name} on device {device}")
             for trial in try_variants(device, name, network, precisions, wanted.kernels):
                 tried[device].append(trial)
-                if not options.is_stream(path):
-                    _write(path, _document(found, tried, complete=False))
-    _write(path, document := _document(found, tried, complete=True))
+                save()
+            if any(trial.target == Matrix.name for trial in tried[device]):
+                contests[device][name] = try_contest(device, network)
+                save()
+    _write(path, document := _document(found, tried, contests, complete=True))
     if not tried:
         raise DeviceError(found.why_none())
     rows = [_trial_row(device, trial) for device, trials in tried.items() for trial in trials]
@@ -129,22 +140,31 @@ def _report(path: Path, networks: Mapping[str, Network], wanted: Settings, as_js
         show_json(document)
     else:
         show(table([">device", "network", "precision", "variant", ">positions/s", "result"], rows))
+        if held := [_contest_row(device, *item) for device, verdicts in contests.items() for item in verdicts.items()]:
+            show("", table([">device", "network", "instruction", "probe", "matrix against portable"], held))
     if failed := sum(not trial.ok for trials in tried.values() for trial in trials):
         raise DeviceError(f"{failed} of {len(rows)} trials failed; {path} has the details")
 
 
-def _document(found: Enumeration, tried: Mapping[DeviceInfo, list[Trial]], *, complete: bool) -> dict[str, object]:
+def _document(
+    found: Enumeration,
+    tried: Mapping[DeviceInfo, list[Trial]],
+    contests: Mapping[DeviceInfo, dict[str, contest.Verdict]],
+    *,
+    complete: bool,
+) -> dict[str, object]:
     """Nothing in it tells one machine from another of the same make."""
     return {
         "version": 1,
         "complete": complete,
-        "clpool": next((package.version for package in metadata.distributions(name="clpool")), None),
+        "clpool": __version__,
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "complaints": [without_paths(complaint) for complaint in found.complaints],
         "devices": [
             {name: getattr(device, name) for name in _REPORTED}
             | {"unused": device.unused and without_paths(device.unused), "trials": tried.get(device, [])}
+            | {"matrix": contests.get(device, {})}
             for device in dict.fromkeys([*found.devices, *tried])
         ],
     }
@@ -159,6 +179,14 @@ def _trial_row(device: DeviceInfo, trial: Trial) -> list[object]:
     rate = max((rows / seconds for rows, seconds in trial.batch_seconds.items()), default=None)
     result = plain("ok", "green") if trial.ok else plain(f"FAILED: {str(trial.problem).splitlines()[0]}", "red")
     return [device.index, trial.network, trial.precision, trial.variant, f"{rate:,.0f}" if rate else "", result]
+
+
+def _contest_row(device: DeviceInfo, network: str, verdict: contest.Verdict) -> list[object]:
+    if verdict.problem:
+        result = plain(f"FAILED: {verdict.problem.splitlines()[0]}", "red")
+    else:
+        result = plain("right and faster" if verdict.won else "right, but no faster", "green")
+    return [device.index, network, verdict.instruction, "ok" if verdict.probe_passed else "FAILED", result]
 
 
 def _judge(
@@ -179,7 +207,7 @@ def _judge(
     except Error as failure:
         return Verdict(*where, None, None, problem=str(failure))
     precision = cast(Precision, loaded.precision)
-    error, output = max(worst_error(answer, expected, precision) for answer in answers)
+    error, output = max(error_beyond_ties(network, inputs, answer, expected, precision) for answer in answers)
     limit = TOLERANCE[precision]
     problem = None if error <= limit else f"output {output!r} is too far from the reference"
     return Verdict(*where, loaded.kernels, precision, not problem, error, limit, output, problem)

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
+from pathlib import Path
 
+from clpool.cli.options import writing
 from clpool.cli.output import OnDevice, duration, progress, show, show_json, table
 from clpool.device.discovery import enumerate_devices, select
 from clpool.device.tuning.runner import BenchmarkRunner, Job, LaunchTime, Limits
@@ -33,7 +35,7 @@ def jobs(options: Options) -> list[Job]:
     return [Job(device, settings.precision, settings.kernels, max_batch) for device in chosen]
 
 
-def show_profile(network: Network, options: Options, sizes: list[int], as_json: bool) -> None:
+def show_profile(network: Network, options: Options, sizes: list[int], sources: Path | None, as_json: bool) -> None:
     profiles = []
     with progress("Looking for devices") as step:
         for job in jobs(options):
@@ -42,6 +44,8 @@ def show_profile(network: Network, options: Options, sizes: list[int], as_json: 
                 device, key, limits, batches = job.device, bench.opened.key, bench.limits(), []
                 for size in sizes:
                     step(f"Batch {size}")
+                    if sources is not None:  # first, since a kernel that fails to build is the one to look at
+                        _write_sources(sources, f"device{device.index}-batch{size}", bench.sources(size))
                     batches.append(Batch(size, bench.profile(size)))
             profiles.append(
                 Profile(device.name, device.index, device.platform, key.family, key.precision, limits, batches)
@@ -57,6 +61,13 @@ def show_profile(network: Network, options: Options, sizes: list[int], as_json: 
         for one in profile.batches:
             headings = [f"batch {one.batch}", ">launches", ">time", ">TFLOP/s", ">of compute", ">GB/s", ">of memory"]
             show("", table(headings, _rows(one.launches, profile.limits)))
+
+
+def _write_sources(folder: Path, prefix: str, sources: list[str]) -> None:
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for number, source in enumerate(sources, 1):
+            (folder / f"{prefix}-{number:03}.cl").write_text(source, "utf-8")
 
 
 def _rows(launches: list[LaunchTime], limits: Limits) -> Iterator[list[object]]:

@@ -53,6 +53,19 @@ class Variant(Protocol):
     def load(self, max_batch: int) -> Loaded: ...
 
 
+class Contest(Protocol):
+    """Whether `variant` is right, and faster than the kernels that "auto" starts on."""
+
+    @property
+    def variant(self) -> Variant: ...
+
+    def won(self) -> bool | None:
+        """None until it has been held, by this process or an earlier one."""
+
+    def hold(self) -> bool:
+        """Whether it wins, which can take minutes to find out. Raises DeviceError if it fails."""
+
+
 class Pin(Protocol):
     def release(self) -> None: ...
 
@@ -66,6 +79,7 @@ class Backend(Protocol):
     def launch_seconds(self) -> float: ...
     def default_max_batch(self, graph: Graph) -> int: ...
     def variants(self, graph: Graph, precision: Precision, kernels: str, headroom: bool) -> Sequence[Variant]: ...
+    def contest(self, network: Network, precision: Precision, headroom: bool, max_batch: int) -> Contest | None: ...
     def pin(self, memory: Array) -> Pin: ...
 
 
@@ -96,6 +110,9 @@ class NumpyRuntime:
         if headroom:
             return []
         return [NumpyVariant(precision, lambda n: self.load(graph, precision=precision, max_batch=n, kernels=kernels))]
+
+    def contest(self, network: Network, precision: Precision, headroom: bool, max_batch: int) -> Contest | None:
+        return None
 
     def pin(self, memory: Array) -> Pin:
         return memory.data

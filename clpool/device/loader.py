@@ -1,18 +1,20 @@
 """Puts networks on a device: finds the best precision and kernels that build, fit and agree with the reference.
 
-Where the best kernels are slow to build, a network starts on quick ones, and a thread replaces them later.
+Where the best kernels are slow to build, a network starts on quick ones, and a thread replaces them later. That
+thread also holds any contest between those and kernels for an untried matrix unit.
 """
 
 import contextlib
 import math
 import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from clpool.device import trials
-from clpool.device.backend import Backend, Variant
+from clpool.device.backend import Backend, Contest, Variant
 from clpool.device.instance import Deployment, ModelInstance, Overflow, WrongResult
 from clpool.device.messages import Load, Ready, Upgraded
 from clpool.device.reference import Reference
@@ -27,18 +29,47 @@ _WORTHWHILE = 0.6  # and so are others, unless the quick ones take at most this 
 _REASON_LENGTH = 400  # a build log can run to many pages
 
 
+class _Mode(NamedTuple):
+    precision: Precision
+    headroom: bool = False
+    """Whether activations are scaled down, which gives those that overflow fp16 a second chance there."""
+
+
+@dataclass(eq=False)
+class _Candidate:
+    mode: _Mode
+    variant: Variant
+    contested: bool = False
+    """Whether it is here because it once won a contest."""
+
+
 @dataclass
 class _Job:
-    """One Load, as it goes through precisions and variants."""
+    """One Load, as it goes through its candidates."""
 
     command: Load
     network: Network
     file: int
     max_batch: int
     samples: Future[ReferenceSamples]
-    compromises: list[str] = field(default_factory=list)
-    deferred: list[Variant] = field(default_factory=list)
-    """Better variants than the one that serves, left to the background."""
+    failures: list[tuple[_Candidate, DeviceError]] = field(default_factory=list)
+    errors: dict[Precision, DeviceError] = field(default_factory=dict)
+    """For each precision, the failure of its best candidate."""
+    skipped: dict[_Mode, Sequence[Variant]] = field(default_factory=dict)
+    contests: dict[_Mode, Contest] = field(default_factory=dict)
+    """Those that are still to be held."""
+
+    def on_trial(self, mode: _Mode) -> bool:
+        """Whether fp32 is there to fall back on."""
+        return self.command.precision == "auto" and mode.precision == "fp16"
+
+
+class _Upgrade(NamedTuple):
+    """What is left to the background."""
+
+    variants: list[Variant]
+    """Better ones than that which serves."""
+    contest: Contest | None
 
 
 class Loader:
@@ -54,7 +85,7 @@ class Loader:
         self._send = send
         self._changing = threading.Lock()  # so that no Upgraded follows the reply to its Unload
         self._upgrades: queue.SimpleQueue[int] = queue.SimpleQueue()
-        self._deferred: dict[int, list[Variant]] = {}
+        self._deferred: dict[int, _Upgrade] = {}
         # New weights take as long as the old, whose times were taken before the device had other work.
         self._timings: dict[tuple[str, Precision, str, int], dict[int, float]] = {}
 
@@ -63,19 +94,14 @@ class Loader:
         asked = self._backend.default_max_batch(network._graph) if command.max_batch == "auto" else command.max_batch
         with ThreadPoolExecutor(1) as beside:
             job = _Job(command, network, file, asked, beside.submit(ReferenceSamples, network, reference=reference))
-            instance = None
-            if command.precision == "auto" and self._backend.prefers_fp16:
-                try:
-                    instance = self._in_precision(job, "fp16")
-                except DeviceError as error:
-                    job.compromises.append(f"using fp32, as fp16 failed: {_brief(error)}")
-            instance = instance or self._in_precision(job, "fp32" if command.precision == "auto" else command.precision)
+            instance, used, deferred = self._search(job)
+        compromises = _compromises(job, used)
         if (rows := instance.slots.max_batch) < asked:
-            job.compromises.append(f"max_batch is lowered from {asked} to {rows}, to fit in the device's memory")
+            compromises.append(f"max_batch is lowered from {asked} to {rows}, to fit in the device's memory")
         self.instances[command.key] = instance
-        if job.deferred:
-            self._deferred[command.key] = job.deferred
-        return self._ready(instance.deployment, job.compromises, building=bool(job.deferred))
+        if deferred or used.mode in job.contests:
+            self._deferred[command.key] = _Upgrade(deferred, job.contests.get(used.mode))
+        return self._ready(instance.deployment, compromises, building=command.key in self._deferred)
 
     def start_upgrade(self, key: int) -> None:
         if key in self._deferred:
@@ -91,48 +117,58 @@ class Loader:
         while True:
             self._upgrade(self._upgrades.get())
 
-    def _in_precision(self, job: _Job, precision: Precision) -> ModelInstance:
-        """Activations that overflow fp16 get a second chance there, scaled down."""
-        graph, kernels = job.network._graph, job.command.kernels
-        scaled = self._backend.variants(graph, precision, kernels, True) if precision == "fp16" else []
-        try:
-            return self._best_of(job, self._backend.variants(graph, precision, kernels, False), bool(scaled))
-        except Overflow:
-            if not scaled:
-                raise
-        return self._best_of(job, scaled, False)
-
-    def _best_of(self, job: _Job, variants: Sequence[Variant], stop_at_overflow: bool) -> ModelInstance:
-        command, job.deferred, precision = job.command, [], variants[0].precision
-        skip = min(command.skip, len(variants) - 1)
-        on_trial = command.precision == "auto" and precision == "fp16"
-        failures: list[tuple[Variant, DeviceError]] = []
-        for variant in self._in_turn(job, variants[skip:]):
-            # If it is fp16 that a network cannot bear, no other target's kernels will help.
-            if on_trial and any(isinstance(e, WrongResult) and v.family != variant.family for v, e in failures):
-                break
+    def _search(self, job: _Job) -> tuple[ModelInstance, _Candidate, list[Variant]]:
+        """The first candidate that works, and the better variants that were put off because they are slow to build."""
+        wanted = job.command.precision
+        precisions: list[Precision] = ["fp16", "fp32"] if self._backend.prefers_fp16 else ["fp32"]
+        precisions = precisions if wanted == "auto" else [wanted]
+        candidates = [candidate for precision in precisions for candidate in self._candidates(job, _Mode(precision))]
+        while candidates:
+            place = _place_to_start(candidates, job.max_batch)
+            chosen = candidates.pop(place)
             try:
-                instance = self._largest(job, variant, needs_proof=on_trial)
+                instance = self._largest(job, chosen.variant, needs_proof=job.on_trial(chosen.mode))
             except DeviceError as error:
-                if isinstance(error, _Hopeless) or (stop_at_overflow and isinstance(error, Overflow)):
-                    raise
-                failures.append((variant, error))
+                job.failures.append((chosen, error))
+                job.errors.setdefault(chosen.mode.precision, error)
+                candidates = self._still_worth_trying(job, chosen, error, candidates)
             else:
-                job.compromises += [f"leaving out the {v.name}, as the process keeps ending" for v in variants[:skip]]
-                job.compromises += [_fell_back(failed, error, variant) for failed, error in failures]
-                return instance
-        raise failures[0][1]
+                return instance, chosen, [better.variant for better in candidates[:place]]
+        raise job.errors[precisions[-1]]
 
-    def _in_turn(self, job: _Job, variants: Sequence[Variant]) -> Iterator[Variant]:
-        """Best first, except that those which are slow to build wait in `job.deferred` until the quick ones fail."""
-        for place, variant in enumerate(variants):
-            stand_in = next((other for other in variants[place:] if other.quick), variant)
-            if stand_in is not variant and (job.deferred or _too_slow(variant, stand_in, job.max_batch)):
-                job.deferred.append(variant)
-            else:
-                yield variant
-        while job.deferred:
-            yield job.deferred.pop(0)
+    def _candidates(self, job: _Job, mode: _Mode) -> list[_Candidate]:
+        """Best first."""
+        command, network = job.command, job.network
+        try:
+            variants = self._backend.variants(network._graph, mode.precision, command.kernels, mode.headroom)
+        except DeviceError as error:  # the target that was asked for lacks this precision
+            job.errors[mode.precision] = error
+            return []
+        found = [_Candidate(mode, variant) for variant in variants]
+        if command.kernels == "auto" and (contest := self._backend.contest(network, *mode, job.max_batch)):
+            if won := contest.won():
+                found.insert(0, _Candidate(mode, contest.variant, contested=True))
+            elif won is None and not command.skip:
+                job.contests[mode] = contest
+        skip = min(command.skip, len(found) - 1)
+        job.skipped[mode] = [candidate.variant for candidate in found[:skip]]
+        return found[skip:]
+
+    def _still_worth_trying(
+        self, job: _Job, failed: _Candidate, error: DeviceError, rest: list[_Candidate]
+    ) -> list[_Candidate]:
+        mode = failed.mode
+        other_modes = [candidate for candidate in rest if candidate.mode != mode]
+        overflowed = isinstance(error, Overflow) and not mode.headroom
+        if overflowed and (scaled := self._candidates(job, mode._replace(headroom=True))):
+            del job.errors[mode.precision]
+            return scaled + other_modes
+        if isinstance(error, _Hopeless):
+            return other_modes
+        if isinstance(error, WrongResult) and job.on_trial(mode) and not failed.contested:
+            # If it is fp16 that a network cannot bear, no other target's kernels will help.
+            return [other for other in rest if other.mode != mode or other.variant.family == failed.variant.family]
+        return rest
 
     def _largest(self, job: _Job, variant: Variant, *, needs_proof: bool) -> ModelInstance:
         """Halves the batch until it fits."""
@@ -172,37 +208,77 @@ class Loader:
         return Ready(precision, family, deployment.max_batch, deployment.timings, compromises, building)
 
     def _upgrade(self, key: int) -> None:
+        """The usual kernels come first, so that a contest which hangs delays only its own."""
         with self._changing:
             if key not in self.instances:
                 return
-            instance, variants = self.instances[key], self._deferred.pop(key)
+            instance, (variants, contest) = self.instances[key], self._deferred.pop(key)
+        reasons = self._switch_to_best(key, instance, variants, building=bool(contest)) if variants else []
+        if contest and not instance.closed:
+            try:
+                winners = [contest.variant] if contest.hold() else []
+            except Exception as error:  # the network is being served, and no trouble here is worth an outage
+                winners, reasons = [], [*reasons, _fell_back(contest.variant, error, instance.deployment.variant)]
+            self._switch_to_best(key, instance, winners, reasons)
+
+    def _switch_to_best(
+        self,
+        key: int,
+        instance: ModelInstance,
+        variants: list[Variant],
+        reasons: Sequence[str] = (),
+        *,
+        building: bool = False,
+    ) -> list[str]:
+        """Serve from the first variant that works, if any does, and tell the pool. Returns what it was told failed."""
         best, failures = instance.deployment, []
         for variant in variants:
             try:
                 variant.build(best.max_batch, background=True)
                 if instance.closed:
-                    return
+                    return []
                 with contextlib.ExitStack() as undo:
                     new = undo.enter_context(contextlib.closing(Deployment(variant, best.max_batch, self._queues)))
                     self._prove(new, best.samples)
                     undo.pop_all()
-            except Exception as error:  # the network is being served, and no trouble here is worth an outage
+            except Exception as error:
                 failures.append((variant, error))
             else:
                 best = new
                 break
+        reasons = [*reasons, *(_fell_back(failed, error, best.variant) for failed, error in failures)]
         with self._changing:
             if instance.closed:
                 best.close()
-                return
+                return []
             if best is not instance.deployment:
                 instance.switch(best)
-            reasons = [_fell_back(failed, error, best.variant) for failed, error in failures]
-            self._send(Upgraded(key, self._ready(best, reasons)))
+            self._send(Upgraded(key, self._ready(best, reasons, building=building)))
+        return reasons
 
 
 class _Hopeless(DeviceError):
     """No other variant would do better."""
+
+
+def _place_to_start(candidates: Sequence[_Candidate], max_batch: int) -> int:
+    """The first candidate, or the first quick one of its mode if that spares a long wait."""
+    best = candidates[0]
+    quick = next((i for i, other in enumerate(candidates) if other.mode == best.mode and other.variant.quick), 0)
+    return quick if quick and _too_slow(best.variant, candidates[quick].variant, max_batch) else 0
+
+
+def _compromises(job: _Job, used: _Candidate) -> list[str]:
+    gave_up_fp16 = used.mode.precision == "fp32" and "fp16" in job.errors
+    return [
+        *([f"using fp32, as fp16 failed: {_brief(job.errors['fp16'])}"] if gave_up_fp16 else []),
+        *(f"leaving out the {variant.name}, as the process keeps ending" for variant in job.skipped[used.mode]),
+        *(
+            _fell_back(failed.variant, error, used.variant)
+            for failed, error in job.failures
+            if failed.mode == used.mode
+        ),
+    ]
 
 
 def _too_slow(variant: Variant, quick: Variant, max_batch: int) -> bool:

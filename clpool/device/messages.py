@@ -85,7 +85,7 @@ class Ready:
     compromises: list[str]
     """Where the device gave less than was asked or hoped for, and why."""
     building: bool = False
-    """Whether faster kernels are still being built. If so, one Upgraded follows, unless the key is unloaded first."""
+    """Whether faster kernels are still being built. If so, an Upgraded follows, unless the key is unloaded first."""
 
 
 @dataclass(frozen=True)

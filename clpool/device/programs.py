@@ -48,7 +48,7 @@ class Programs:
         self._device = device
         self._identity = identity(device)
         self._built: dict[str, cl.Program] = {}
-        self._facts: set[str] = set()
+        self._facts: dict[str, bytes] = {}
         self._until_pruning = 0
 
     def __getitem__(self, source: str) -> cl.Program:
@@ -90,14 +90,17 @@ class Programs:
             self._store(source, binary)
         return binary
 
-    def remember(self, fact: str) -> None:
-        """Store a note beside the binaries, for `remembers`. It is keyed and pruned as they are."""
-        self._facts.add(fact)
+    def remember(self, fact: str, details: bytes = b"") -> None:
+        """Store a note beside the binaries. It is keyed and pruned as they are."""
+        self._facts[fact] = details
         with suppress(OSError):
-            self._store(fact, b"")
+            self._store(fact, details)
+
+    def recall(self, fact: str) -> bytes | None:
+        return self._facts[fact] if fact in self._facts else self._stored(fact)
 
     def remembers(self, fact: str) -> bool:
-        return fact in self._facts or self._stored(fact) is not None
+        return self.recall(fact) is not None
 
     def _path(self, folder: Path, source: str) -> Path:
         added = [f"{name}={os.environ[name]}" for name in _OPTION_VARIABLES if os.environ.get(name)]

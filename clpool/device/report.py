@@ -8,10 +8,13 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 
+import msgspec
 import numpy as np
 
-from clpool.device import trials
+from clpool.compiler.targets.matrix.target import Matrix
+from clpool.device import contest, trials
 from clpool.device.backend import Backend, Variant, open_backend
 from clpool.device.discovery import DeviceInfo
 from clpool.device.drivers import start_driver_process
@@ -42,6 +45,7 @@ class Trial:
     network: str
     precision: str
     variant: str
+    target: str | None = None
     ok: bool = False
     problem: str | None = None
     error: float | None = None
@@ -93,6 +97,16 @@ def try_variants(
                     return
 
 
+def try_contest(device: DeviceInfo, network: Network) -> contest.Verdict:
+    """The contest by which "auto" would take or leave the matrix kernels, held afresh."""
+    assert device._address is not None
+    try:
+        verdict = contest.hold(contest.Job(device._address, Matrix.name), network)
+    except DeviceError as error:
+        verdict = contest.Verdict(1, "unknown", problem=str(error))
+    return msgspec.structs.replace(verdict, problem=verdict.problem and without_paths(verdict.problem))
+
+
 def without_paths(text: str) -> str:
     """Drivers' logs and Python's tracebacks name folders, and so their owners."""
     text = _FOLDERS.sub(".../", _HOMES.sub(r"\1", text))
@@ -104,13 +118,14 @@ def main(channel: Channel) -> None:
     job, (file,) = channel.receive_with_files()
     (backend, out_of_memory), network = open_backend(job.device), unpack(file)
     samples, variants = ReferenceSamples(network).enlarged(), list[Variant]()
-    for precision in job.precisions:
-        with contextlib.suppress(DeviceError):  # the target that was asked for lacks this precision
-            variants += backend.variants(network._graph, precision, job.kernels, False)
+    targets = ["auto", Matrix.name] if job.kernels == "auto" else [job.kernels]
+    for precision, kernels in product(job.precisions, targets):
+        with contextlib.suppress(DeviceError):  # the device or the target lacks this precision
+            variants += backend.variants(network._graph, precision, kernels, False)
     if not variants:
         raise DeviceError(f"kernels={job.kernels!r} cannot run on this device")
     for variant in variants[job.done :]:
-        channel.send(trial := Trial(job.name, variant.precision, variant.name))
+        channel.send(trial := Trial(job.name, variant.precision, variant.name, variant.family))
         try:
             with np.errstate(all="ignore"):
                 channel.send(_try(backend, variant, samples, trial))

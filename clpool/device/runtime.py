@@ -1,13 +1,16 @@
 """One OpenCL device, with a context of its own, on which networks can be loaded."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import pyopencl as cl
 
+from clpool.compiler.plan import DeviceCaps
 from clpool.compiler.repack import Plans
+from clpool.compiler.targets import contested_target
 from clpool.device.builders import Builders
+from clpool.device.contest import CachedContest, Job
+from clpool.device.enumeration import address_of
 from clpool.device.executor import Loaded
 from clpool.device.executor import OutOfMemory as OutOfMemory
 from clpool.device.probe import probe
@@ -17,6 +20,7 @@ from clpool.device.variants import KernelVariant, variants
 from clpool.errors import DeviceError
 from clpool.network.accuracy import Precision
 from clpool.network.graph import Array, Graph
+from clpool.network.network import Network
 
 _LAUNCH_SECONDS = 0.5  # Windows resets a display's GPU that has been busy with one piece of work for two seconds
 
@@ -40,15 +44,14 @@ class Pin:
 
 
 class Runtime:
-    def __init__(self, device: cl.Device) -> None:
+    def __init__(self, device: cl.Device, caps: DeviceCaps | None = None) -> None:
         self.device = device
         self.plans = Plans()
         try:
             self.context = cl.Context([device])
             self.programs = Programs(self.context, device)
             self.builders = Builders(self.programs, device)
-            caps = probe(self.context, self.programs)
-            self.caps = replace(caps, max_threads=min(caps.max_threads, device.max_work_item_sizes[0]))
+            self.caps = caps or probe(self.context, self.programs)
         except cl.Error as error:
             raise DeviceError(f"{device.name} could not be opened: {error}") from None
         self.prefers_fp16 = not self.caps.is_cpu
@@ -63,6 +66,15 @@ class Runtime:
 
     def variants(self, graph: Graph, precision: Precision, kernels: str, headroom: bool = False) -> list[KernelVariant]:
         return variants(self, graph, precision, kernels, headroom)
+
+    def contest(self, network: Network, precision: Precision, headroom: bool, max_batch: int) -> CachedContest | None:
+        if (target := contested_target(self.caps, precision)) is None:
+            return None
+        variant = self.variants(network._graph, precision, target, headroom)[0]
+        job = Job(address_of(self.device), target, headroom, max_batch, self.caps)
+        device_key = f"contest: {target}, {self.caps}, {database.kernel_digest()}"
+        network_key = f"{device_key}, {database.signature(network._graph)}, {headroom}, {max_batch}"
+        return CachedContest(variant, network, job, self.programs, device_key, network_key)
 
     def load(self, graph: Graph, precision: Precision = "fp32", max_batch: int = 256, kernels: str = "auto") -> Loaded:
         """The best kernels, as tuned, with no check and no fallback."""

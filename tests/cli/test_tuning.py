@@ -22,11 +22,12 @@ def test_tune_needs_an_opencl_device():
 
 
 @pytest.mark.long
-def test_a_profile_accounts_for_all_the_work():
-    (profile,) = clpool_json("bench", NET, "--profile", "--batch", "3")
+def test_a_profile_accounts_for_all_the_work(tmp_path):
+    (profile,) = clpool_json("bench", NET, "--profile", "--batch", "3", "--sources", tmp_path / "new")
     ((batch, launches),) = (one.values() for one in profile["batches"])
     assert batch == 3
     assert sum(launch["flops"] for launch in launches) > 0.9 * 3 * 2 * 16 * 9 * 16 * (18 + 32)
     assert min(profile["limits"].values()) > 0
     assert all(launch["seconds"] > 0 and launch["executed_flops"] <= launch["flops"] for launch in launches)
+    assert ["void run(" in path.read_text() for path in (tmp_path / "new").iterdir()] == [True] * len(launches)
     assert "of compute" in clpool("bench", NET, "--profile", "--batch", "3").stdout

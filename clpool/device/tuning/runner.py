@@ -95,6 +95,10 @@ class BenchmarkRunner:
     def profile(self, rows: int) -> list[LaunchTime]:
         return list(self._ask(_START_SECONDS, "profile", rows))
 
+    def sources(self, rows: int) -> list[str]:
+        """The kernels that `profile` times, in its order. Nothing is built."""
+        return list(self._ask(_START_SECONDS, "sources", rows))
+
     def limits(self) -> Limits:
         return Limits(*self._ask(_START_SECONDS, "limits"))
 
