@@ -4,11 +4,11 @@
  * Include it anywhere; there is nothing to link. In strict ISO mode, define _POSIX_C_SOURCE as 200809L first.
  * On Windows, include it before windows.h, and with MinGW link with -lws2_32.
  *
- * Calls block. Any number of threads may share a client, or each may have its own; the server batches them together
- * either way. Only clpool_connect and clpool_close must not overlap with other calls on the same client.
+ * Calls block. Any number of threads may share a client. Each may also have its own, which costs the server more.
+ * Only clpool_connect and clpool_close must not overlap with other calls on the same client.
  * Every function that returns an int returns a clpool_status, and clpool_error gives the message.
  *
- * On Linux, requests to a "unix:" address go through shared memory if the server offers it.
+ * On Linux and Windows, requests to a "unix:" address go through shared memory if the server offers it.
  * There is no TLS, and no reconnection: after CLPOOL_CLOSED, call clpool_close and clpool_connect again.
  * A forked child may go on using a client. Its first call opens a connection of its own.
  */
@@ -37,8 +37,10 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <spawn.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <sys/wait.h>
@@ -47,8 +49,6 @@
 #endif
 #ifdef __linux__
 #include <semaphore.h>
-#include <sys/eventfd.h>
-#include <sys/mman.h>
 #endif
 
 #define CLPOOL_PROTOCOL_VERSION 1
@@ -114,7 +114,7 @@ typedef struct {
     /* The window. With more positions, or bytes of inputs and outputs, unanswered, clpool_send may wait for replies. */
     uint32_t max_rows, max_bytes;
     uint32_t max_request_bytes;
-    char error[512]; /* the last message of any thread. Where threads share the client, use clpool_error */
+    char error[2048]; /* the last message of any thread. Where threads share the client, use clpool_error */
     struct clpool_session_ *session_;
 } clpool_client;
 
@@ -221,7 +221,13 @@ static inline const void *clpool_output(const clpool_reply *reply, uint32_t inde
 
 enum {
     CLPOOL_HELLO_ = 1, CLPOOL_GREETING_, CLPOOL_INFER_, CLPOOL_RESULT_,
-    CLPOOL_ERROR_, CLPOOL_CANCEL_, CLPOOL_CALL_, CLPOOL_REPLY_
+    CLPOOL_ERROR_, CLPOOL_CANCEL_, CLPOOL_CALL_, CLPOOL_REPLY_,
+    CLPOOL_MAP_, CLPOOL_UNMAP_, CLPOOL_INFER_SHARED_, CLPOOL_DONE_
+};
+
+enum { /* a bit for each kind that a server sends */
+    CLPOOL_SERVER_KINDS_ = 1 << CLPOOL_GREETING_ | 1 << CLPOOL_RESULT_ | 1 << CLPOOL_ERROR_ | 1 << CLPOOL_REPLY_ |
+                           1 << CLPOOL_MAP_ | 1 << CLPOOL_DONE_
 };
 
 enum { CLPOOL_SECRET_BYTES_ = 32 }; /* what a client sends first to a "unix:" address on Windows */
@@ -302,7 +308,7 @@ static inline const char *clpool_text_(clpool_reader_ *reader) {
 }
 
 #ifdef _WIN32
-/* ---- Windows: locks, clocks and sockets. ---- */
+/* ---- Windows: locks, clocks, sockets and shared memory. ---- */
 
 typedef SOCKET clpool_socket_;
 #define CLPOOL_NO_SOCKET_ INVALID_SOCKET
@@ -341,8 +347,15 @@ static inline void clpool_event_wait_(clpool_event_ *event) {
     clpool_unlock_(&event->mutex);
 }
 
-static inline double clpool_now_(void) { return 1 + (double)GetTickCount64() / 1000; }
+static inline double clpool_now_(void) {
+    LARGE_INTEGER ticks, rate;
+    QueryPerformanceCounter(&ticks);
+    QueryPerformanceFrequency(&rate);
+    return 1 + (double)ticks.QuadPart / (double)rate.QuadPart;
+}
+
 static inline void clpool_pause_(void) { Sleep(2); }
+static inline void clpool_yield_(void) { SwitchToThread(); }
 
 /* Windows has no fork, so a process owns all that it has. */
 static inline int clpool_adopt_(long *owner) { return (void)owner, 0; }
@@ -374,9 +387,24 @@ static inline ptrdiff_t clpool_send_some_(clpool_socket_ socket, const void *dat
     return send(socket, (const char *)data, clpool_at_most_(size), 0);
 }
 
-static inline ptrdiff_t clpool_receive_some_(clpool_socket_ socket, void *into, size_t size) {
+/* Shared memory goes by its name here, so no file ever comes. */
+static inline void clpool_close_file_(int *file) { (void)file; }
+
+static inline ptrdiff_t clpool_receive_some_(clpool_socket_ socket, void *into, size_t size, int *file) {
+    (void)file;
     return recv(socket, (char *)into, clpool_at_most_(size), 0);
 }
+
+/* The shared memory that a server has named, or NULL. */
+static inline uint8_t *clpool_map_(const char *name, int file, size_t size) {
+    HANDLE mapping = OpenFileMappingA(FILE_MAP_WRITE, FALSE, name);
+    void *memory = mapping ? MapViewOfFile(mapping, FILE_MAP_WRITE, 0, 0, size) : NULL;
+    (void)file;
+    if (mapping) CloseHandle(mapping);
+    return (uint8_t *)memory;
+}
+
+static inline void clpool_unmap_(uint8_t *memory, size_t size) { (void)size, UnmapViewOfFile(memory); }
 
 static inline int clpool_would_block_(void) { return WSAGetLastError() == WSAEWOULDBLOCK; }
 static inline int clpool_connecting_(void) { return clpool_would_block_(); }
@@ -453,7 +481,7 @@ static inline const char *clpool_resolve_path_(const char *path, struct sockaddr
     return NULL;
 }
 #else
-/* ---- POSIX: locks, clocks and sockets. ---- */
+/* ---- POSIX: locks, clocks, sockets and shared memory. ---- */
 
 typedef int clpool_socket_;
 #define CLPOOL_NO_SOCKET_ (-1)
@@ -468,8 +496,16 @@ typedef pthread_mutex_t clpool_mutex_;
 
 static inline void clpool_mutex_init_(clpool_mutex_ *mutex) { pthread_mutex_init(mutex, NULL); }
 static inline void clpool_mutex_free_(clpool_mutex_ *mutex) { pthread_mutex_destroy(mutex); }
-static inline void clpool_lock_(clpool_mutex_ *mutex) { pthread_mutex_lock(mutex); }
 static inline void clpool_unlock_(clpool_mutex_ *mutex) { pthread_mutex_unlock(mutex); }
+
+/* It is held for far less time than a sleep takes. */
+static inline void clpool_lock_(clpool_mutex_ *mutex) {
+    for (int tries = 0; tries < 64; tries++) {
+        if (!pthread_mutex_trylock(mutex)) return;
+        for (int pause = 0; pause < 64; pause++) __asm__ __volatile__("");
+    }
+    pthread_mutex_lock(mutex);
+}
 
 #ifdef __linux__ /* a semaphore wakes its thread in one system call, but macOS has none without a name */
 
@@ -524,6 +560,7 @@ static inline double clpool_now_(void) {
 }
 
 static inline void clpool_pause_(void) { poll(NULL, 0, 2); }
+static inline void clpool_yield_(void) { sched_yield(); }
 
 /* Whether `*owner` is another process, whose fork this is. That is true for one thread, and the others wait here until
  * it has called clpool_own_. A lock would not do: the parent may have held it at the fork. */
@@ -550,9 +587,45 @@ static inline ptrdiff_t clpool_send_some_(clpool_socket_ socket, const void *dat
     return send(socket, data, size, CLPOOL_SEND_FLAGS_);
 }
 
-static inline ptrdiff_t clpool_receive_some_(clpool_socket_ socket, void *into, size_t size) {
-    return recv(socket, into, size, 0);
+static inline void clpool_close_file_(int *file) {
+    if (*file >= 0) close(*file);
+    *file = -1;
 }
+
+static inline ptrdiff_t clpool_receive_some_(clpool_socket_ socket, void *into, size_t size, int *file) {
+#ifdef __linux__
+    union {
+        size_t alignment;
+        char bytes[CMSG_SPACE(sizeof *file)];
+    } control;
+    struct iovec space = {into, size};
+    struct msghdr message;
+    memset(&message, 0, sizeof message);
+    message.msg_iov = &space;
+    message.msg_iovlen = 1;
+    message.msg_control = control.bytes;
+    message.msg_controllen = CMSG_LEN(sizeof *file);
+    ssize_t count = recvmsg(socket, &message, MSG_CMSG_CLOEXEC);
+    struct cmsghdr *rights = count > 0 ? CMSG_FIRSTHDR(&message) : NULL;
+    if (rights && rights->cmsg_type == SCM_RIGHTS) {
+        clpool_close_file_(file);
+        memcpy(file, CMSG_DATA(rights), sizeof *file);
+    }
+    return count;
+#else
+    (void)file; /* no server here shares memory */
+    return recv(socket, into, size, 0);
+#endif
+}
+
+/* The shared memory that a server has sent, or NULL. */
+static inline uint8_t *clpool_map_(const char *name, int file, size_t size) {
+    void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    (void)name;
+    return memory == MAP_FAILED ? NULL : (uint8_t *)memory;
+}
+
+static inline void clpool_unmap_(uint8_t *memory, size_t size) { munmap(memory, size); }
 
 static inline const char *clpool_socket_problem_(void) { return strerror(errno); }
 static inline int clpool_would_block_(void) { return errno == EAGAIN || errno == EINTR; }
@@ -624,10 +697,11 @@ static inline const char *clpool_write_(clpool_socket_ socket, const void *data,
     return NULL;
 }
 
-/* Goes on from `*done`, until all is read or nothing has come for so many milliseconds. */
-static inline const char *clpool_read_(clpool_socket_ socket, void *into, size_t size, size_t *done, int patience) {
+/* Goes on from `*done`, until all is read or nothing has come for so many milliseconds. Sets `*file` if one comes. */
+static inline const char *clpool_read_(clpool_socket_ socket, void *into, size_t size, size_t *done, int *file,
+                                       int patience) {
     while (*done < size) {
-        ptrdiff_t count = clpool_receive_some_(socket, (uint8_t *)into + *done, size - *done);
+        ptrdiff_t count = clpool_receive_some_(socket, (uint8_t *)into + *done, size - *done, file);
         if (count > 0) *done += (size_t)count;
         else if (count == 0) return "the server closed the connection";
         else if (!clpool_would_block_()) return clpool_socket_problem_();
@@ -845,35 +919,49 @@ static inline int clpool_json_add_(clpool_buffer_ *json, const char *key, const 
     return fits && clpool_append_(json, "\"", 1);
 }
 
-/* ---- The payloads of INFER and RESULT. ---- */
+/* ---- The payloads of INFER and RESULT, and the same tensors in a region of an arena. ---- */
+
+enum { CLPOOL_FRAME_ALIGNMENT_ = 8, CLPOOL_REGION_ALIGNMENT_ = 64 };
 
 static inline size_t clpool_type_size_(clpool_type type) {
     static const uint8_t sizes[] = {4, 2, 1, 1, 1, 2, 4, 8, 2, 4, 8};
     return sizes[type];
 }
 
-static inline uint64_t clpool_infer_size_(const clpool_request *request) {
-    const clpool_network *network = request->network;
-    uint64_t options = request->options ? strlen(request->options) : 0;
-    uint64_t size = clpool_round_up_(32 + options + network->input_count + network->output_count, 8);
-    for (uint32_t i = 0; i < network->input_count; i++) {
-        uint64_t position = network->inputs[i].elements * clpool_type_size_(request->inputs[i].type);
-        size += clpool_round_up_(request->rows * position, 8);
-    }
+static inline uint64_t clpool_input_bytes_(const clpool_request *request, uint32_t index) {
+    uint64_t elements = (uint64_t)request->rows * request->network->inputs[index].elements;
+    return elements * clpool_type_size_(request->inputs[index].type);
+}
+
+/* 0 if it is not wanted. */
+static inline uint64_t clpool_output_bytes_(const clpool_request *request, uint32_t index) {
+    const clpool_tensor *output = &request->network->outputs[index];
+    if (request->wanted && !request->wanted[index]) return 0;
+    return (uint64_t)request->rows * output->elements * clpool_type_size_(output->type);
+}
+
+static inline uint64_t clpool_inputs_size_(const clpool_request *request, uint64_t alignment) {
+    uint64_t size = 0;
+    for (uint32_t i = 0; i < request->network->input_count; i++)
+        size += clpool_round_up_(clpool_input_bytes_(request, i), alignment);
     return size;
 }
 
-static inline uint64_t clpool_result_size_(const clpool_request *request) {
-    const clpool_network *network = request->network;
-    uint64_t size = 8 + 8 * (uint64_t)network->output_count;
-    for (uint32_t i = 0; i < network->output_count; i++) {
-        uint64_t position = network->outputs[i].elements * clpool_type_size_(network->outputs[i].type);
-        if (!request->wanted || request->wanted[i]) size += clpool_round_up_(request->rows * position, 8);
-    }
+static inline uint64_t clpool_region_size_(const clpool_request *request) {
+    uint64_t size = clpool_inputs_size_(request, CLPOOL_REGION_ALIGNMENT_);
+    for (uint32_t i = 0; i < request->network->output_count; i++)
+        size += clpool_round_up_(clpool_output_bytes_(request, i), CLPOOL_REGION_ALIGNMENT_);
     return size;
 }
 
-static inline void clpool_encode_infer_(const clpool_request *request, uint8_t *start) {
+/* Of an INFER up to its first input. */
+static inline size_t clpool_record_size_(const clpool_request *request) {
+    size_t tensors = (size_t)request->network->input_count + request->network->output_count;
+    return (size_t)clpool_round_up_(32 + tensors + (request->options ? strlen(request->options) : 0), 8);
+}
+
+/* Returns its end. */
+static inline uint8_t *clpool_encode_record_(const clpool_request *request, uint8_t *start) {
     const clpool_network *network = request->network;
     size_t options = request->options ? strlen(request->options) : 0;
     uint8_t *to = clpool_put_word_(start, network->id);
@@ -886,12 +974,42 @@ static inline void clpool_encode_infer_(const clpool_request *request, uint8_t *
     for (uint32_t i = 0; i < network->input_count; i++)
         *to++ = (uint8_t)(network->inputs[i].type == CLPOOL_FLOAT32 ? request->inputs[i].type : 0);
     for (uint32_t i = 0; i < network->output_count; i++) *to++ = !request->wanted || request->wanted[i];
-    to = clpool_pad_(clpool_put_(to, request->options, options), start);
-    for (uint32_t i = 0; i < network->input_count; i++) {
-        const clpool_input *input = &request->inputs[i];
-        to = clpool_put_(to, input->data, request->rows * network->inputs[i].elements * clpool_type_size_(input->type));
-        to = clpool_pad_(to, start);
+    return clpool_pad_(clpool_put_(to, request->options, options), start);
+}
+
+static inline void clpool_encode_inputs_(const clpool_request *request, uint8_t *to, uint64_t alignment) {
+    for (uint32_t i = 0; i < request->network->input_count; i++) {
+        size_t size = (size_t)clpool_input_bytes_(request, i), padded = (size_t)clpool_round_up_(size, alignment);
+        memset(clpool_put_(to, request->inputs[i].data, size), 0, padded - size);
+        to += padded;
     }
+}
+
+/* Makes the request's RESULT up to its first output, with no version yet. Returns whether there was memory for it. */
+static inline int clpool_begin_result_(const clpool_request *request, clpool_buffer_ *result) {
+    uint32_t count = request->network->output_count;
+    uint8_t *to = clpool_grow_(result, 8 + 8 * (size_t)count);
+    if (!to) return 0;
+    to = clpool_put_word_(clpool_put_word_(to, 0), count);
+    for (uint32_t i = 0; i < count; i++) {
+        uint64_t size = clpool_output_bytes_(request, i);
+        to = clpool_put_(to, &size, 8);
+    }
+    return 1;
+}
+
+/* Makes the whole RESULT from that beginning and the outputs in a region. Returns whether there was memory for it. */
+static inline int clpool_copy_result_(const clpool_buffer_ *beginning, const uint8_t *outputs, clpool_buffer_ *result) {
+    result->size = 0;
+    if (!clpool_append_(result, (const char *)beginning->data, beginning->size)) return 0;
+    for (size_t at = 8; at < beginning->size; at += 8) {
+        uint64_t size;
+        memcpy(&size, beginning->data + at, 8);
+        if (!clpool_append_(result, (const char *)outputs, (size_t)clpool_round_up_(size, CLPOOL_FRAME_ALIGNMENT_)))
+            return 0;
+        outputs += clpool_round_up_(size, CLPOOL_REGION_ALIGNMENT_);
+    }
+    return 1;
 }
 
 static inline int clpool_decode_result_(clpool_reply *reply, const clpool_buffer_ *payload) {
@@ -919,94 +1037,166 @@ static inline const void *clpool_output(const clpool_reply *reply, uint32_t inde
     return size ? data : NULL;
 }
 
-/* ---- Channels: threads that share a socket, with no thread of the library's own. ----
+/* ---- Arenas: the shared memory in which requests lie. ----
+ *
+ * An arena never changes its size. When it is full, or has long been far too large, the client asks the server for
+ * another, and gives up the old one once that is empty. A request that finds no room meanwhile goes through the socket.
+ */
+
+enum { CLPOOL_BLOCK_ = 1024, CLPOOL_SMALLEST_ARENA_ = 1 << 16, CLPOOL_REVIEW_SECONDS_ = 2 };
+enum { CLPOOL_HEADROOM_ = 2, CLPOOL_TOO_LARGE_ = 8 }; /* times what is in flight */
+
+typedef struct {
+    uint64_t base; /* the address of its first byte, as the server knows it */
+    uint8_t *memory;
+    uint8_t *used; /* a byte for each block, 0 if it is free */
+    size_t size, regions;
+} clpool_arena_;
+
+typedef struct {
+    clpool_arena_ *arena; /* NULL for none */
+    size_t offset, size;
+} clpool_region_;
+
+typedef struct {
+    int offered;          /* by the server */
+    int asking;           /* a MAP is unanswered */
+    clpool_arena_ *arena; /* where new regions go, or NULL */
+    size_t bytes, peak;   /* in flight, through the socket too: now, and at most since the last review */
+    double next_review, refused_until;
+} clpool_allocator_;
+
+/* NULL if it cannot be mapped. */
+static inline clpool_arena_ *clpool_open_arena_(uint64_t base, size_t size, const char *name, int file) {
+    clpool_arena_ *arena = (clpool_arena_ *)calloc(1, sizeof *arena + size / CLPOOL_BLOCK_);
+    if (arena && (arena->memory = clpool_map_(name, file, size))) {
+        arena->base = base;
+        arena->size = size;
+        arena->used = (uint8_t *)(arena + 1);
+        return arena;
+    }
+    free(arena);
+    return NULL;
+}
+
+static inline void clpool_close_arena_(clpool_arena_ *arena) {
+    clpool_unmap_(arena->memory, arena->size);
+    free(arena);
+}
+
+/* First fit, so that a quiet client keeps to the same few pages. The region has no arena if there is no room. */
+static inline clpool_region_ clpool_allocate_(clpool_allocator_ *allocator, uint64_t size) {
+    clpool_arena_ *arena = allocator->arena;
+    clpool_region_ region = {NULL, 0, (size_t)clpool_round_up_(size + !size, CLPOOL_BLOCK_)};
+    size_t count = region.size / CLPOOL_BLOCK_;
+    if ((allocator->bytes += region.size) > allocator->peak) allocator->peak = allocator->bytes;
+    if (!arena) return region;
+    uint8_t *at = arena->used, *end = at + arena->size / CLPOOL_BLOCK_, *taken;
+    while ((at = (uint8_t *)memchr(at, 0, (size_t)(end - at))) && count <= (size_t)(end - at)) {
+        if (!(taken = (uint8_t *)memchr(at, 1, count))) {
+            memset(at, 1, count);
+            arena->regions++;
+            region.arena = arena;
+            region.offset = (size_t)(at - arena->used) * CLPOOL_BLOCK_;
+            break;
+        }
+        at = taken;
+    }
+    return region;
+}
+
+/* Returns the region's arena if that is now done with. */
+static inline clpool_arena_ *clpool_free_region_(clpool_allocator_ *allocator, clpool_region_ region) {
+    clpool_arena_ *arena = region.arena;
+    allocator->bytes -= region.size;
+    if (!arena) return NULL;
+    memset(arena->used + region.offset / CLPOOL_BLOCK_, 0, region.size / CLPOOL_BLOCK_);
+    return --arena->regions || arena == allocator->arena ? NULL : arena;
+}
+
+/* The size of the arena to ask for after an allocation, or 0 to keep the present one. */
+static inline uint32_t clpool_wanted_size_(clpool_allocator_ *allocator, int was_full) {
+    uint64_t present = allocator->arena ? allocator->arena->size : 0, needed = allocator->peak, size;
+    double now = clpool_now_();
+    if (!allocator->offered || allocator->asking) return 0;
+    if (now < (was_full ? allocator->refused_until : allocator->next_review)) return 0;
+    allocator->next_review = now + CLPOOL_REVIEW_SECONDS_;
+    allocator->peak = allocator->bytes;
+    if (was_full) needed = allocator->bytes > present ? allocator->bytes : present;
+    size = clpool_round_up_(CLPOOL_HEADROOM_ * needed, CLPOOL_SMALLEST_ARENA_);
+    if (!was_full && (CLPOOL_TOO_LARGE_ * needed >= present || size >= present)) return 0;
+    return size < 1u << 31 ? (uint32_t)size : 1u << 31;
+}
+
+/* ---- Threads that share a socket, with no thread of the library's own. ----
  *
  * This is the leader/followers pattern. One waiting thread, the leader, reads for all, and the others sleep. The
  * threads of a batch wake each other along a tree, since waking hundreds from one thread would take milliseconds.
- * The leader also ends overdue calls, and sends what a stalled server has not yet taken.
  *
- * One lock guards a session and its channels. The functions here are called with it held, and release it for I/O.
+ * One lock guards a session. The functions from here on are called with it held, and release it for I/O and for copies.
  */
 
-enum { CLPOOL_BUCKETS_ = 251, CLPOOL_SIZE_CLASSES_ = 33, CLPOOL_DECLINED_ = 1, CLPOOL_FAN_OUT_ = 3 };
+enum { CLPOOL_BUCKETS_ = 251, CLPOOL_FAN_OUT_ = 3 };
 enum { CLPOOL_EXPIRED_ = 255 }; /* as the kind of a reply */
 
 /* A request, from when it is sent until its reply is taken. */
 typedef struct clpool_call_ {
-    struct clpool_call_ *next;       /* in a channel's `pending`, a session's `inbox` or a segment's `unused` */
-    struct clpool_session_ *session; /* NULL if its client has closed, or its deadline has passed */
-    struct clpool_thread_ *thread;   /* the one that waits for it; NULL for clpool_send */
-    uint64_t id;
-    uint64_t key; /* by which the server answers: its id on a socket, or its offset in shared memory */
+    struct clpool_call_ *next;     /* in the session's `pending` or `inbox` */
+    struct clpool_thread_ *thread; /* the one that waits for it; NULL for clpool_send */
+    uint64_t id;                   /* as the program knows it */
+    uint64_t key;                  /* as the server knows it: in an arena, its address */
     double deadline;
     int answered;
-    uint32_t kind; /* of its reply; 0 if the server declined it */
-    clpool_buffer_ payload;
-    uint32_t size, size_class; /* in shared memory: of its INFER, and log2 of its region's size. Otherwise 0 */
+    int abandoned; /* the program has had its reply, but the server has not finished with it */
+    uint32_t kind; /* of its reply */
+    clpool_buffer_ payload; /* of its reply. In an arena, a RESULT up to its first output */
+    clpool_region_ region;
+    size_t outputs_offset; /* in the region */
 } clpool_call_;
 
 /* What a client keeps for each thread that has used it. */
 typedef struct clpool_thread_ {
     uintptr_t id;
     struct clpool_thread_ *next_in_bucket, *next_receiver;
-    struct clpool_thread_ *next, *previous; /* in a channel's `followers` or `waking` */
+    struct clpool_thread_ *next, *previous; /* in the session's `followers` or `waking` */
     struct clpool_thread_ *children[CLPOOL_FAN_OUT_]; /* those that it wakes when it is woken, or NULL */
     int following;
     int cancel_state;
     clpool_event_ woken;
     clpool_buffer_ payload; /* of its last reply */
-    char error[512];
+    char error[2048];
 } clpool_thread_;
 
 typedef struct {
     clpool_thread_ *first, *last;
 } clpool_queue_;
 
-typedef struct clpool_channel_ {
+typedef struct clpool_session_ {
+    clpool_mutex_ lock;
     clpool_socket_ socket;
-    clpool_mutex_ *lock;
-    void (*read)(struct clpool_channel_ *channel, int interruptible, int milliseconds);
+    clpool_allocator_ allocator;
     clpool_call_ *pending[CLPOOL_BUCKETS_];
-    clpool_thread_ *leader;
+    double deadline;                  /* no pending call has an earlier one */
+    clpool_call_ *inbox, *inbox_last; /* answered, for clpool_receive */
+    uint64_t last_id, unreceived;
+    int parent_was_receiving; /* at the fork, and this process has sent nothing since */
+
+    clpool_thread_ *threads[CLPOOL_BUCKETS_];
+    clpool_thread_ *leader, *receivers;
     clpool_queue_ followers, waking;
+
     clpool_buffer_ unsent, sending;
     size_t sent; /* of `sending` */
     int writing;
+    const char *write_problem;
+
     clpool_header_ header; /* of the frame that is being read */
     clpool_buffer_ payload;
     size_t header_read, payload_read;
-    double deadline; /* no pending call has an earlier one */
-    const char *write_problem;
-    char ended[512]; /* why, once it has */
-} clpool_channel_;
+    int file;        /* that came with it, or -1 */
+    int was_prompt;  /* the last frame came soon enough to poll for */
+    char ended[512]; /* why, once the connection has */
 
-/* Shared memory and its doorbell. All of a process's clients of one server use the same, so that the server can take
- * their requests, and announce their replies, in one system call. */
-typedef struct clpool_segment_ {
-    clpool_channel_ doorbell; /* first, so that a pointer to it is a pointer to the segment */
-    clpool_mutex_ lock;
-    uint8_t *memory;
-    uint64_t size, top, regions;
-    clpool_call_ *unused[CLPOOL_SIZE_CLASSES_];
-    int interrupt; /* an eventfd that wakes the leader */
-    uint32_t notices[1024];
-    size_t notice_bytes;
-    /* The rest is under the registry's lock. */
-    struct clpool_registry_ *registry;
-    struct clpool_segment_ *next;
-    char server[256];
-    long users;
-} clpool_segment_;
-
-typedef struct clpool_session_ {
-    clpool_channel_ channel;  /* the socket. Its lock is the segment's, if there is one */
-    clpool_mutex_ own_lock;
-    clpool_segment_ *segment; /* or NULL */
-    uint64_t last_id, last_call, unreceived;
-    int parent_was_receiving; /* at the fork, and this process has sent nothing since */
-    clpool_call_ *inbox, *inbox_last; /* answered, for clpool_receive */
-    clpool_thread_ *receivers;
-    clpool_thread_ *threads[CLPOOL_BUCKETS_];
     /* A fork keeps the rest, and starts afresh with the fields above. */
     long process;
     clpool_buffer_ address, token, greeting;
@@ -1028,11 +1218,11 @@ static inline void clpool_dequeue_(clpool_queue_ *queue, clpool_thread_ *thread)
 }
 
 /* It runs after the next clpool_wake_. */
-static inline void clpool_mark_runnable_(clpool_channel_ *channel, clpool_thread_ *thread) {
+static inline void clpool_mark_runnable_(clpool_session_ *session, clpool_thread_ *thread) {
     if (!thread || !thread->following) return;
     thread->following = 0;
-    clpool_dequeue_(&channel->followers, thread);
-    clpool_enqueue_(&channel->waking, thread);
+    clpool_dequeue_(&session->followers, thread);
+    clpool_enqueue_(&session->waking, thread);
 }
 
 /* This needs no lock: nobody else touches a thread's `children` until it follows again. */
@@ -1043,497 +1233,271 @@ static inline void clpool_wake_children_(clpool_thread_ *thread) {
     }
 }
 
-static inline void clpool_wake_(clpool_channel_ *channel) {
+static inline void clpool_wake_(clpool_session_ *session) {
     clpool_thread_ root, *parent = &root;
     int count = 0;
-    if (!(root.next = channel->waking.first)) return;
+    if (!(root.next = session->waking.first)) return;
     memset(root.children, 0, sizeof root.children);
     for (clpool_thread_ *thread = root.next; thread; thread = thread->next) {
         parent->children[count++ % CLPOOL_FAN_OUT_] = thread;
         if (count % CLPOOL_FAN_OUT_ == 0) parent = parent->next;
     }
-    channel->waking.first = channel->waking.last = NULL;
-    clpool_unlock_(channel->lock);
+    session->waking.first = session->waking.last = NULL;
+    clpool_unlock_(&session->lock);
     clpool_wake_children_(&root);
-    clpool_lock_(channel->lock);
+    clpool_lock_(&session->lock);
 }
 
-static inline void clpool_end_(clpool_channel_ *channel, const char *what, const char *why) {
-    if (!*channel->ended) snprintf(channel->ended, sizeof channel->ended, "%.100s%.400s", what, why);
-    clpool_shut_down_(channel->socket, 1);
-    while (channel->followers.first) clpool_mark_runnable_(channel, channel->followers.first);
+/* Sleeps until the thread is marked runnable. */
+static inline void clpool_follow_(clpool_session_ *session, clpool_thread_ *thread) {
+    thread->following = 1;
+    clpool_enqueue_(&session->followers, thread);
+    clpool_unlock_(&session->lock);
+    clpool_event_wait_(&thread->woken);
+    clpool_wake_children_(thread);
+    clpool_lock_(&session->lock);
 }
 
-static inline void clpool_expect_(clpool_channel_ *channel, clpool_call_ *call) {
-    if (call->deadline > 0 && (channel->deadline <= 0 || call->deadline < channel->deadline))
-        channel->deadline = call->deadline;
-    call->answered = 0;
-    call->next = channel->pending[call->key % CLPOOL_BUCKETS_];
-    channel->pending[call->key % CLPOOL_BUCKETS_] = call;
+static inline void clpool_resign_(clpool_session_ *session) {
+    clpool_mark_runnable_(session, session->leader = session->followers.first);
+}
+
+static inline void clpool_end_(clpool_session_ *session, const char *what, const char *why) {
+    if (!*session->ended) snprintf(session->ended, sizeof session->ended, "%.100s%.400s", what, why);
+    clpool_shut_down_(session->socket, 1);
+    while (session->followers.first) clpool_mark_runnable_(session, session->followers.first);
+}
+
+static inline void clpool_expect_(clpool_session_ *session, clpool_call_ *call) {
+    if (call->deadline > 0 && (session->deadline <= 0 || call->deadline < session->deadline))
+        session->deadline = call->deadline;
+    call->next = session->pending[call->key % CLPOOL_BUCKETS_];
+    session->pending[call->key % CLPOOL_BUCKETS_] = call;
 }
 
 /* Removes the pending call with that key and returns it, or NULL. */
-static inline clpool_call_ *clpool_claim_(clpool_channel_ *channel, uint64_t key) {
-    clpool_call_ **place = &channel->pending[key % CLPOOL_BUCKETS_];
+static inline clpool_call_ *clpool_claim_(clpool_session_ *session, uint64_t key) {
+    clpool_call_ **place = &session->pending[key % CLPOOL_BUCKETS_];
     while (*place && (*place)->key != key) place = &(*place)->next;
     clpool_call_ *call = *place;
     if (call) *place = call->next;
     return call;
 }
 
-/* `channel` is the one that the session's receivers wait on. */
-static inline void clpool_deliver_(clpool_channel_ *channel, clpool_call_ *call) {
-    clpool_session_ *session = call->session;
+static inline void clpool_deliver_(clpool_session_ *session, clpool_call_ *call, uint32_t kind) {
     clpool_thread_ *thread = call->thread;
     call->answered = 1;
+    call->kind = kind;
     if (!thread) {
         call->next = NULL;
         *(session->inbox ? &session->inbox_last->next : &session->inbox) = call;
         session->inbox_last = call;
         for (thread = session->receivers; thread && !thread->following;) thread = thread->next_receiver;
     }
-    clpool_mark_runnable_(channel, thread);
+    clpool_mark_runnable_(session, thread);
 }
 
-/* Answers overdue calls. The server may still reply, and write to the call's region, so a copy stays pending. */
-static inline void clpool_expire_(clpool_channel_ *channel) {
-    if (!clpool_overdue_(channel->deadline)) return;
-    channel->deadline = 0;
+/* Delivers a claimed call that the server may still answer, or write results for. A copy stays pending instead. */
+static inline void clpool_deliver_early_(clpool_session_ *session, clpool_call_ *call, uint32_t kind) {
+    clpool_call_ *copy = (clpool_call_ *)calloc(1, sizeof *copy);
+    if (copy) {
+        copy->key = call->key;
+        copy->region = call->region;
+        copy->abandoned = 1;
+        memset(&call->region, 0, sizeof call->region);
+        clpool_expect_(session, copy);
+    } else {
+        clpool_end_(session, "", "out of memory");
+    }
+    clpool_deliver_(session, call, kind);
+}
+
+static inline void clpool_expire_(clpool_session_ *session) {
+    if (!clpool_overdue_(session->deadline)) return;
+    session->deadline = 0;
     for (int i = 0; i < CLPOOL_BUCKETS_; i++) {
-        clpool_call_ *call = channel->pending[i], *next, *copy;
-        for (channel->pending[i] = NULL; call; call = next) {
+        clpool_call_ *call = session->pending[i], *next;
+        for (session->pending[i] = NULL; call; call = next) {
             next = call->next;
-            if (call->session && clpool_overdue_(call->deadline) && (copy = (clpool_call_ *)malloc(sizeof *copy))) {
-                *copy = *call;
-                copy->session = NULL;
-                call->kind = CLPOOL_EXPIRED_;
-                call->size_class = 0;
-                clpool_deliver_(channel, call);
-                call = copy;
-            }
-            if (!call->session) call->deadline = 0;
-            clpool_expect_(channel, call);
+            if (clpool_overdue_(call->deadline)) clpool_deliver_early_(session, call, CLPOOL_EXPIRED_);
+            else clpool_expect_(session, call);
         }
     }
+}
+
+/* ---- Sending and receiving frames. The leader also ends overdue calls, and sends what is left over. ---- */
+
+#define CLPOOL_SOCKET_KEY_ ((uint64_t)1 << 63) /* added to an id, so that it is no address */
+#define CLPOOL_POLL_SECONDS_ 0.0004            /* a frame that is due within this time is polled for, to save a sleep */
+
+/* Adds a frame to `unsent`, and returns the room for its payload. Without the memory, it ends the connection. */
+static inline uint8_t *clpool_add_frame_(clpool_session_ *session, uint32_t kind, uint64_t key, size_t size) {
+    clpool_header_ header = {(uint32_t)size, kind, key};
+    uint8_t *to = clpool_grow_(&session->unsent, sizeof header + size);
+    if (!to) clpool_end_(session, "", "out of memory");
+    return to ? clpool_put_(to, &header, sizeof header) : NULL;
 }
 
 /* Sends `unsent`. If another thread is already writing, that one sends it, with whatever else has gathered.
  * Returns 0 if the server has stopped taking it, and then the next flush goes on. */
-static inline int clpool_flush_(clpool_channel_ *channel) {
-    clpool_buffer_ *sending = &channel->sending;
-    if (channel->writing) return 1;
-    channel->writing = 1;
-    while (channel->sent < sending->size || channel->unsent.size) {
-        if (channel->sent == sending->size) {
+static inline int clpool_flush_(clpool_session_ *session) {
+    clpool_buffer_ *sending = &session->sending;
+    if (session->writing) return 1;
+    session->writing = 1;
+    while (session->sent < sending->size || session->unsent.size) {
+        if (session->sent == sending->size) {
             clpool_buffer_ spare = *sending;
-            *sending = channel->unsent;
-            channel->unsent = spare;
-            channel->unsent.size = channel->sent = 0;
+            *sending = session->unsent;
+            session->unsent = spare;
+            session->unsent.size = session->sent = 0;
         }
-        clpool_unlock_(channel->lock);
-        const char *problem = clpool_write_(channel->socket, sending->data, sending->size, &channel->sent);
-        if (problem) clpool_shut_down_(channel->socket, 0); /* the leader then reads the server's reason, or the end */
-        clpool_lock_(channel->lock);
-        if (problem) channel->write_problem = problem, channel->sent = sending->size;
-        if (channel->sent < sending->size) break;
+        clpool_unlock_(&session->lock);
+        const char *problem = clpool_write_(session->socket, sending->data, sending->size, &session->sent);
+        if (problem) clpool_shut_down_(session->socket, 0); /* the leader then reads the server's reason, or the end */
+        clpool_lock_(&session->lock);
+        if (problem) session->write_problem = problem, session->sent = sending->size;
+        if (session->sent < sending->size) break;
     }
-    channel->writing = 0;
-    return channel->sent == sending->size;
+    session->writing = 0;
+    return session->sent == sending->size;
 }
 
-static inline void clpool_resign_(clpool_channel_ *channel) {
-    clpool_mark_runnable_(channel, channel->leader = channel->followers.first);
+static inline void clpool_retire_(clpool_session_ *session, clpool_arena_ *arena) {
+    if (!arena) return;
+    clpool_add_frame_(session, CLPOOL_UNMAP_, arena->base, 0);
+    clpool_close_arena_(arena);
 }
 
-/* Flushes until the deadline. It reads meanwhile, since a server whose replies are not read stops reading too. */
-static inline void clpool_drain_(clpool_channel_ *channel, clpool_thread_ *thread, double deadline) {
-    while (!clpool_flush_(channel) && !*channel->ended && !clpool_overdue_(deadline)) {
-        if (channel->leader) continue;
-        channel->leader = thread;
-        channel->read(channel, 0, 0);
-        clpool_resign_(channel);
-        clpool_wake_(channel);
-    }
+static inline void clpool_release_(clpool_session_ *session, clpool_call_ *call) {
+    clpool_retire_(session, clpool_free_region_(&session->allocator, call->region));
+    free(call->payload.data);
+    free(call);
 }
 
-/* Waits for the call's answer, or with NULL for the session's inbox. Returns 0 if the channel ends first. */
-static inline int clpool_wait_(clpool_channel_ *channel, clpool_session_ *session, clpool_thread_ *thread,
-                               clpool_call_ *call) {
-    for (;;) {
-        int ready = call ? call->answered : session->inbox != NULL;
-        if (ready || *channel->ended) {
-            if (channel->leader == thread) clpool_resign_(channel);
-            return ready;
-        }
-        if (channel->waking.first) {
-            clpool_wake_(channel);
-        } else if (!channel->leader || channel->leader == thread) {
-            channel->leader = thread;
-            channel->read(channel, !call, clpool_flush_(channel) ? CLPOOL_TICK_MS_ : 0);
-            clpool_expire_(channel);
-        } else {
-            thread->following = 1;
-            clpool_enqueue_(&channel->followers, thread);
-            clpool_unlock_(channel->lock);
-            clpool_event_wait_(&thread->woken);
-            clpool_wake_children_(thread);
-            clpool_lock_(channel->lock);
-        }
-    }
-}
-
-/* Flushes, and waits for the call's answer. Afterwards the call is not pending, even if the channel has ended. */
-static inline int clpool_await_(clpool_channel_ *channel, clpool_call_ *call) {
-    clpool_flush_(channel);
-    int answered = clpool_wait_(channel, call->session, call->thread, call);
-    if (!answered) clpool_claim_(channel, call->key);
-    clpool_wake_(channel);
-    return answered;
-}
-
-static inline void clpool_free_calls_(clpool_call_ *call) {
-    for (clpool_call_ *next; call; call = next) {
-        next = call->next;
-        free(call->payload.data);
-        free(call);
-    }
-}
-
-static inline void clpool_close_channel_(clpool_channel_ *channel) {
-    for (int i = 0; i < CLPOOL_BUCKETS_; i++) clpool_free_calls_(channel->pending[i]);
-    free(channel->unsent.data);
-    free(channel->sending.data);
-    free(channel->payload.data);
-    if (channel->socket == CLPOOL_NO_SOCKET_) return;
-    clpool_shut_down_(channel->socket, 1); /* a fork may still have it open */
-    clpool_close_socket_(channel->socket);
-}
-
-/* ---- The socket transport. ---- */
-
-/* Goes on reading a frame, without the lock. Returns whether it is whole, and ends the channel if it cannot be. */
-static inline int clpool_receive_frame_(clpool_channel_ *channel, int patience) {
-    clpool_header_ *header = &channel->header;
-    clpool_unlock_(channel->lock);
-    const char *problem = clpool_read_(channel->socket, header, sizeof *header, &channel->header_read, patience);
-    if (!problem && channel->header_read == sizeof *header) {
-        uint32_t kind = header->kind;
-        clpool_buffer_ *payload = &channel->payload;
-        if (kind != CLPOOL_GREETING_ && kind != CLPOOL_RESULT_ && kind != CLPOOL_ERROR_ && kind != CLPOOL_REPLY_)
+/* Goes on reading a frame, without the lock. Returns whether it is whole, and ends the connection if it cannot be. */
+static inline int clpool_receive_frame_(clpool_session_ *session, int patience) {
+    clpool_header_ *header = &session->header;
+    clpool_socket_ socket = session->socket;
+    int *file = &session->file;
+    clpool_unlock_(&session->lock);
+    double soon = clpool_now_() + CLPOOL_POLL_SECONDS_;
+    while (patience && session->was_prompt && !clpool_socket_ready_(socket, 0, 0) && clpool_now_() < soon)
+        clpool_yield_();
+    const char *problem = clpool_read_(socket, header, sizeof *header, &session->header_read, file, patience);
+    session->was_prompt = clpool_now_() < soon;
+    if (!problem && session->header_read == sizeof *header) {
+        clpool_buffer_ *payload = &session->payload;
+        if (header->kind > CLPOOL_DONE_ || !(CLPOOL_SERVER_KINDS_ >> header->kind & 1))
             problem = "the other end is not a clpool server";
         else if (!payload->data && !clpool_grow_(payload, header->size))
             problem = "out of memory";
         else
-            problem = clpool_read_(channel->socket, payload->data, header->size, &channel->payload_read, patience);
+            problem = clpool_read_(socket, payload->data, header->size, &session->payload_read, file, patience);
     }
-    clpool_lock_(channel->lock);
-    if (problem) clpool_end_(channel, "cannot receive: ", problem);
-    if (problem || channel->header_read < sizeof *header || channel->payload_read < header->size) return 0;
-    channel->header_read = channel->payload_read = 0;
+    clpool_lock_(&session->lock);
+    if (problem) clpool_end_(session, "cannot receive: ", problem);
+    if (problem || session->header_read < sizeof *header || session->payload_read < header->size) return 0;
+    session->header_read = session->payload_read = 0;
     return 1;
 }
 
-/* Without shared memory, only the leader adds to the inbox, so nothing need interrupt it. */
-static inline void clpool_read_frames_(clpool_channel_ *channel, int interruptible, int patience) {
-    (void)interruptible;
-    while (clpool_receive_frame_(channel, patience)) {
-        clpool_call_ *call = clpool_claim_(channel, channel->header.id);
-        if (call && call->session) {
-            call->kind = channel->header.kind;
-            call->payload = channel->payload;
-            channel->payload.data = NULL;
-            clpool_deliver_(channel, call);
-        } else if (call) {
-            free(call);
-        } else if (channel->header.kind == CLPOOL_ERROR_) {
-            clpool_reader_ reader = clpool_read_payload_(&channel->payload);
-            clpool_word_(&reader);
-            clpool_end_(channel, "the server says: ", clpool_text_(&reader));
-        }
-        clpool_free_buffer_(&channel->payload);
-        if (patience) break; /* with none, the caller has more to send, and the server waits until all is read */
-    }
-}
-
-/* Adds a frame to `unsent`, and returns the room for its payload. NULL if there is no memory. */
-static inline uint8_t *clpool_add_frame_(clpool_channel_ *channel, uint32_t kind, uint64_t id, size_t size) {
-    clpool_header_ header = {(uint32_t)size, kind, id};
-    uint8_t *to = clpool_grow_(&channel->unsent, sizeof header + size);
-    return to ? clpool_put_(to, &header, sizeof header) : NULL;
-}
-
-/* Adds a frame that will be answered, as `*call`. */
-static inline uint8_t *clpool_add_call_(clpool_session_ *session, clpool_thread_ *thread, uint32_t kind, uint64_t id,
-                                        size_t size, double deadline, clpool_call_ **call) {
-    clpool_call_ *made = (clpool_call_ *)calloc(1, sizeof *made);
-    uint8_t *to = made ? clpool_add_frame_(&session->channel, kind, id, size) : NULL;
-    if (!to) {
-        free(made);
-        return NULL;
-    }
-    made->session = session;
-    made->thread = thread;
-    made->deadline = deadline;
-    made->id = made->key = id;
-    clpool_expect_(&session->channel, *call = made);
-    return to;
-}
-
-/* ---- The shared-memory transport. ---- */
-
-/* A call with a region of at least that size, or NULL if there is no room. */
-static inline clpool_call_ *clpool_allocate_(clpool_segment_ *segment, uint64_t size) {
-    uint32_t size_class = 0;
-    if (size > segment->size) return NULL;
-    while ((uint64_t)1 << size_class < size) size_class++;
-    size = (uint64_t)1 << size_class;
-    clpool_call_ *call = segment->unused[size_class];
-    if (call) {
-        segment->unused[size_class] = call->next;
-    } else {
-        if (!segment->regions && segment->top + size > segment->size) {
-            for (int i = 0; i < CLPOOL_SIZE_CLASSES_; i++) clpool_free_calls_(segment->unused[i]);
-            memset(segment->unused, 0, sizeof segment->unused);
-            segment->top = 0;
-        }
-        if (segment->top + size > segment->size || !(call = (clpool_call_ *)calloc(1, sizeof *call))) return NULL;
-        call->key = segment->top;
-        call->size_class = size_class;
-        segment->top += size;
-    }
-    segment->regions++;
-    return call;
-}
-
-static inline void clpool_release_(clpool_segment_ *segment, clpool_call_ *call) {
-    call->next = NULL;
-    if (!call->size_class) {
-        clpool_free_calls_(call);
+static inline void clpool_take_map_(clpool_session_ *session) {
+    clpool_allocator_ *allocator = &session->allocator;
+    clpool_reader_ reader = clpool_read_payload_(&session->payload);
+    uint64_t base = session->header.id;
+    uint32_t size = clpool_word_(&reader);
+    clpool_arena_ *old = allocator->arena;
+    clpool_arena_ *arena = base ? clpool_open_arena_(base, size, clpool_text_(&reader), session->file) : NULL;
+    allocator->asking = 0;
+    if (arena) {
+        allocator->arena = arena;
+        if (old && !old->regions) clpool_retire_(session, old);
         return;
     }
-    call->next = segment->unused[call->size_class];
-    segment->unused[call->size_class] = call;
-    segment->regions--;
+    allocator->refused_until = clpool_deadline_(CLPOOL_REVIEW_SECONDS_);
+    if (base) clpool_add_frame_(session, CLPOOL_UNMAP_, base, 0);
 }
 
-/* Adds a notice to `unsent`. A size of 0 cancels the call. */
-static inline void clpool_add_notice_(clpool_segment_ *segment, const clpool_call_ *call, uint32_t size) {
-    uint8_t *to = clpool_grow_(&segment->doorbell.unsent, 8);
-    if (to) clpool_put_word_(clpool_put_word_(to, (uint32_t)call->key), size);
-    if (!to) clpool_end_(&segment->doorbell, "", "out of memory");
-}
-
-/* Puts the request in shared memory, with the lock released. NULL if there is no room. */
-static inline clpool_call_ *clpool_add_shared_(clpool_session_ *session, const clpool_request *request, uint64_t size) {
-    clpool_segment_ *segment = session->segment;
-    uint64_t reply = sizeof(clpool_header_) + clpool_result_size_(request);
-    clpool_call_ *call = clpool_allocate_(segment, clpool_round_up_(size, 64) + (reply < 2048 ? 2048 : reply));
-    if (!call) return NULL;
-    clpool_unlock_(&segment->lock);
-    clpool_encode_infer_(request, segment->memory + call->key);
-    clpool_lock_(&segment->lock);
-    call->session = session;
-    call->size = (uint32_t)size;
-    call->deadline = clpool_deadline_(request->timeout);
-    clpool_expect_(&segment->doorbell, call);
-    clpool_add_notice_(segment, call, call->size);
-    return call;
-}
-
-/* Copies the reply into `payload`, with the lock released, and returns its kind. 0 if it cannot. */
-static inline uint32_t clpool_copy_reply_(clpool_segment_ *segment, const clpool_call_ *call, clpool_buffer_ *payload) {
-    clpool_header_ header;
-    uint64_t start = clpool_round_up_(call->size, 64) + sizeof header;
-    const uint8_t *region = segment->memory + call->key;
-    clpool_unlock_(&segment->lock);
-    memcpy(&header, region + start - sizeof header, sizeof header);
-    payload->size = 0;
-    int copied = start + header.size <= (uint64_t)1 << call->size_class && clpool_grow_(payload, header.size);
-    if (copied) clpool_put_(payload->data, region + start, header.size);
-    clpool_lock_(&segment->lock);
-    return copied ? header.kind : 0;
-}
-
-/* Cancels the session's call with that id. With 0 it cancels them all, and the next leader frees their regions. */
-static inline void clpool_cancel_shared_(clpool_session_ *session, uint64_t id) {
-    clpool_segment_ *segment = session->segment;
-    for (int i = 0; i < CLPOOL_BUCKETS_; i++)
-        for (clpool_call_ *call = segment->doorbell.pending[i]; call; call = call->next) {
-            if (call->session != session || (id && call->id != id)) continue;
-            clpool_add_notice_(segment, call, 0);
-            if (!id) call->session = NULL;
-        }
-    clpool_flush_(&segment->doorbell);
-    clpool_wake_(&segment->doorbell);
-}
-
-#ifdef __linux__
-
-typedef struct clpool_registry_ {
-    clpool_mutex_ lock;
-    clpool_segment_ *segments;
-} clpool_registry_;
-
-static inline void clpool_read_notices_(clpool_channel_ *doorbell, int interruptible, int patience) {
-    clpool_segment_ *segment = (clpool_segment_ *)doorbell;
-    struct pollfd files[] = {{doorbell->socket, POLLIN, 0}, {segment->interrupt, POLLIN, 0}};
-    uint8_t *bytes = (uint8_t *)segment->notices;
-    size_t size = segment->notice_bytes;
-    const char *problem = NULL;
-    eventfd_t interrupts;
-    clpool_unlock_(doorbell->lock);
-    if (poll(files, interruptible ? 2 : 1, patience) > 0 && files[1].revents)
-        eventfd_read(segment->interrupt, &interrupts);
-    if (files[0].revents) {
-        ssize_t count = recv(doorbell->socket, bytes + size, sizeof segment->notices - size, 0);
-        if (count > 0) size += (size_t)count;
-        if (count == 0) problem = "the server closed the connection";
-        if (count < 0 && !clpool_would_block_()) problem = strerror(errno);
-    }
-    clpool_lock_(doorbell->lock);
-    if (problem) clpool_end_(doorbell, "cannot receive: ", problem);
-    for (size_t i = 0; i < size / 4; i++) {
-        uint32_t declined = segment->notices[i] & CLPOOL_DECLINED_;
-        clpool_call_ *call = clpool_claim_(doorbell, segment->notices[i] - declined);
-        if (!call) {
-            clpool_end_(doorbell, "", "the server answered a request that was not sent");
-        } else if (!call->session) {
-            clpool_release_(segment, call);
+static inline void clpool_take_done_(clpool_session_ *session) {
+    const clpool_buffer_ *payload = &session->payload;
+    for (size_t at = 8; at + 8 <= payload->size; at += 8) {
+        uint64_t address;
+        memcpy(&address, payload->data + at, 8);
+        clpool_call_ *call = clpool_claim_(session, address);
+        if (call && call->abandoned) {
+            clpool_release_(session, call);
+        } else if (call && call->region.arena) {
+            memcpy(call->payload.data, payload->data, 4); /* the version */
+            clpool_deliver_(session, call, CLPOOL_DONE_);
         } else {
-            call->kind = declined ? 0 : CLPOOL_RESULT_;
-            clpool_deliver_(doorbell, call);
+            if (call) clpool_expect_(session, call);
+            clpool_end_(session, "", "the server answered a request that was not sent");
         }
     }
-    segment->notice_bytes = size % 4;
-    memmove(bytes, bytes + size - size % 4, size % 4);
 }
 
-static inline void clpool_interrupt_(clpool_segment_ *segment) { eventfd_write(segment->interrupt, 1); }
-
-static inline void clpool_free_segment_(clpool_segment_ *segment) {
-    clpool_close_channel_(&segment->doorbell);
-    for (int i = 0; i < CLPOOL_SIZE_CLASSES_; i++) clpool_free_calls_(segment->unused[i]);
-    if (segment->memory != MAP_FAILED) munmap(segment->memory, (size_t)segment->size);
-    if (segment->interrupt >= 0) close(segment->interrupt);
-    clpool_mutex_free_(&segment->lock);
-    free(segment);
-}
-
-/* Takes the two files. NULL if it cannot use them. */
-static inline clpool_segment_ *clpool_map_segment_(const int files[2], uint64_t size) {
-    clpool_segment_ *segment = (clpool_segment_ *)calloc(1, sizeof *segment);
-    if (segment) segment->memory = (uint8_t *)mmap(NULL, (size_t)size, PROT_READ | PROT_WRITE, MAP_SHARED, files[0], 0);
-    close(files[0]);
-    if (!segment) {
-        close(files[1]);
-        return NULL;
+/* Any frame that answers one request. In an arena that is an ERROR, and a DONE is still to come. */
+static inline void clpool_take_answer_(clpool_session_ *session) {
+    uint32_t kind = session->header.kind;
+    clpool_call_ *call = clpool_claim_(session, session->header.id);
+    if (!call) {
+        clpool_reader_ reader = clpool_read_payload_(&session->payload);
+        clpool_word_(&reader);
+        if (kind == CLPOOL_ERROR_) clpool_end_(session, "the server says: ", clpool_text_(&reader));
+    } else if (call->abandoned) {
+        if (call->region.arena) clpool_expect_(session, call);
+        else clpool_release_(session, call);
+    } else {
+        clpool_buffer_ unused = call->payload;
+        call->payload = session->payload;
+        session->payload = unused;
+        if (call->region.arena) clpool_deliver_early_(session, call, kind);
+        else clpool_deliver_(session, call, kind);
     }
-    clpool_mutex_init_(&segment->lock);
-    segment->size = size;
-    segment->interrupt = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    segment->doorbell.socket = files[1];
-    segment->doorbell.lock = &segment->lock;
-    segment->doorbell.read = clpool_read_notices_;
-    clpool_set_up_socket_(files[1]);
-    if (segment->memory != MAP_FAILED && segment->interrupt >= 0) return segment;
-    clpool_free_segment_(segment);
-    return NULL;
 }
 
-/* Asks the server for a segment, whose files come with the first byte of the reply. NULL if there is none. */
-static inline clpool_segment_ *clpool_request_segment_(clpool_channel_ *channel, double deadline) {
-    static const char json[] = "{\"call\":\"share_memory\"}";
-    union {
-        size_t alignment;
-        char bytes[CMSG_SPACE(2 * sizeof(int))];
-    } control;
-    struct iovec first_byte = {&channel->header, 1};
-    struct msghdr message;
-    int files[] = {-1, -1};
-    ssize_t count;
-    uint8_t *to = clpool_add_frame_(channel, CLPOOL_CALL_, UINT64_MAX, 4 + sizeof json - 1);
-    if (!to) return NULL;
-    clpool_put_(clpool_put_word_(to, sizeof json - 1), json, sizeof json - 1);
-    clpool_flush_(channel);
-
-    memset(&message, 0, sizeof message);
-    message.msg_iov = &first_byte;
-    message.msg_iovlen = 1;
-    message.msg_control = control.bytes;
-    message.msg_controllen = sizeof control.bytes;
-    while (!clpool_socket_ready_(channel->socket, 0, CLPOOL_TICK_MS_) && !clpool_overdue_(deadline)) continue;
-    count = recvmsg(channel->socket, &message, MSG_CMSG_CLOEXEC);
-    struct cmsghdr *rights = count > 0 ? CMSG_FIRSTHDR(&message) : NULL;
-    if (rights && rights->cmsg_type == SCM_RIGHTS) memcpy(files, CMSG_DATA(rights), rights->cmsg_len - CMSG_LEN(0));
-    int whole = 0;
-    channel->header_read = count > 0;
-    while (!whole && !*channel->ended && !clpool_overdue_(deadline))
-        whole = clpool_receive_frame_(channel, CLPOOL_TICK_MS_);
-    if (!whole) clpool_end_(channel, "", "the server did not answer in time");
-    const char *size = whole && files[1] >= 0 ? strstr((const char *)channel->payload.data, "\"size\":") : NULL;
-    clpool_segment_ *segment = size ? clpool_map_segment_(files, strtoull(size + 7, NULL, 10)) : NULL;
-    for (int i = 0; i < 2; i++)
-        if (!size && files[i] >= 0) close(files[i]);
-    clpool_free_buffer_(&channel->payload);
-    return segment;
-}
-
-static inline clpool_registry_ *clpool_the_registry_(void) {
-    static clpool_registry_ registry = {PTHREAD_MUTEX_INITIALIZER, NULL};
-    return &registry;
-}
-
-/* The segments are the parent's, and so may the lock be. */
-static inline void clpool_reset_registry_(void) {
-    clpool_mutex_init_(&clpool_the_registry_()->lock);
-    clpool_the_registry_()->segments = NULL;
-}
-
-static inline void clpool_watch_forks_(void) { pthread_atfork(NULL, NULL, clpool_reset_registry_); }
-
-/* This process's segment of that server, as one more user. If there is none, `fresh` becomes it. */
-static inline clpool_segment_ *clpool_join_segment_(const char *server, clpool_segment_ *fresh) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    clpool_registry_ *registry = clpool_the_registry_();
-    clpool_segment_ *segment;
-    pthread_once(&once, clpool_watch_forks_);
-    clpool_lock_(&registry->lock);
-    for (segment = registry->segments; segment; segment = segment->next) {
-        if (strncmp(segment->server, server, sizeof segment->server - 1)) continue;
-        clpool_lock_(&segment->lock);
-        int usable = !*segment->doorbell.ended;
-        clpool_unlock_(&segment->lock);
-        if (usable) break;
+/* For the leader. With no patience it has more to send, and reads all that has come, which the server waits for. */
+static inline void clpool_read_frames_(clpool_session_ *session, int patience) {
+    while (clpool_receive_frame_(session, patience)) {
+        if (session->header.kind == CLPOOL_DONE_) clpool_take_done_(session);
+        else if (session->header.kind == CLPOOL_MAP_) clpool_take_map_(session);
+        else clpool_take_answer_(session);
+        clpool_free_buffer_(&session->payload);
+        clpool_close_file_(&session->file);
+        if (patience) break;
     }
-    if (!segment && (segment = fresh)) {
-        snprintf(fresh->server, sizeof fresh->server, "%s", server);
-        fresh->registry = registry;
-        fresh->next = registry->segments;
-        registry->segments = fresh;
+}
+
+/* Flushes until the deadline. It reads meanwhile, since a server whose replies are not read stops reading too. */
+static inline void clpool_drain_(clpool_session_ *session, clpool_thread_ *thread, double deadline) {
+    while (!clpool_flush_(session) && !*session->ended && !clpool_overdue_(deadline)) {
+        if (session->leader) continue;
+        session->leader = thread;
+        clpool_read_frames_(session, 0);
+        clpool_resign_(session);
+        clpool_wake_(session);
     }
-    if (segment) segment->users++;
-    clpool_unlock_(&registry->lock);
-    if (fresh && fresh != segment) clpool_free_segment_(fresh);
-    return segment;
 }
 
-static inline void clpool_leave_segment_(clpool_segment_ *segment) {
-    clpool_registry_ *registry = segment->registry;
-    clpool_lock_(&registry->lock);
-    long users = --segment->users;
-    clpool_segment_ **place = &registry->segments;
-    while (*place != segment) place = &(*place)->next;
-    if (!users) *place = segment->next;
-    clpool_unlock_(&registry->lock);
-    if (!users) clpool_free_segment_(segment);
+/* Waits for the call's answer, or with NULL for the inbox. Returns 0 if the connection ends first. */
+static inline int clpool_wait_(clpool_session_ *session, clpool_thread_ *thread, clpool_call_ *call) {
+    for (;;) {
+        int ready = call ? call->answered : session->inbox != NULL;
+        if (ready || *session->ended) {
+            if (session->leader == thread) clpool_resign_(session);
+            return ready;
+        }
+        if (session->waking.first) {
+            clpool_wake_(session);
+        } else if (!session->leader || session->leader == thread) {
+            session->leader = thread;
+            clpool_read_frames_(session, clpool_flush_(session) ? CLPOOL_TICK_MS_ : 0);
+            clpool_expire_(session);
+        } else {
+            clpool_follow_(session, thread);
+        }
+    }
 }
-
-#else
-
-static inline void clpool_interrupt_(clpool_segment_ *segment) { (void)segment; }
-static inline void clpool_leave_segment_(clpool_segment_ *segment) { (void)segment; }
-
-#endif
 
 /* ---- A thread's record, its errors, and its wait for a reply of any kind. ---- */
 
@@ -1549,7 +1513,7 @@ static inline int clpool_fail_(clpool_client *client, clpool_thread_ *thread, in
 static inline clpool_thread_ *clpool_lock_session_(clpool_client *client) {
     clpool_session_ *session = client->session_;
     uintptr_t id = clpool_thread_id_();
-    clpool_lock_(session->channel.lock);
+    clpool_lock_(&session->lock);
     clpool_thread_ **place = &session->threads[id % CLPOOL_BUCKETS_];
     while (*place && (*place)->id != id) place = &(*place)->next_in_bucket;
     if (!*place && (*place = (clpool_thread_ *)calloc(1, sizeof **place))) {
@@ -1558,7 +1522,7 @@ static inline clpool_thread_ *clpool_lock_session_(clpool_client *client) {
     }
     if (!*place) {
         clpool_fail_(client, NULL, CLPOOL_CLOSED, "out of memory", "");
-        clpool_unlock_(session->channel.lock);
+        clpool_unlock_(&session->lock);
         return NULL;
     }
     (*place)->cancel_state = clpool_defer_cancellation_();
@@ -1566,39 +1530,57 @@ static inline clpool_thread_ *clpool_lock_session_(clpool_client *client) {
 }
 
 static inline int clpool_leave_(clpool_client *client, clpool_thread_ *thread, int status) {
-    clpool_unlock_(client->session_->channel.lock);
+    clpool_unlock_(&client->session_->lock);
     clpool_restore_cancellation_(thread->cancel_state);
     return status;
 }
 
-/* Waits for an answer to `call`, which may be NULL for want of memory. On failure it releases the call. */
+/* Adds a frame that will be answered, as `*call`, or NULL for want of memory. Returns the room for its payload. */
+static inline uint8_t *clpool_add_call_(clpool_session_ *session, clpool_thread_ *thread, uint32_t kind, uint64_t key,
+                                        size_t size, double deadline, clpool_call_ **call) {
+    if (!(*call = (clpool_call_ *)calloc(1, sizeof **call))) return NULL;
+    (*call)->thread = thread;
+    (*call)->deadline = deadline;
+    (*call)->key = key;
+    clpool_expect_(session, *call);
+    return clpool_add_frame_(session, kind, key, size);
+}
+
+/* Flushes, and waits for an answer to `call`, which may be NULL for want of memory. On failure it releases the call. */
 static inline int clpool_complete_(clpool_client *client, clpool_thread_ *thread, clpool_call_ *call) {
     clpool_session_ *session = client->session_;
     if (!call) return clpool_fail_(client, thread, CLPOOL_CLOSED, "out of memory", "");
-    clpool_channel_ *channel = call->size_class ? &session->segment->doorbell : &session->channel;
-    if (clpool_await_(channel, call)) return CLPOOL_OK;
-    clpool_release_(session->segment, call);
-    return clpool_fail_(client, thread, CLPOOL_CLOSED, channel->ended, "");
+    clpool_flush_(session);
+    int answered = clpool_wait_(session, thread, call);
+    if (!answered) clpool_release_(session, clpool_claim_(session, call->key));
+    clpool_wake_(session);
+    return answered ? CLPOOL_OK : clpool_fail_(client, thread, CLPOOL_CLOSED, session->ended, "");
 }
 
 /* Moves an answered call's reply to `thread->payload`, and releases the call. Returns the reply's status. */
 static inline int clpool_take_(clpool_client *client, clpool_thread_ *thread, clpool_call_ *call, uint32_t expected) {
+    clpool_session_ *session = client->session_;
     uint32_t kind = call->kind;
-    if (call->size_class) {
-        kind = clpool_copy_reply_(client->session_->segment, call, &thread->payload);
+    if (kind == CLPOOL_DONE_) {
+        const uint8_t *outputs = call->region.arena->memory + call->region.offset + call->outputs_offset;
+        clpool_unlock_(&session->lock);
+        if (clpool_copy_result_(&call->payload, outputs, &thread->payload)) kind = CLPOOL_RESULT_;
+        clpool_lock_(&session->lock);
     } else {
         clpool_buffer_ last = thread->payload;
         thread->payload = call->payload;
         call->payload = last;
     }
-    clpool_release_(client->session_->segment, call);
+    size_t unsent = session->unsent.size;
+    clpool_release_(session, call);
+    if (session->unsent.size > unsent) clpool_flush_(session); /* an arena has been given up */
     if (kind == expected) return CLPOOL_OK;
     if (kind == CLPOOL_EXPIRED_)
         return clpool_fail_(client, thread, CLPOOL_DEADLINE_EXCEEDED, "the server did not answer in time", "");
     if (kind != CLPOOL_ERROR_) return clpool_fail_(client, thread, CLPOOL_CLOSED, "cannot read the server's reply", "");
     clpool_reader_ reader = clpool_read_payload_(&thread->payload);
     int status = (int)clpool_word_(&reader);
-    snprintf(thread->error, sizeof thread->error, "the server says: %.400s", clpool_text_(&reader));
+    snprintf(thread->error, sizeof thread->error, "the server says: %.2000s", clpool_text_(&reader));
     memcpy(client->error, thread->error, sizeof client->error);
     return status > 0 ? status : CLPOOL_CLOSED;
 }
@@ -1611,7 +1593,7 @@ static inline int clpool_call_json_(clpool_client *client, clpool_thread_ *threa
     clpool_buffer_ last_result = thread->payload;
     clpool_call_ *call = NULL;
     size_t size = strlen(json);
-    uint64_t id = UINT64_MAX - ++session->last_call; /* requests count up from 1 */
+    uint64_t id = CLPOOL_SOCKET_KEY_ + ++session->last_id;
     memset(&thread->payload, 0, sizeof thread->payload);
     uint8_t *to = clpool_add_call_(session, thread, CLPOOL_CALL_, id, 4 + size + data_size, deadline, &call);
     if (to) clpool_put_(clpool_put_(clpool_put_word_(to, (uint32_t)size), json, size), data, data_size);
@@ -1619,11 +1601,10 @@ static inline int clpool_call_json_(clpool_client *client, clpool_thread_ *threa
     if (!status) status = clpool_take_(client, thread, call, CLPOOL_REPLY_);
     *reply = (char *)thread->payload.data;
     thread->payload = last_result;
-    clpool_channel_ *channel = &session->channel;
-    if (data_size && !channel->writing && channel->sent == channel->sending.size && !channel->unsent.size) {
-        clpool_free_buffer_(&channel->sending); /* one of these has grown to the size of a network */
-        clpool_free_buffer_(&channel->unsent);
-        channel->sent = 0;
+    if (data_size && !session->writing && session->sent == session->sending.size && !session->unsent.size) {
+        clpool_free_buffer_(&session->sending); /* one of these has grown to the size of a network */
+        clpool_free_buffer_(&session->unsent);
+        session->sent = 0;
     }
     return status;
 }
@@ -1643,22 +1624,13 @@ static inline void clpool_free_added_(clpool_added_ *added) {
     free(added);
 }
 
-/* Sets `session->segment` if the server offers shared memory. */
-static inline int clpool_share_memory_(clpool_client *client, clpool_thread_ *thread, double deadline) {
-#ifdef __linux__
-    const char *json = "{\"call\":\"negotiate\",\"features\":[\"shared_memory\",\"single_greeting\"]}";
-    clpool_session_ *session = client->session_;
-    char *offer; /* it names the server */
-    int status = clpool_call_json_(client, thread, json, NULL, 0, deadline, &offer);
-    if (!status && strstr(offer, "\"shared_memory\"") && !(session->segment = clpool_join_segment_(offer, NULL)))
-        session->segment = clpool_join_segment_(offer, clpool_request_segment_(&session->channel, deadline));
-    free(offer);
-    if (status || !*session->channel.ended) return status;
-    return clpool_fail_(client, thread, clpool_dial_status_("", deadline), session->channel.ended, "");
-#else
-    (void)client, (void)thread, (void)deadline;
-    return CLPOOL_OK;
-#endif
+static inline int clpool_negotiate_(clpool_client *client, clpool_thread_ *thread, double deadline) {
+    const char *json = "{\"call\":\"negotiate\",\"features\":[\"arenas\"]}";
+    char *granted;
+    int status = clpool_call_json_(client, thread, json, NULL, 0, deadline, &granted);
+    client->session_->allocator.offered = !status && strstr(granted, "\"arenas\"");
+    free(granted);
+    return status;
 }
 
 static inline int clpool_greet_(clpool_client *client, clpool_thread_ *thread) {
@@ -1668,7 +1640,7 @@ static inline int clpool_greet_(clpool_client *client, clpool_thread_ *thread) {
     const char *address = (const char *)session->address.data, *why = "";
     double deadline = clpool_deadline_(session->timeout);
     clpool_call_ *call = NULL;
-    int status = clpool_open_(address, deadline, &session->channel.socket, &why);
+    int status = clpool_open_(address, deadline, &session->socket, &why);
     if (status) return clpool_fail_(client, thread, status, address, why);
     uint8_t *to = clpool_add_call_(session, thread, CLPOOL_HELLO_, 0, sizeof hello + token->size, deadline, &call);
     if (to) clpool_put_(clpool_put_(to, hello, sizeof hello), token->data, token->size);
@@ -1680,23 +1652,22 @@ static inline int clpool_greet_(clpool_client *client, clpool_thread_ *thread) {
         if (!clpool_decode_greeting_(client, &session->greeting, &session->max_swap_bytes))
             return clpool_fail_(client, thread, CLPOOL_CLOSED, "cannot read the server's greeting", "");
     }
-    return strncmp(address, "unix:", 5) ? CLPOOL_OK : clpool_share_memory_(client, thread, deadline);
+    return strncmp(address, "unix:", 5) ? CLPOOL_OK : clpool_negotiate_(client, thread, deadline);
 }
 
 /* Forgets the connection, and frees nothing: in a fork, a thread of the parent may have left any of it half changed. */
 static inline void clpool_reset_session_(clpool_session_ *session) {
     memset(session, 0, offsetof(clpool_session_, process));
-    clpool_mutex_init_(&session->own_lock);
-    session->channel.socket = CLPOOL_NO_SOCKET_;
-    session->channel.lock = &session->own_lock;
-    session->channel.read = clpool_read_frames_;
+    clpool_mutex_init_(&session->lock);
+    session->socket = CLPOOL_NO_SOCKET_;
+    session->file = -1;
 }
 
 /* After a fork, lets go of the parent's connection and returns true. clpool_own_ must follow. */
 static inline int clpool_leave_parent_(clpool_session_ *session) {
     if (!clpool_adopt_(&session->process)) return 0;
     int was_receiving = session->unreceived || session->parent_was_receiving;
-    if (session->channel.socket != CLPOOL_NO_SOCKET_) clpool_close_socket_(session->channel.socket);
+    if (session->socket != CLPOOL_NO_SOCKET_) clpool_close_socket_(session->socket);
     clpool_reset_session_(session);
     session->parent_was_receiving = was_receiving;
     return 1;
@@ -1706,9 +1677,8 @@ static inline int clpool_open_session_(clpool_client *client) {
     clpool_session_ *session = client->session_;
     clpool_thread_ *thread = clpool_lock_session_(client);
     int status = thread ? clpool_greet_(client, thread) : CLPOOL_CLOSED;
-    if (status) clpool_end_(&session->channel, "not connected: ", client->error);
+    if (status) clpool_end_(session, "not connected: ", client->error);
     if (thread) clpool_leave_(client, thread, status);
-    if (session->segment) session->channel.lock = &session->segment->lock;
     clpool_own_(&session->process);
     return status;
 }
@@ -1744,26 +1714,32 @@ static inline int clpool_connect(clpool_client *client, const char *address, con
     return clpool_connect_within(client, address, token, 30);
 }
 
+static inline void clpool_release_all_(clpool_session_ *session, clpool_call_ *call) {
+    for (clpool_call_ *next; call; call = next) {
+        next = call->next;
+        clpool_release_(session, call);
+    }
+}
+
 static inline void clpool_close_session_(clpool_session_ *session) {
     int cancel_state = clpool_defer_cancellation_();
     clpool_leave_parent_(session);
-    if (session->segment) {
-        clpool_lock_(session->channel.lock);
-        clpool_cancel_shared_(session, 0);
-        for (clpool_call_ *call; (call = session->inbox); clpool_release_(session->segment, call))
-            session->inbox = call->next;
-        clpool_unlock_(session->channel.lock);
-        clpool_leave_segment_(session->segment);
-    }
-    clpool_free_calls_(session->inbox);
-    clpool_close_channel_(&session->channel);
+    if (session->socket != CLPOOL_NO_SOCKET_) clpool_shut_down_(session->socket, 1); /* a fork may still have it open */
+    clpool_release_all_(session, session->inbox);
+    for (int i = 0; i < CLPOOL_BUCKETS_; i++) clpool_release_all_(session, session->pending[i]);
+    if (session->allocator.arena) clpool_close_arena_(session->allocator.arena);
+    if (session->socket != CLPOOL_NO_SOCKET_) clpool_close_socket_(session->socket);
+    clpool_close_file_(&session->file);
+    free(session->unsent.data);
+    free(session->sending.data);
+    free(session->payload.data);
     for (int i = 0; i < CLPOOL_BUCKETS_; i++)
         for (clpool_thread_ *thread; (thread = session->threads[i]); free(thread)) {
             session->threads[i] = thread->next_in_bucket;
             clpool_event_free_(&thread->woken);
             free(thread->payload.data);
         }
-    clpool_mutex_free_(&session->own_lock);
+    clpool_mutex_free_(&session->lock);
     for (clpool_added_ *added; (added = session->added); clpool_free_added_(added)) session->added = added->next;
     free(session->address.data);
     free(session->token.data);
@@ -1785,27 +1761,55 @@ static inline const char *clpool_error(clpool_client *client) {
     return thread ? thread->error : client->error;
 }
 
-/* ---- Forward requests, over either transport. ---- */
+/* ---- Forward requests. ---- */
 
-/* Fills in the reply from an answered INFER. One that was declined in shared memory first goes by the socket. */
+/* Fills in the reply from an answered request. */
 static inline int clpool_finish_(clpool_client *client, clpool_thread_ *thread, clpool_call_ *call,
                                  clpool_reply *reply) {
-    clpool_session_ *session = client->session_;
     int status;
-    if (!call->kind) {
-        clpool_call_ *again = NULL;
-        uint8_t *to = clpool_add_call_(session, thread, CLPOOL_INFER_, call->id, call->size, call->deadline, &again);
-        if (to) clpool_put_(to, session->segment->memory + call->key, call->size);
-        clpool_release_(session->segment, call);
-        if ((status = clpool_complete_(client, thread, call = again))) return status;
-    }
     reply->id = call->id;
     if ((status = clpool_take_(client, thread, call, CLPOOL_RESULT_))) return status;
     if (clpool_decode_result_(reply, &thread->payload)) return CLPOOL_OK;
     return clpool_fail_(client, thread, CLPOOL_CLOSED, "cannot read the server's result", "");
 }
 
-/* Checks a request and adds it to a channel's `unsent`, as `*call`, for this thread to wait for. */
+/* Adds a request to `unsent`, as `*call`. Its inputs go in the arena if that has room, and otherwise in its frame. */
+static inline void clpool_add_request_(clpool_session_ *session, clpool_thread_ *thread, const clpool_request *request,
+                                       clpool_call_ **call) {
+    clpool_region_ region = clpool_allocate_(&session->allocator, clpool_region_size_(request));
+    clpool_buffer_ result = {NULL, 0, 0};
+    double deadline = clpool_deadline_(request->timeout);
+    uint64_t id = ++session->last_id;
+    uint32_t wanted = clpool_wanted_size_(&session->allocator, !region.arena);
+    size_t size = clpool_record_size_(request);
+    uint8_t *to = wanted ? clpool_add_frame_(session, CLPOOL_MAP_, 0, 4) : NULL;
+    if (to) clpool_put_word_(to, wanted), session->allocator.asking = 1;
+    *call = NULL;
+    if (region.arena) {
+        uint64_t address = region.arena->base + region.offset;
+        clpool_unlock_(&session->lock);
+        clpool_encode_inputs_(request, region.arena->memory + region.offset, CLPOOL_REGION_ALIGNMENT_);
+        int begun = clpool_begin_result_(request, &result);
+        clpool_lock_(&session->lock);
+        to = begun ? clpool_add_call_(session, thread, CLPOOL_INFER_SHARED_, address, size, deadline, call) : NULL;
+        if (to) clpool_encode_record_(request, to);
+    } else {
+        size += (size_t)clpool_inputs_size_(request, CLPOOL_FRAME_ALIGNMENT_);
+        to = clpool_add_call_(session, thread, CLPOOL_INFER_, CLPOOL_SOCKET_KEY_ + id, size, deadline, call);
+        if (to) clpool_encode_inputs_(request, clpool_encode_record_(request, to), CLPOOL_FRAME_ALIGNMENT_);
+    }
+    if (*call) {
+        (*call)->id = id;
+        (*call)->region = region;
+        (*call)->payload = result;
+        (*call)->outputs_offset = (size_t)clpool_inputs_size_(request, CLPOOL_REGION_ALIGNMENT_);
+    } else {
+        clpool_retire_(session, clpool_free_region_(&session->allocator, region));
+        free(result.data);
+    }
+}
+
+/* Checks a request and adds it to `unsent`, as `*call`, for this thread to wait for. */
 static inline int clpool_start_(clpool_client *client, clpool_thread_ *thread, const clpool_request *request,
                                 clpool_call_ **call) {
     clpool_session_ *session = client->session_;
@@ -1819,24 +1823,13 @@ static inline int clpool_start_(clpool_client *client, clpool_thread_ *thread, c
             return clpool_fail_(client, thread, CLPOOL_BAD_REQUEST, "this input cannot be sent in that type",
                                 input->name);
     }
-    uint64_t size = clpool_infer_size_(request);
+    uint64_t size = clpool_record_size_(request) + clpool_inputs_size_(request, CLPOOL_FRAME_ALIGNMENT_);
     if (size > client->max_request_bytes)
         return clpool_fail_(client, thread, CLPOOL_BAD_REQUEST, "the request is past the server's max_request_bytes",
                             "");
-    const char *ended = session->segment ? session->segment->doorbell.ended : session->channel.ended;
-    if (*ended) return clpool_fail_(client, thread, CLPOOL_CLOSED, ended, "");
-
-    uint64_t id = ++session->last_id;
-    if (session->segment && (*call = clpool_add_shared_(session, request, size))) {
-        (*call)->id = id;
-        (*call)->thread = thread;
-        return CLPOOL_OK;
-    }
-    double deadline = clpool_deadline_(request->timeout);
-    uint8_t *to = clpool_add_call_(session, thread, CLPOOL_INFER_, id, (size_t)size, deadline, call);
-    if (!to) return clpool_fail_(client, thread, CLPOOL_CLOSED, "out of memory", "");
-    clpool_encode_infer_(request, to);
-    return CLPOOL_OK;
+    if (*session->ended) return clpool_fail_(client, thread, CLPOOL_CLOSED, session->ended, "");
+    clpool_add_request_(session, thread, request, call);
+    return *call ? CLPOOL_OK : clpool_fail_(client, thread, CLPOOL_CLOSED, "out of memory", "");
 }
 
 static inline int clpool_forward(clpool_client *client, const clpool_request *request, clpool_reply *reply) {
@@ -1860,20 +1853,10 @@ static inline int clpool_send(clpool_client *client, const clpool_request *reque
     *id = call->id;
     session->unreceived++;
     session->parent_was_receiving = 0;
-    clpool_channel_ *channel = session->segment ? &session->segment->doorbell : &session->channel;
-    if (session->segment && !call->size_class) {
-        /* Shared memory is full. Receivers watch only the doorbell, so this thread reads the reply for them. */
-        if ((status = clpool_complete_(client, thread, call))) return clpool_leave_(client, thread, status);
-        call->thread = NULL;
-        clpool_deliver_(channel, call);
-        clpool_interrupt_(session->segment);
-    } else {
-        call->thread = NULL;
-        clpool_drain_(channel, thread, call->deadline);
-        if (channel->write_problem)
-            status = clpool_fail_(client, thread, CLPOOL_CLOSED, "cannot send", channel->write_problem);
-    }
-    clpool_wake_(channel);
+    call->thread = NULL;
+    clpool_drain_(session, thread, call->deadline);
+    if (session->write_problem)
+        status = clpool_fail_(client, thread, CLPOOL_CLOSED, "cannot send", session->write_problem);
     return clpool_leave_(client, thread, status);
 }
 
@@ -1886,16 +1869,15 @@ static inline int clpool_receive(clpool_client *client, clpool_reply *reply) {
         const char *why = "the replies to what was sent before the fork go to the parent";
         return clpool_leave_(client, thread, clpool_fail_(client, thread, CLPOOL_CLOSED, why, ""));
     }
-    clpool_channel_ *channel = session->segment ? &session->segment->doorbell : &session->channel;
     thread->next_receiver = session->receivers;
     session->receivers = thread;
-    clpool_call_ *call = clpool_wait_(channel, session, thread, NULL) ? session->inbox : NULL;
+    clpool_call_ *call = clpool_wait_(session, thread, NULL) ? session->inbox : NULL;
     if (call) session->inbox = call->next, session->unreceived--;
     clpool_thread_ **place = &session->receivers;
     while (*place != thread) place = &(*place)->next_receiver;
     *place = thread->next_receiver;
-    clpool_wake_(channel);
-    if (!call) return clpool_leave_(client, thread, clpool_fail_(client, thread, CLPOOL_CLOSED, channel->ended, ""));
+    clpool_wake_(session);
+    if (!call) return clpool_leave_(client, thread, clpool_fail_(client, thread, CLPOOL_CLOSED, session->ended, ""));
     return clpool_leave_(client, thread, clpool_finish_(client, thread, call, reply));
 }
 
@@ -1903,11 +1885,12 @@ static inline int clpool_cancel(clpool_client *client, uint64_t id) {
     clpool_session_ *session = client->session_;
     clpool_thread_ *thread = clpool_enter_(client);
     if (!thread) return CLPOOL_CLOSED;
-    clpool_channel_ *channel = &session->channel;
-    if (session->segment && id) clpool_cancel_shared_(session, id);
-    const char *problem = clpool_add_frame_(channel, CLPOOL_CANCEL_, id, 0) ? NULL : "out of memory";
-    clpool_flush_(channel);
-    if (!problem) problem = channel->write_problem;
+    for (int i = 0; i < CLPOOL_BUCKETS_; i++)
+        for (const clpool_call_ *call = session->pending[i]; call; call = call->next)
+            if (id && call->id == id) clpool_add_frame_(session, CLPOOL_CANCEL_, call->key, 0);
+    clpool_flush_(session);
+    clpool_wake_(session);
+    const char *problem = session->write_problem;
     int status = problem ? clpool_fail_(client, thread, CLPOOL_CLOSED, "cannot send", problem) : CLPOOL_OK;
     return clpool_leave_(client, thread, status);
 }
@@ -2219,7 +2202,8 @@ static inline const char *clpool_spawn_(clpool_process_ *process, const char **w
 
 /* Reads one byte of its output, if that comes within a tick. Returns 0 at the end of the output. */
 static inline int clpool_read_output_(clpool_process_ *process, char *text, size_t *size) {
-    return !clpool_read_(process->socket, text, *size + 1, size, CLPOOL_TICK_MS_);
+    int file = -1; /* none comes */
+    return !clpool_read_(process->socket, text, *size + 1, size, &file, CLPOOL_TICK_MS_);
 }
 
 static inline void clpool_end_process_(clpool_process_ *process, double grace) {

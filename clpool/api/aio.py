@@ -1,47 +1,61 @@
-"""The interface under asyncio. The pool or client runs on a trio thread, and its results come back to the loop."""
+"""How asyncio's tasks wait. The session runs on a trio thread, and its results come back to their loop."""
 
 import asyncio
 import contextlib
 import functools
 import inspect
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
-from typing import Any, TypeVar, Unpack, cast
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
 
 import trio
 
-from clpool.api.bridge import Bridge, Call, Opening
+from clpool.api.bridge import Bridge, Errand, Opening
 from clpool.api.callbacks import JOIN_IN_CALLBACK, Callback
-from clpool.api.evaluator import Evaluator
-from clpool.api.options import RequestOptions, bad_callback
-from clpool.api.result import Result, unwrap
-from clpool.api.sources import AddOptions, Names, Source, Weights
-from clpool.api.statistics import Statistics
+from clpool.api.evaluator import Evaluator, TrioWaiter, Waiter
+from clpool.api.options import RequestOptions
+from clpool.api.record import Outcome, Submission
+from clpool.api.result import Result, cancellation, unwrap
 from clpool.api.ticket import Ticket
 from clpool.errors import PoolClosed
 from clpool.log import log
 from clpool.network.arrays import Inputs
 
 T = TypeVar("T")
+E = TypeVar("E", bound=Evaluator)
+
+
+@contextlib.asynccontextmanager
+async def open_in_any_loop(opening: Opening, kind: type[E]) -> AsyncIterator[E]:
+    """Open a pool or a client under whichever event loop is running. `opening` is for trio."""
+    if trio.lowlevel.in_trio_task():
+        async with opening as session:
+            yield kind(session, TrioWaiter(session))
+        return
+    bridge = Bridge(opening)
+    waiter, abandon = AsyncioWaiter(bridge), True
+    try:
+        yield kind(await asyncio.wrap_future(bridge.opened), waiter)
+        abandon = False
+    finally:
+        await waiter.close(abandon)
 
 
 class AsyncioTicket(Ticket):
-    """It mirrors a ticket on trio's thread."""
+    """`recall` ends its request on trio's thread, and returns whether that was still to do."""
 
-    __slots__ = "_bridge", "_done", "original"
+    __slots__ = "_done", "recall"
 
-    def __init__(self, bridge: Bridge) -> None:
-        super().__init__(tuple, 0)
-        self.original: Ticket
-        self._bridge = bridge
+    def __init__(self) -> None:
+        super().__init__(None)
+        self.recall: Callable[[], bool]
         self._done = asyncio.Event()
 
     def cancel(self) -> bool:
         with contextlib.suppress(PoolClosed):
-            if not self.done() and self._bridge.call(lambda _: self.original.cancel()):
+            if not self.done() and self.recall():
                 self._cancelled = True
-                self._end(self.original._outcome)
+                self._end(cancellation())
                 return True
         return False
 
@@ -49,13 +63,13 @@ class AsyncioTicket(Ticket):
         await self._done.wait()
         return unwrap(self._outcome)
 
-    def _end(self, outcome: Any) -> None:
+    def _end(self, outcome: Outcome) -> None:
         super()._end(outcome)
         self._done.set()
 
 
-class AsyncioEvaluator:
-    """It has the methods of Pool. Those without `await` block the loop for the moment that trio's thread takes."""
+class AsyncioWaiter(Waiter):
+    """`submit_nowait` and a ticket's `cancel` block the loop for the moment that trio's thread takes."""
 
     def __init__(self, bridge: Bridge) -> None:
         self._bridge = bridge
@@ -65,48 +79,19 @@ class AsyncioEvaluator:
         self._issued = 0
         self._callbacks: set[asyncio.Task[None]] = set()
 
-    @property
-    def networks(self) -> Mapping[str, Any]:
-        return self._bridge.call(lambda pool: pool.networks)
+    async def forward(self, inputs: Inputs, options: RequestOptions) -> Result:
+        result: Result = await self._wait(self._bridge.forward, inputs, options)
+        return result
 
-    @property
-    def outstanding(self) -> int:
-        return self._bridge.pool.outstanding
+    async def submit(self, inputs: Inputs, callback: Callback | None, options: RequestOptions) -> Ticket:
+        ticket = AsyncioTicket()
+        await self._wait(self._bridge.submit, inputs, options, True, functools.partial(self._follow, ticket))
+        return self._issue(ticket, callback)
 
-    @property
-    def max_outstanding(self) -> int:
-        return self._bridge.pool.max_outstanding
-
-    def can_issue(self, rows: int = 1) -> bool:
-        return not self._bridge.closed and self._bridge.call(lambda pool: pool.can_issue(rows))
-
-    async def forward(self, inputs: Inputs, **options: Unpack[RequestOptions]) -> Result:
-        call, returned = self._new_call()
-        call.inputs, call.options = inputs, options
-        return cast(Result, await self._wait(call, returned))
-
-    async def submit(
-        self, inputs: Inputs, callback: Callback | None = None, **options: Unpack[RequestOptions]
-    ) -> Ticket:
-        ticket = self._new_ticket(callback)
-        call, returned = self._new_call()
-        call.function = lambda pool: pool.submit(inputs, functools.partial(self._ended, ticket), **options)
-        try:
-            original = await self._wait(call, returned)
-        except asyncio.CancelledError:
-            if isinstance(call.value, Ticket):  # the cancellation crossed with the admission
-                self._bridge.soon(call.value.cancel)
-            raise
-        return self._issue(ticket, original, callback)
-
-    def submit_nowait(
-        self, inputs: Inputs, callback: Callback | None = None, **options: Unpack[RequestOptions]
-    ) -> Ticket:
-        ticket = self._new_ticket(callback)
-        ended = functools.partial(self._ended, ticket)
-        return self._issue(
-            ticket, self._bridge.call(lambda pool: pool.submit_nowait(inputs, ended, **options)), callback
-        )
+    def submit_nowait(self, inputs: Inputs, callback: Callback | None, options: RequestOptions) -> Ticket:
+        ticket = AsyncioTicket()
+        self._bridge.wait(self._bridge.submit, inputs, options, False, functools.partial(self._follow, ticket))
+        return self._issue(ticket, callback)
 
     async def join(self) -> None:
         if asyncio.current_task() in self._callbacks:
@@ -114,72 +99,43 @@ class AsyncioEvaluator:
         while True:
             issued = self._issued
             if not self._bridge.closed:
-                await self._call(lambda pool: pool.join())
+                await self.run(self._bridge.session.join)
             if self._callbacks:
                 await asyncio.wait(self._callbacks)
             elif issued == self._issued:
                 return
 
-    async def wait_ready(self) -> None:
-        await self._call(lambda pool: pool.wait_ready())
+    async def run(self, function: Callable[[], Awaitable[T]]) -> T:
+        value: T = await self._wait(self._bridge.call, function)
+        return value
 
-    async def swap(self, source: Source | Weights, network: Names = None) -> int:
-        return await self._call(lambda pool: pool.swap(source, network))
+    def soon(self, function: Callable[[], object]) -> None:
+        self._bridge.soon(function)
 
-    async def add(self, name: str, source: Source | Weights, **options: Unpack[AddOptions]) -> int:
-        return await self._call(lambda pool: pool.add(name, source, **options))
+    def _follow(self, ticket: AsyncioTicket, submission: Submission[Any]) -> None:
+        """On trio's thread."""
+        bridge = self._bridge
+        ticket.recall = lambda: bridge.wait(bridge.call, lambda: bridge.session.cancel(submission))
+        submission.when_ended(lambda outcome: self._send_to_loop(functools.partial(ticket._end, outcome)))
 
-    async def remove(self, name: str) -> None:
-        await self._call(lambda pool: pool.remove(name))
-
-    async def clear_cache(self) -> None:
-        await self._call(lambda pool: pool.clear_cache())
-
-    @asynccontextmanager
-    async def pin(self, network: str | None = None) -> AsyncIterator[int]:
-        release = trio.Event()
-        try:
-            yield await self._call(self._bridge.pin(network, release))
-        finally:
-            self._bridge.soon(release.set)
-
-    def statistics(self) -> Statistics:
-        return self._bridge.statistics()
-
-    def _new_ticket(self, callback: Callback | None) -> AsyncioTicket:
-        if callback is not None and not callable(callback):
-            raise bad_callback(callback)
-        return AsyncioTicket(self._bridge)
-
-    def _ended(self, ticket: AsyncioTicket, original: Ticket) -> None:
-        self._send_to_loop(functools.partial(ticket._end, original._outcome))
-
-    def _issue(self, ticket: AsyncioTicket, original: Ticket, callback: Callback | None) -> Ticket:
-        ticket.original = original
+    def _issue(self, ticket: AsyncioTicket, callback: Callback | None) -> Ticket:
         self._issued += 1
         if callback is not None:
             self._callbacks.add(task := self._loop.create_task(_call_back(callback, ticket)))
             task.add_done_callback(self._callbacks.discard)
         return ticket
 
-    async def _call(self, function: Callable[[Evaluator[Any]], Awaitable[T]]) -> T:
-        call, returned = self._new_call()
-        call.function = function
-        return cast(T, await self._wait(call, returned))
-
-    def _new_call(self) -> tuple[Call, asyncio.Event]:
+    async def _wait(self, begin: Callable[..., object], *arguments: object) -> Any:
         returned = asyncio.Event()
-        return Call(functools.partial(self._send_to_loop, returned.set)), returned
-
-    async def _wait(self, call: Call, returned: asyncio.Event) -> Any:
-        self._bridge.post(call)
+        errand = Errand(functools.partial(self._send_to_loop, returned.set))
+        self._bridge.post(errand, begin, *arguments)
         try:
             await returned.wait()
         except asyncio.CancelledError:
-            self._bridge.cancel(call)
+            self._bridge.cancel(errand)
             await _uninterrupted(returned.wait)  # until then the call may still read its inputs, or take effect
             raise
-        return call.unwrap()
+        return errand.unwrap()
 
     def _send_to_loop(self, function: Callable[[], object]) -> None:
         """From trio's thread. One wake-up of the loop serves a whole batch."""
@@ -194,7 +150,7 @@ class AsyncioEvaluator:
         while self._inbox:
             self._inbox.popleft()()
 
-    async def _close(self, abandon: bool) -> None:
+    async def close(self, abandon: bool) -> None:
         ended = asyncio.Event()
         self._bridge.ended.add_done_callback(lambda _: self._send_to_loop(ended.set))
         try:
@@ -228,15 +184,3 @@ async def _uninterrupted(wait: Callable[[], Awaitable[object]]) -> None:
         with contextlib.suppress(asyncio.CancelledError):
             await wait()
             return
-
-
-@asynccontextmanager
-async def open_under_asyncio(opening: Opening) -> AsyncIterator[AsyncioEvaluator]:
-    bridge = Bridge(opening)
-    pool, abandon = AsyncioEvaluator(bridge), True
-    try:
-        await asyncio.wrap_future(bridge.opened)
-        yield pool
-        abandon = False
-    finally:
-        await pool._close(abandon)

@@ -1,54 +1,49 @@
-"""Lets other threads call into a pool or a client that runs on a trio thread of its own."""
+"""Lets other threads call into a session that runs on a trio thread of its own.
+
+A signal handler or a finalizer may call it in the middle of another call. So the callers' side takes no lock.
+"""
 
 import contextlib
-import math
+import functools
+import socket
 import threading
-import traceback
 from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import trio
 
-from clpool.api.evaluator import Evaluator
 from clpool.api.futures import InterruptibleFuture
 from clpool.api.options import RequestOptions
-from clpool.api.request import Request
+from clpool.api.record import Outcome, Submission
 from clpool.api.result import Result, cancellation
-from clpool.api.statistics import Statistics
-from clpool.errors import PoolClosed, os_errors_as
+from clpool.api.session import Session
+from clpool.errors import PoolClosed, RequestError, os_errors_as
 from clpool.ipc import signals, system
 from clpool.log import log
 from clpool.network.arrays import Inputs
 
-T = TypeVar("T")
-Opening = AbstractAsyncContextManager[Evaluator[Any]]
+Opening = AbstractAsyncContextManager[Session[Any]]
 
-_LONE_CALLS = 3  # so many `forward`s in a row with nothing else going on, and the next takes the direct path
+_READ_BYTES = 4096
 
 
-class Call:
-    """Something to do on trio's thread, which then sets `value` or `error` and calls `wake()`, once.
+class Errand:
+    """Something that trio's thread does for another. It then sets `value` or `error` and calls `wake()`, once."""
 
-    It is `function(pool)`, which may return an awaitable; or, without one, a `forward` of `inputs`.
-    """
-
-    function: Callable[[Evaluator[Any]], Any] | None = None
-    inputs: Inputs
-    options: RequestOptions
-    request: Request[Any] | None = None
-    scope: trio.CancelScope | None = None
-    cancelled = False
     value: Any = None
     error: BaseException | None = None
+    cancelled = False
+    submission: Submission[Any] | None = None
+    scope: trio.CancelScope | None = None
 
     def __init__(self, wake: Callable[[], object]) -> None:
         self.wake = wake
 
-    def ended(self, request: Request[Any]) -> None:
-        outcome, self.request = request.take_outcome(), None
+    def ended(self, outcome: Outcome) -> None:
+        self.submission = None
         if isinstance(outcome, Result):
             self.value = outcome
         else:
@@ -61,236 +56,201 @@ class Call:
         return self.value
 
 
-class Bridge(trio.abc.Instrument):
+class _Waker:
+    """Its socket is closed only when no thread can be about to send on it."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+
+    def __del__(self) -> None:
+        self.connection.close()
+
+
+class Bridge:
     """The thread enters `opening`, and stays in it until `stop`.
 
-    It holds a lock except while it is parked, waiting for I/O. A lone caller takes that lock for the direct path.
+    `forward`, `submit` and `call` are for that thread: pass one to `post`.
     """
 
     def __init__(self, opening: Opening) -> None:
-        self.opened: Future[Evaluator[Any]] = InterruptibleFuture()
+        self.opened: Future[Session[Any]] = InterruptibleFuture()
         """What `opening` gives, or raises."""
         self.ended: Future[None] = Future()
         self.closed = False
         self.pid = system.pid
         self.thread = threading.Thread(target=self._run, args=(opening,), name="clpool", daemon=True)
-        self.pool: Evaluator[Any]
-        self._nursery: trio.Nursery
-        self._inbox: deque[Call] = deque()
+        self.session: Session[Any]
+        with os_errors_as(PoolClosed, "cannot run an event loop"):
+            self._woken, waking = system.socket_pair()
+        self._woken.setblocking(False)
+        waking.setblocking(False)
+        self._waker: _Waker | None = _Waker(waking)
+        self._inbox: deque[Callable[[], object]] = deque()
         self._notified = False
-        self._running = threading.RLock()
-        self._waking = False
-        self._lone_calls = 0
-        self._direct_call: Call | None = None
+        self._nursery: trio.Nursery
         self._scope = trio.CancelScope()
         self._stop = trio.Event()
-        self._token: trio.lowlevel.TrioToken | None = None
         for future in (self.opened, self.ended):
             future.set_running_or_notify_cancel()  # so that a waiter cannot cancel it
         self.thread.start()
 
-    def run(self, function: Callable[[Evaluator[Any]], Awaitable[T]]) -> T:
-        """As `call`, for an async function."""
-        return cast(T, self.call(function))
+    @property
+    def is_current(self) -> bool:
+        return threading.get_ident() == self.thread.ident
 
-    def call(self, function: Callable[[Evaluator[Any]], T]) -> T:
-        """Blocks until it has run."""
+    def wait(self, begin: Callable[..., object], *arguments: object) -> Any:
+        """As `post`, but it blocks until the errand is done."""
+        if self.is_current and not self.closed:
+            raise RequestError("this call would wait for the pool's own thread, on which it is being made")
         (returned := threading.Lock()).acquire()
-        call = Call(returned.release)
-        call.function = function
+        errand = Errand(returned.release)
         try:
-            self.post(call, signals.on_main_thread())
+            self.post(errand, begin, *arguments)
             signals.acquire(returned)
         except BaseException:  # Ctrl-C, at any point of those
-            self.cancel(call)
+            self.cancel(errand)
             raise
-        return cast(T, call.unwrap())
+        return errand.unwrap()
 
-    def forward(self, inputs: Inputs, options: RequestOptions) -> Result:
-        (returned := threading.Lock()).acquire()
-        call = Call(returned.release)
-        call.inputs, call.options = inputs, options
-        try:
-            if self._lone_calls < _LONE_CALLS or not self._try_directly(call):
-                self.post(call, signals.on_main_thread())
-            elif call.value is not None:
-                return cast(Result, call.value)
-            signals.acquire(returned)
-        except BaseException:
-            with contextlib.suppress(RuntimeError):  # Ctrl-C may have come just after it was taken
-                self._running.release()
-            self.cancel(call)
-            raise
-        return cast(Result, call.unwrap())
-
-    def _try_directly(self, call: Call) -> bool:
-        """Whether the call has been taken. Then it has its `value`, or trio's thread is about to adopt it."""
-        if signals.may_interrupt():  # a handler that called the pool would wait for ever for the lock taken here
-            return False
-        if self._waking or self.closed or self.pid != system.pid or not self._running.acquire(blocking=False):
-            return False
-        pool, taken = self.pool, False
-        if self._direct_call is None and not pool._lifecycle.requests and pool._lifecycle.refusal is None:
-            request = call.request = pool._prepare(call.inputs, call.options)
-            if taken := request.deadline == math.inf and pool._direct.accepts(request):
-                self._direct_call = call
-                if (result := pool._direct.run(request)) is None:
-                    self.soon(tuple)
-                else:
-                    self._direct_call, call.request, call.value = None, None, request.put_in_order(result)
-        self._running.release()
-        return taken
-
-    def before_io_wait(self, timeout: float) -> None:
-        if timeout:
-            self._running.release()
-
-    def after_io_wait(self, timeout: float) -> None:
-        if timeout:
-            self._waking = True  # or a caller in a tight loop could keep the lock from this thread
-            self._running.acquire()
-            self._waking = False
-            if (call := self._direct_call) is not None:
-                assert call.request is not None
-                self._direct_call, call.request.on_end = None, call.ended
-                self.pool._direct.adopt(call.request)
-
-    def post(self, call: Call, always_wake: bool = False) -> None:
-        """Returns at once. One wake-up serves all the threads that call before the loop gets to it.
-
-        A signal handler may call this in the middle of itself. So it takes no lock, and the handler's thread must
-        `always_wake`, since the wake-up that seems to be on its way may be that of the interrupted call.
-        """
+    def post(self, errand: Errand, begin: Callable[..., object], *arguments: object) -> None:
+        """Have trio's thread call `begin(errand, *arguments)`. This returns at once."""
         if system.pid != self.pid:
-            raise PoolClosed(self.pool._forked_message)
+            raise PoolClosed(self.session.forked_message)
         if self.closed:
             raise PoolClosed("the pool is closed")
-        self._inbox.append(call)
+        self.soon(entry := functools.partial(self._begin, errand, begin, arguments))
         if self.closed:  # trio's thread may have looked for the last time
-            with contextlib.suppress(ValueError):  # it has taken the call after all
-                self._inbox.remove(call)
+            with contextlib.suppress(ValueError):  # it has taken the errand after all
+                self._inbox.remove(entry)
                 raise PoolClosed("the pool is closed")
-        elif always_wake or not self._notified:
-            self._notified = True
-            self.soon(self._take_calls)
-
-    def cancel(self, call: Call) -> None:
-        call.cancelled = True
-        self.soon(lambda: self._cancel(call))
-
-    def _cancel(self, call: Call) -> None:
-        self._take_calls()
-        if call.scope is not None:
-            call.scope.cancel()
-        elif call.request is not None and call.request in self.pool._lifecycle.requests:
-            self.pool._lifecycle.end(call.request, cancellation())
 
     def soon(self, function: Callable[[], object]) -> None:
-        if self._token is not None and system.pid == self.pid:
-            with contextlib.suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(function)
+        """One wake-up serves all the threads that call before trio's gets to it."""
+        self._inbox.append(function)
+        waker = self._waker
+        # On the main thread, the wake-up that seems to be on its way may be that of a call which was interrupted.
+        if waker is not None and system.pid == self.pid and (not self._notified or signals.on_main_thread()):
+            self._notified = True
+            with contextlib.suppress(OSError):  # the socket is full of wake-ups, or the thread has ended
+                waker.connection.send(b"\0", system.SEND_FLAGS)
 
-    def interrupted_soon(self) -> bool:
-        """Whether this is a signal handler above `soon`, which holds a lock that trio's thread needs to end."""
-        return any(frame.f_code is Bridge.soon.__code__ for frame, _ in traceback.walk_stack(None))
+    def cancel(self, errand: Errand) -> None:
+        errand.cancelled = True
+        self.soon(functools.partial(self._cancel, errand))
 
-    def _take_calls(self) -> None:
-        self._notified, calls = False, []
-        with contextlib.suppress(IndexError):  # `post` may take one back
-            for _ in range(len(self._inbox)):
-                calls.append(self._inbox.popleft())
-        if not calls:
-            return
-        pool = self.pool
-        lone = len(calls) == 1 and calls[0].function is None and not pool._lifecycle.requests
-        self._lone_calls = self._lone_calls + 1 if lone else 0
-        for call in calls:
-            try:
-                if call.cancelled:
-                    raise cancellation()
-                if call.function is None:
-                    self._start_request(call)
-                elif isinstance(value := call.function(pool), Awaitable):
-                    call.scope = trio.CancelScope()
-                    self._nursery.start_soon(self._finish, call, value, call.scope)
-                else:
-                    call.value = value
-                    call.wake()
-            except Exception as error:
-                call.error = error
-                call.wake()
+    def stop(self, abandon: bool = False) -> None:
+        """Have the thread leave the block, normally or as if cancelled."""
+        self.closed = True
+        self.soon(self._scope.cancel if abandon else self._stop.set)
 
-    def _start_request(self, call: Call) -> None:
-        if (request := call.request) is None or self.pool._lifecycle.refusal is not None or request.model.replaced:
-            request = call.request = self.pool._enter(call.inputs, call.options)
-        else:  # the direct path has prepared it, and drawn its random symmetries
-            self.pool._start(request)
-        if request.ended:
-            call.ended(request)
+    def forward(self, errand: Errand, inputs: Inputs, options: RequestOptions) -> None:
+        errand.submission = submission = self.session.prepare(inputs, options)
+        submission.on_end = errand.ended
+        self.session.start(submission)
+
+    def submit(
+        self,
+        errand: Errand,
+        inputs: Inputs,
+        options: RequestOptions,
+        wait: bool,
+        follow: Callable[[Submission[Any]], object],
+    ) -> None:
+        """Once the request has been admitted, `follow` is given it, and the errand is done."""
+
+        def admitted() -> None:
+            if submission.data is None:
+                follow(submission)
+                errand.wake()
+            else:
+                assert submission.outcome is not None
+                errand.ended(submission.outcome)
+
+        errand.submission = submission = self.session.prepare(inputs, options)
+        submission.on_admission = admitted
+        self.session.start(submission, wait)
+
+    def call(self, errand: Errand, function: Callable[[], Any]) -> None:
+        """If it returns an awaitable, the errand is done when that is."""
+        if isinstance(value := function(), Awaitable):
+            errand.scope = trio.CancelScope()
+            self._nursery.start_soon(self._finish, errand, value, errand.scope)
         else:
-            request.on_end = call.ended
+            errand.value = value
+            errand.wake()
+        self.session.poller.interrupt()
 
-    async def _finish(self, call: Call, rest: Awaitable[Any], scope: trio.CancelScope) -> None:
-        call.error = PoolClosed(*self.pool._lifecycle.unanswered.args)
+    async def _finish(self, errand: Errand, rest: Awaitable[Any], scope: trio.CancelScope) -> None:
+        errand.error = PoolClosed(*self.session.unanswered.args)
         try:
             with scope:
-                call.value, call.error = await rest, None
+                errand.value, errand.error = await rest, None
         except Exception as error:
-            call.error = error
+            errand.error = error
         finally:
-            call.wake()
+            errand.wake()
 
-    def pin(self, network: str | None, release: trio.Event) -> Callable[[Evaluator[Any]], Awaitable[int]]:
-        """A function to call, which gives the version of a pin that lasts until `release` is set."""
+    def _begin(self, errand: Errand, begin: Callable[..., object], arguments: tuple[object, ...]) -> None:
+        try:
+            if errand.cancelled:
+                raise cancellation()
+            begin(errand, *arguments)
+        except Exception as error:
+            errand.error = error
+            errand.wake()
 
-        async def hold(task_status: trio.TaskStatus[int]) -> None:
-            async with self.pool.pin(network) as version:
-                task_status.started(version)
-                await release.wait()
+    def _cancel(self, errand: Errand) -> None:
+        if errand.scope is not None:
+            errand.scope.cancel()
+        elif errand.submission is not None:
+            self.session.cancel(errand.submission)
 
-        return lambda _: cast(Awaitable[int], self._nursery.start(hold))
+    def _empty_inbox(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._woken.recv(_READ_BYTES)
+        self._notified = False
+        for _ in range(len(self._inbox)):
+            try:
+                function = self._inbox.popleft()
+            except IndexError:  # `post` has taken one back
+                return
+            function()
 
-    def statistics(self) -> Statistics:
-        if self.pid == system.pid and self.ended.done():
-            return self.pool.statistics()
-        return self.call(lambda pool: pool.statistics())
+    async def _listen(self) -> None:
+        while True:
+            await trio.lowlevel.wait_readable(self._woken)
+            self._empty_inbox()
 
     def _run(self, opening: Opening) -> None:
         try:
-            self._running.acquire()
-            with os_errors_as(PoolClosed, "cannot run an event loop"):
-                trio.run(self._serve, opening, instruments=[self])
+            with self._woken, os_errors_as(PoolClosed, "cannot run an event loop"):
+                trio.run(self._serve, opening)
         except BaseException as error:
             if self.opened.done():
                 log().exception("pool_failed")
             else:
                 self.opened.set_exception(error)
         finally:
+            self.closed, self._waker = True, None
             self.ended.set_result(None)
 
     async def _serve(self, opening: Opening) -> None:
-        self._token = trio.lowlevel.current_trio_token()
         failure = None
         async with trio.open_nursery() as self._nursery:
+            self._nursery.start_soon(self._listen)
             try:
                 with self._scope:
                     if not self.closed:
-                        async with opening as self.pool:
-                            self.pool._expect_threads()
-                            self.opened.set_result(self.pool)
-                            await self._stop.wait()
-                            await trio.lowlevel.checkpoint()  # calls made before the close enter the pool first
+                        async with opening as self.session:
+                            with self.session.serving_threads(self._woken, self._empty_inbox):
+                                self.opened.set_result(self.session)
+                                await self._stop.wait()
             except Exception as error:
                 failure = error
             finally:
                 self.closed = True
-                self._take_calls()
+                self._empty_inbox()
             await trio.lowlevel.checkpoint()  # callers woken by the close take their results
             self._nursery.cancel_scope.cancel()
         if failure is not None:
             raise failure
-
-    def stop(self, abandon: bool = False) -> None:
-        """Have the thread leave the block, normally or as if cancelled. This takes no lock: a finalizer may call it."""
-        self.closed = True
-        self.soon(self._scope.cancel if abandon else self._stop.set)

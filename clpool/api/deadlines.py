@@ -1,37 +1,44 @@
-"""The deadlines of many requests, in order. No I/O."""
+"""Ends the requests whose deadlines have passed."""
 
-import heapq
-import itertools
 import math
-from typing import Generic
+from collections.abc import Callable, Collection
+from typing import Generic, Protocol, TypeVar
 
-from clpool.api.request import M, Request
+import trio
+
+_SECONDS_AN_ITEM = 1e-6  # between two searches. So searching takes a few percent of the time, at most
 
 
-class Deadlines(Generic[M]):
-    """Ended requests stay in the heap until they outnumber the others."""
+class Timed(Protocol):
+    deadline: float
 
-    def __init__(self) -> None:
-        self._heap: list[tuple[float, int, Request[M]]] = []
-        self._alive = 0
-        self._serial = itertools.count()
 
-    def __len__(self) -> int:
-        return len(self._heap)
+T = TypeVar("T", bound=Timed)
 
-    def add(self, request: Request[M]) -> None:
-        if len(self._heap) > 2 * self._alive + 16:
-            self._heap = sorted(entry for entry in self._heap if not entry[2].ended)
-            self._alive = len(self._heap)
-        heapq.heappush(self._heap, (request.deadline, next(self._serial), request))
 
-    def earliest(self) -> float:
-        while self._heap and self._heap[0][2].ended:
-            heapq.heappop(self._heap)
-        return self._heap[0][0] if self._heap else math.inf
+class Deadlines(Generic[T]):
+    """Most requests end long before their deadlines. So only the earliest is kept, and `living` is searched then."""
 
-    def pop_expired(self, now: float) -> list[Request[M]]:
-        expired = []
-        while self.earliest() <= now:
-            expired.append(heapq.heappop(self._heap)[2])
-        return expired
+    def __init__(self, nursery: trio.Nursery, living: Collection[T], expire: Callable[[T], object]) -> None:
+        self.earliest = math.inf
+        self._living = living
+        self._expire = expire
+        self._not_before = -math.inf
+        self._timer = trio.CancelScope()
+        nursery.start_soon(self._run)
+
+    def add(self, deadline: float) -> None:
+        """Needed only for one that is before `earliest`."""
+        self.earliest = self._timer.deadline = min(self.earliest, max(deadline, self._not_before))
+
+    @trio.lowlevel.enable_ki_protection
+    async def _run(self) -> None:
+        while True:
+            with trio.CancelScope(deadline=self.earliest) as self._timer:
+                await trio.sleep_forever()
+            now = trio.current_time()
+            self.earliest, self._not_before = math.inf, now + len(self._living) * _SECONDS_AN_ITEM
+            # The last first, so that none is given room only to expire.
+            for item in reversed([item for item in self._living if item.deadline <= now]):
+                self._expire(item)
+            self.add(min([item.deadline for item in self._living], default=math.inf))

@@ -1,93 +1,75 @@
-"""The interface that pools and clients have in common, as trio code uses it."""
+"""The public interface of pools and clients, under trio or asyncio. `blocking` gives it to threads."""
 
 import abc
-from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager
-from typing import Any, Generic, Protocol, Unpack
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any, TypeVar, Unpack
 
 import trio
 
 from clpool.api.callbacks import Callback
-from clpool.api.lifecycle import Lifecycle
-from clpool.api.options import RequestOptions, bad_callback
-from clpool.api.request import M, Request
-from clpool.api.result import Result, cancellation, unwrap
+from clpool.api.options import RequestOptions, check_callback
+from clpool.api.record import Outcome, Submission
+from clpool.api.result import Result, unwrap
+from clpool.api.session import Session
 from clpool.api.sources import AddOptions, Names, Source, Weights
 from clpool.api.statistics import Statistics
 from clpool.api.ticket import Ticket
-from clpool.errors import PoolClosed
-from clpool.ipc import system
 from clpool.network.arrays import Inputs
 
-
-class DirectPath(Protocol):
-    """Lets a lone thread evaluate a request itself, which saves waking trio's thread and being woken by it.
-
-    `run` is called on that thread while trio's is parked. Ctrl-C may interrupt it anywhere, so it must leave nothing
-    half changed but what `adopt` can pick up.
-    """
-
-    def accepts(self, request: Request[Any]) -> bool: ...
-
-    def run(self, request: Request[Any]) -> Result | None:
-        """The result, or None for anything but a prompt success."""
-
-    def adopt(self, request: Request[Any]) -> None:
-        """On trio's thread, where `run` gave no result: go on with the request in the ordinary way."""
+T = TypeVar("T")
 
 
-class Evaluator(abc.ABC, Generic[M]):
-    """Its private methods serve the bridges to threads and asyncio, too."""
-
-    _direct: DirectPath
-    _forked_message: str
-    _most_polling = 1
-    """With more requests than this under way, `forward` sleeps without calling `_poll`."""
-
-    def __init__(self, lifecycle: Lifecycle[M]) -> None:
-        self._lifecycle = lifecycle
-        self._pid = system.pid
+class Waiter(abc.ABC):
+    """How callers under one kind of event loop reach a session, which runs under trio, and how they wait for it."""
 
     @abc.abstractmethod
-    def _prepare(self, inputs: Inputs, options: RequestOptions) -> Request[M]:
-        """Check a request and make its record. This changes nothing."""
+    async def forward(self, inputs: Inputs, options: RequestOptions) -> Result: ...
 
     @abc.abstractmethod
-    def _start(self, request: Request[M], wait: bool = True) -> None:
-        """Put a request on its way. Unless it may `wait` for room, this raises PoolFull where there is none."""
+    async def submit(self, inputs: Inputs, callback: Callback | None, options: RequestOptions) -> Ticket: ...
 
     @abc.abstractmethod
-    def _widest_row(self) -> int:
-        """The most bytes that a position of any network can take."""
+    def submit_nowait(self, inputs: Inputs, callback: Callback | None, options: RequestOptions) -> Ticket: ...
 
-    async def _poll(self, request: Request[M]) -> None:
-        """Called by `forward` before it sleeps, where the request may be answered sooner than a sleep would take."""
-        await trio.lowlevel.checkpoint()
+    @abc.abstractmethod
+    async def join(self) -> None: ...
 
-    def _expect_threads(self) -> None:
-        """The callers will be on other threads, where the event loop cannot tell whether they are about to ask."""
+    @abc.abstractmethod
+    async def run(self, function: Callable[[], Awaitable[T]]) -> T:
+        """Await a method of the session."""
+
+    @abc.abstractmethod
+    def soon(self, function: Callable[[], object]) -> None:
+        """Call a method of the session, after whatever has been asked of it so far."""
+
+
+class Evaluator:
+    def __init__(self, session: Session[Any], waiter: Waiter) -> None:
+        self._session = session
+        self._waiter = waiter
 
     @property
-    @abc.abstractmethod
-    def networks(self) -> Mapping[str, Any]: ...
+    def networks(self) -> Mapping[str, Any]:
+        """The newest version of each network, by name."""
+        return self._session.networks
 
     @property
     def outstanding(self) -> int:
         """The number of positions that have been admitted and not yet answered."""
-        admission = self._lifecycle.admission
-        return min(admission.rows, admission.max_rows)
+        return min(self._session.rows, self._session.max_rows)
 
     @property
     def max_outstanding(self) -> int:
         """The limit on `outstanding`."""
-        return self._lifecycle.admission.max_rows
+        return self._session.max_rows
 
     def can_issue(self, rows: int = 1) -> bool:
         """Return whether `submit_nowait` would now admit this many positions, of any network and type."""
-        self._check_process()
-        return self._lifecycle.refusal is None and self._lifecycle.admission.has_room(rows, self._widest_row())
+        session = self._session
+        session.check_process()
+        return session.refusal is None and session.has_room(rows, rows * session.widest_row())
 
-    @trio.lowlevel.enable_ki_protection
     async def forward(self, inputs: Inputs, **options: Unpack[RequestOptions]) -> Result:
         """Evaluate one position or many, and return the outputs by name. If the pool is full, wait for room.
 
@@ -95,27 +77,10 @@ class Evaluator(abc.ABC, Generic[M]):
         out for a single one. The options are `network`, `outputs`, `priority`, `timeout`, `version`, `symmetry`,
         `seed`, `key` and `cache`.
 
-        The inputs are read in place, so do not change them until the call returns. Cancelling the call cancels the
-        request.
+        Do not change the inputs until the call returns. Cancelling the call cancels the request.
         """
-        lifecycle = self._lifecycle
-        if lifecycle.refusal is not None or system.pid != self._pid:
-            self._refuse()
-        request = self._prepare(inputs, options)
-        self._start(request)
-        try:
-            if request.ended or len(lifecycle.requests) <= self._most_polling:
-                await self._poll(request)
-            if not request.ended:
-                request.task = trio.lowlevel.current_task()
-                await trio.lowlevel.wait_task_rescheduled(request.abort)
-        except BaseException:
-            lifecycle.end(request, cancellation())
-            raise
-        outcome, request.outcome = request.outcome, None
-        return outcome if type(outcome) is Result else unwrap(outcome)
+        return await self._waiter.forward(inputs, options)
 
-    @trio.lowlevel.enable_ki_protection
     async def submit(
         self, inputs: Inputs, callback: Callback | None = None, **options: Unpack[RequestOptions]
     ) -> Ticket:
@@ -124,100 +89,138 @@ class Evaluator(abc.ABC, Generic[M]):
         The arguments are those of `forward`. `callback(ticket)` may be plain or async, and runs once, however the
         request ends. If this call raises an exception, there is no request and the callback never runs.
         """
-        self._check_process()
-        await trio.lowlevel.checkpoint_if_cancelled()
-        request = self._enter(inputs, options, callback, leaving=True)
-        if request.ended or request.admitted == request.rows:
-            ticket = self._issue(request, callback)
-            await trio.lowlevel.cancel_shielded_checkpoint()
-            return ticket
-        admitted = trio.Event()
-        request.on_admission = admitted.set
-        request.leaving = False  # it is copied once it is admitted, so those who wait hold no memory of ours
-        try:
-            await admitted.wait()
-        except BaseException:
-            self._lifecycle.end(request, cancellation())
-            raise
-        if request.admitted < request.rows:
-            unwrap(request.outcome)
-        if self._lifecycle.callbacks.closed:
-            unwrap(self._lifecycle.unanswered)
-        request.leaving = True
-        return self._issue(request, callback)
+        check_callback(callback)
+        return await self._waiter.submit(inputs, callback, options)
 
-    @trio.lowlevel.enable_ki_protection
     def submit_nowait(
         self, inputs: Inputs, callback: Callback | None = None, **options: Unpack[RequestOptions]
     ) -> Ticket:
         """Like `submit`, but raise PoolFull if there is no room, instead of waiting."""
-        return self._issue(self._enter(inputs, options, callback, leaving=True, wait=False), callback)
+        check_callback(callback)
+        return self._waiter.submit_nowait(inputs, callback, options)
 
     async def join(self) -> None:
         """Wait until every request has ended and every callback has run."""
-        self._check_process()
-        await self._lifecycle.join()
+        await self._waiter.join()
 
-    @abc.abstractmethod
-    async def wait_ready(self) -> None: ...
+    async def wait_ready(self) -> None:
+        """Wait until the fastest kernels are in use. Until then, simpler ones that build quickly may be serving."""
+        await self._run(self._session.wait_ready)
 
-    @abc.abstractmethod
-    async def swap(self, source: Source | Weights, network: Names = None) -> int: ...
+    async def swap(self, source: Source | Weights, network: Names = None) -> int:
+        """Replace a network, or only its weights, and return the new version's number.
 
-    @abc.abstractmethod
-    async def add(self, name: str, source: Source | Weights, **options: Unpack[AddOptions]) -> int: ...
+        `source` is a Network, whatever `load` takes, a PyTorch module, or a mapping of weight names to arrays. The old
+        version serves until the new one has been loaded and checked, and goes on serving if that fails.
+        If `network` is a list of names, they all take the weights together, and the version is the first one's.
+        """
+        return await self._run(lambda: self._session.swap(source, network))
 
-    @abc.abstractmethod
-    async def remove(self, name: str) -> None: ...
+    async def add(self, name: str, source: Source | Weights, **options: Unpack[AddOptions]) -> int:
+        """Serve another network under a new name, and return its version.
 
-    @abc.abstractmethod
-    def pin(self, network: str | None = None) -> AbstractAsyncContextManager[int]: ...
+        `source` is a Network, or whatever `load` takes, with its options `board`, `outputs` and `shapes`. It may also
+        be a PyTorch module beside a network of its class; `like` names that network, where several would fit. If the
+        name is taken by the very same network, that one is shared.
+        """
+        return await self._run(lambda: self._session.add(name, source, **options))
 
-    @abc.abstractmethod
-    async def clear_cache(self) -> None: ...
+    async def remove(self, name: str) -> None:
+        """Stop taking requests for a network. Requests that were already made are still answered."""
+        await self._run(lambda: self._session.remove(name))
 
-    @abc.abstractmethod
-    def statistics(self) -> Statistics: ...
+    async def clear_cache(self) -> None:
+        """Empty the evaluation cache."""
+        await self._run(self._session.clear_cache)
 
-    def _enter(
-        self, inputs: Inputs, options: RequestOptions, callback: object = None, leaving: bool = False, wait: bool = True
-    ) -> Request[M]:
-        """With `leaving`, the caller has its inputs back before the request ends. If this raises, nothing changed."""
-        if self._lifecycle.refusal is not None or system.pid != self._pid:
-            self._refuse()
-        if callback is not None and not callable(callback):
-            raise bad_callback(callback)
-        request = self._prepare(inputs, options)
-        request.leaving = leaving
-        self._start(request, wait)
-        return request
+    @contextlib.asynccontextmanager
+    async def pin(self, network: str | None = None) -> AsyncIterator[int]:
+        """Keep a network's current version loaded during a `with` block, and yield its number for `version=`."""
+        unpinning = contextlib.ExitStack()
+        try:
+            yield await self._run(lambda: self._session.pin_until(network, unpinning))
+        finally:
+            self._waiter.soon(unpinning.close)
 
-    def _issue(self, request: Request[M], callback: Callback | None) -> Ticket:
-        lifecycle = self._lifecycle
-        if request.leaving:
-            request.keep_data()
-        ticket = Ticket(lambda: lifecycle.end(request, cancellation()), request.rows)
+    def statistics(self) -> Statistics:
+        """Return a snapshot of the pool's counts, rates, latencies and devices."""
+        self._session.check_process()
+        return self._session.statistics()
 
-        def ended(request: Request[M]) -> None:
-            ticket._end(request.take_outcome())
+    def _run(self, function: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        self._session.check_open()
+        return self._waiter.run(function)
+
+
+class TrioWaiter(Waiter):
+    """For tasks of the session's own event loop."""
+
+    def __init__(self, session: Session[Any]) -> None:
+        self._session = session
+
+    @trio.lowlevel.enable_ki_protection
+    async def forward(self, inputs: Inputs, options: RequestOptions) -> Result:
+        session = self._session
+        submission = session.prepare(inputs, options)
+        session.start(submission)
+        try:
+            if submission.outcome is None:
+                submission.task = trio.lowlevel.current_task()
+                await trio.lowlevel.wait_task_rescheduled(submission.abort)
+            else:
+                await trio.lowlevel.checkpoint()
+        except BaseException:
+            session.cancel(submission)
+            raise
+        outcome, submission.outcome = submission.outcome, None
+        return outcome if type(outcome) is Result else unwrap(outcome)
+
+    @trio.lowlevel.enable_ki_protection
+    async def submit(self, inputs: Inputs, callback: Callback | None, options: RequestOptions) -> Ticket:
+        session = self._session
+        session.check_process()
+        await trio.lowlevel.checkpoint_if_cancelled()
+        session.start(submission := session.prepare(inputs, options))
+        if submission.data is None:
+            ticket = self._issue(submission, callback)
+            await trio.lowlevel.cancel_shielded_checkpoint()
+            return ticket
+        if submission.outcome is None:
+            admitted = trio.Event()
+            submission.on_admission = admitted.set
+            try:
+                await admitted.wait()
+            except BaseException:
+                session.cancel(submission)
+                raise
+        if submission.data is not None:
+            unwrap(submission.outcome)
+        if session.callbacks.closed:
+            unwrap(session.unanswered)
+        return self._issue(submission, callback)
+
+    @trio.lowlevel.enable_ki_protection
+    def submit_nowait(self, inputs: Inputs, callback: Callback | None, options: RequestOptions) -> Ticket:
+        self._session.start(submission := self._session.prepare(inputs, options), wait=False)
+        return self._issue(submission, callback)
+
+    def _issue(self, submission: Submission[Any], callback: Callback | None) -> Ticket:
+        session = self._session
+        ticket = Ticket(lambda: session.cancel(submission))
+
+        def ended(outcome: Outcome) -> None:
+            ticket._end(outcome)
             if callback is not None:
-                lifecycle.callbacks.add(callback, ticket)
+                session.callbacks.add(callback, ticket)
 
-        if request.ended:
-            ended(request)
-        else:
-            request.on_end = ended
+        submission.when_ended(ended)
         return ticket
 
-    def _refuse(self) -> None:
-        self._check_process()
-        unwrap(self._lifecycle.refusal)
+    async def join(self) -> None:
+        await self._session.join()
 
-    def _check_process(self) -> None:
-        if system.pid != self._pid:
-            raise PoolClosed(self._forked_message)
+    async def run(self, function: Callable[[], Awaitable[T]]) -> T:
+        return await function()
 
-    def _check_open(self) -> None:
-        self._check_process()
-        if self._lifecycle.closing:
-            self._refuse()
+    def soon(self, function: Callable[[], object]) -> None:
+        function()

@@ -9,9 +9,9 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from clpool.api.callbacks import JOIN_IN_CALLBACK
+from clpool.api.record import Outcome
 from clpool.api.result import Result
-from clpool.api.ticket import Ticket
-from clpool.errors import Error, PoolClosed
+from clpool.errors import PoolClosed
 from clpool.ipc import signals, system
 from clpool.log import log
 
@@ -130,22 +130,19 @@ class ResultFuture(InterruptibleFuture[Result]):
             self._has_callback = True
             super().add_done_callback(lambda _: self._callbacks.add(fn, self))
 
-    def follow(self, cancel: Callable[[], object]) -> None:
+    def follow(self, rows: int, cancel: Callable[[], object]) -> None:
         """On trio's thread, once the request is admitted."""
-        if not self.done():
-            self._callbacks.pending.add(self)
-            super().add_done_callback(lambda future: cancel() if future.cancelled() else None)
+        self.rows = rows
+        self._callbacks.pending.add(self)
+        super().add_done_callback(lambda future: cancel() if future.cancelled() else None)
 
-    def complete(self, callback: FutureCallback | None, ticket: Ticket) -> None:
+    def complete(self, callback: FutureCallback | None, outcome: Outcome) -> None:
         self._callbacks.pending.discard(self)
-        self.rows = ticket._rows
         if self.set_running_or_notify_cancel():
-            try:
-                result = ticket.result_nowait()
-            except Error as error:
-                self.set_exception(error)
+            if isinstance(outcome, Result):
+                self.set_result(outcome)
             else:
-                self.set_result(result)
+                self.set_exception(type(outcome)(*outcome.args))  # one error may end many requests
         if callback is not None:
             self._callbacks.add(callback, self)
         elif not self._has_callback:

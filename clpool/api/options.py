@@ -1,13 +1,17 @@
 """What a request may ask for beside its inputs, and the checks of that which pools and clients share."""
 
+import math
 from collections.abc import Iterable, Sequence
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
 from clpool.errors import RequestError
 
-_LARGEST = 1 << 63
+_MOST_PRIORITY = (1 << 31) - 1
+_NEVER_SECONDS = 1e9
+_NUMBERS = int, float, np.integer, np.floating
+_PLAIN_TYPES = str, int, bool, type(None)
 
 Key = bytes | str | int
 Symmetry = int | Sequence[int] | Literal["random", "all"]
@@ -34,19 +38,39 @@ class RequestOptions(TypedDict, total=False):
     """What the cache knows each position by, in place of its exact input."""
 
 
-def read_options(options: RequestOptions) -> tuple[int, float | None]:
-    """The priority and the timeout. The other options can only be judged against a network."""
+def read_priority(options: RequestOptions) -> int:
+    """This also refuses unknown options. The others can only be judged against a network."""
     if not options.keys() <= RequestOptions.__optional_keys__:
         unknown = sorted(options.keys() - RequestOptions.__optional_keys__)
         raise RequestError(f"expected options among {list(RequestOptions.__annotations__)}, got {unknown}")
-    priority, timeout = options.get("priority", 0), options.get("timeout")
-    if not isinstance(priority, int | np.integer):
+    if not isinstance(priority := options.get("priority", 0), int | np.integer):
         raise RequestError(f"expected an integer priority, got {priority!r}")
-    if timeout is not None and not (isinstance(timeout, int | float | np.integer | np.floating) and timeout >= 0):
+    return max(-_MOST_PRIORITY, min(int(priority), _MOST_PRIORITY))
+
+
+def read_timeout(timeout: float) -> float:
+    if not (isinstance(timeout, _NUMBERS) and timeout >= 0):
         raise RequestError(f"expected a timeout of 0 seconds or more, got {timeout!r}")
-    # Python's integers have no bound, and the pool computes with both of these as floats.
-    seconds = None if timeout is None or (isinstance(timeout, int) and timeout > _LARGEST) else float(timeout)
-    return max(-_LARGEST, min(int(priority), _LARGEST)), seconds
+    return float(timeout) if timeout < _NEVER_SECONDS else math.inf
+
+
+def is_reusable(options: RequestOptions) -> bool:
+    """Whether other requests are likely to have the same options, and whether they are safe to compare and keep."""
+    plain = all(type(value) in _PLAIN_TYPES for name, value in options.items() if name != "outputs")
+    outputs = options.get("outputs")
+    return plain and type(outputs) in (*_PLAIN_TYPES, tuple) and options.get("key") is None
+
+
+def options_for(piece: slice, rows: int, options: RequestOptions) -> RequestOptions:
+    """The options for some of a request's positions."""
+    own: Any = dict(options)
+    for name in ("symmetry", "key"):
+        value = own[name].tolist() if isinstance(own.get(name), np.ndarray) else own.get(name)
+        if isinstance(value, list | tuple | range) and len(value) == rows:
+            own[name] = value[piece]
+    if isinstance(own.get("seed"), int | np.integer):
+        own["seed"] += piece.start
+    return own  # type: ignore[no-any-return]
 
 
 def seeded(seed: object) -> np.random.Generator:
@@ -55,8 +79,9 @@ def seeded(seed: object) -> np.random.Generator:
     return np.random.default_rng(seed)
 
 
-def bad_callback(callback: object) -> RequestError:
-    return RequestError(f"expected a function as the callback, got {callback!r}")
+def check_callback(callback: object) -> None:
+    if callback is not None and not callable(callback):
+        raise RequestError(f"expected a function as the callback, got {callback!r}")
 
 
 def bad_keys(positions: int) -> RequestError:

@@ -31,6 +31,11 @@ def out_of_memory(rows: int) -> Error:
     return RequestError(f"there is no memory for the results of {rows:,} positions; ask for fewer at a time")
 
 
+def counting_from(first: int, error: Error) -> Error:
+    """The error of a piece that began at this position of a request."""
+    return RequestError(f"{error}, counting from position {first}") if first and type(error) is RequestError else error
+
+
 def failure(error: Exception, rows: int) -> Error:
     """What one request ends with, where work on it alone has raised. The others must not notice."""
     if isinstance(error, Error):

@@ -1,25 +1,23 @@
 """What a caller holds of a request that it has submitted."""
 
 from collections.abc import Callable
-from typing import Any
 
 import trio
 
+from clpool.api.record import Outcome
 from clpool.api.result import Result, unwrap
-from clpool.errors import Error
 
 
 class Ticket:
     """A request that has been submitted. It ends exactly once, and then its callback runs."""
 
-    __slots__ = "_cancel", "_cancelled", "_ended", "_outcome", "_rows"
+    __slots__ = "_cancel", "_cancelled", "_ended", "_outcome"
 
-    def __init__(self, cancel: Callable[[], Any], rows: int) -> None:
-        self._rows = rows
-        self._cancel: Callable[[], Any] | None = cancel
+    def __init__(self, cancel: Callable[[], object] | None) -> None:
+        self._cancel = cancel
         self._cancelled = False
         self._ended: trio.Event | None = None
-        self._outcome: Result | Error | None = None
+        self._outcome: Outcome | None = None
 
     def done(self) -> bool:
         """Return whether the request has ended, with a result or an error."""
@@ -50,7 +48,7 @@ class Ticket:
         """Return the result, or raise the request's error. Raise trio.WouldBlock if the request has not ended."""
         return unwrap(self._outcome)
 
-    def _end(self, outcome: Result | Error | None) -> None:
+    def _end(self, outcome: Outcome) -> None:
         self._outcome, self._cancel = outcome, None
         if self._ended is not None:
             self._ended.set()

@@ -18,7 +18,7 @@ from clpool.api.blocking import Blocking
 from clpool.api.ticket import Ticket
 from clpool.client.blocking import BlockingClient
 from clpool.client.client import Client, connect
-from clpool.client.dialing import ClientOptions
+from clpool.client.connect import ClientOptions
 from clpool.errors import DeadlineExceeded, Error, PoolFull
 from clpool.ipc.child import Channel, Child
 from clpool.network.accuracy import error as difference

@@ -18,7 +18,7 @@ from clpool.cli import options
 from clpool.cli.output import duration, progress, show, show_json, table
 from clpool.cli.plot import check_plot, draw
 from clpool.client.client import Client, connect
-from clpool.client.dialing import ClientOptions
+from clpool.client.connect import ClientOptions
 from clpool.errors import RequestError
 from clpool.network.accuracy import Precision
 from clpool.network.network import Network
@@ -144,7 +144,7 @@ def load(
 
     def main_with_embedded_threads() -> list[Report]:
         with BlockingPool(formats.load(target, **loading), **settings) as pool:
-            plan = pool._threads.bridge.run(lambda inner: prepare(cast(Pool, inner)))
+            plan = pool._threads.run(lambda: prepare(cast(Pool, pool._threads.evaluator)))
             return trio.run(measure, plan, functools.partial(load_pool, pool))
 
     with progress("Connecting" if remote else "Building kernels") as step:

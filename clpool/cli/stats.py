@@ -11,7 +11,7 @@ from rich.live import Live
 from clpool.api.statistics import ServerStatistics
 from clpool.cli import options
 from clpool.cli.output import console, duration, fields, plain, show, show_json, table
-from clpool.client.dialing import ask_statistics, route_to
+from clpool.client.connect import ask_statistics, route_to
 from clpool.errors import PoolClosed
 from clpool.transport.addresses import read_token
 

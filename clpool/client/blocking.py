@@ -6,8 +6,8 @@ from typing import Unpack, cast
 
 from clpool.api.blocking import Blocking, Threads
 from clpool.api.statistics import ServerStatistics
-from clpool.client.client import Client, run_client
-from clpool.client.dialing import ClientOptions
+from clpool.client.client import ClientSession, open_session
+from clpool.client.connect import ClientOptions
 from clpool.errors import PoolClosed, RequestError
 from clpool.ipc import system
 from clpool.transport import addresses
@@ -45,8 +45,7 @@ class BlockingClient(Blocking):
             if self._connected is None:
                 if self._closed:
                     raise PoolClosed("the client is closed")
-                self._connected = Threads(run_client(self._address, self._options))
-                weakref.finalize(self, self._connected.bridge.stop).atexit = False
+                self._connected = Threads(open_session(self._address, self._options), self)
             return self._connected
 
     def _shut(self, abandon: bool) -> None:
@@ -57,13 +56,13 @@ class BlockingClient(Blocking):
 
     def statistics(self) -> ServerStatistics:
         """Return the statistics of the whole server, which cover its other clients too."""
-        return cast(Client, self._threads.bridge.pool).statistics()
+        return cast(ServerStatistics, super().statistics())
 
     def _forget_parent(self) -> None:
         self._connecting = threading.Lock()
         threads, self._connected = self._connected, None
         if threads is not None:
-            cast(Client, threads.bridge.pool)._session.link.close_in_fork()
+            cast(ClientSession, threads.bridge.session).link.channel.close_in_fork()
 
 
 _clients = weakref.WeakSet[BlockingClient]()

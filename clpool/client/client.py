@@ -1,23 +1,25 @@
 """A server's pool, with the interface of a local one. It needs neither an OpenCL runtime nor the readers."""
 
+import contextlib
 import functools
-import math
 import os
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from typing import Unpack
+from dataclasses import dataclass
+from typing import Unpack, cast
 
 import msgspec
 import numpy as np
 import trio
 
+from clpool.api.aio import open_in_any_loop
 from clpool.api.callbacks import open_background
 from clpool.api.evaluator import Evaluator
-from clpool.api.loops import open_in_any_loop
-from clpool.api.options import RequestOptions, read_options, unknown_network
-from clpool.api.pieces import start_in_pieces
-from clpool.api.request import Request
+from clpool.api.options import RequestOptions, read_priority, unknown_network
+from clpool.api.pieces import Pieces
+from clpool.api.polling import Poller
+from clpool.api.session import Release
+from clpool.api.signature import Form
 from clpool.api.sources import (
     AddOptions,
     Names,
@@ -31,112 +33,80 @@ from clpool.api.sources import (
     to_network,
 )
 from clpool.api.statistics import ServerStatistics
-from clpool.client.dialing import ClientOptions, Link, Route, ask_statistics, first_dial, route_to
-from clpool.client.direct import DirectPath
-from clpool.client.served import Served, ServedNetwork
-from clpool.client.session import Session, Wire
-from clpool.errors import PoolClosed, RequestError, os_errors_as
-from clpool.network.arrays import Inputs
+from clpool.client.connect import ClientOptions, Link, Route, ask_statistics, first_dial, route_to
+from clpool.client.remote_model import RemoteModel, ServedNetwork, WireRecord
+from clpool.client.requests import Sent
+from clpool.client.session import RemoteSession
+from clpool.errors import Error, PoolClosed, RequestError, os_errors_as
+from clpool.ipc import system
 from clpool.network.builtin import PREFIX
 from clpool.network.network import Network
 from clpool.network.torch import is_module
-from clpool.protocol import calls, frames, infer, transfer
+from clpool.protocol import calls, frames, payloads, transfer
 from clpool.protocol.calls import Call
 from clpool.protocol.frames import Layout
-from clpool.protocol.infer import Parameters
+from clpool.protocol.payloads import Parameters
 
 _Packed = tuple[Call, list[bytes | memoryview]]
 
-_PLAIN = Parameters()
-_MOST_PRIORITY = (1 << 31) - 1
 
-
-class Client(Evaluator[Served]):
+class Client(Evaluator):
     """Made by `connect`. Its methods are those of Pool; `outstanding` and the room are this connection's own."""
 
-    _forked_message = "this client belongs to the process that opened it; after a fork, use a BlockingClient"
+    @property
+    def networks(self) -> Mapping[str, ServedNetwork]:
+        return super().networks
 
-    def __init__(self, route: Route, link: Link, nursery: trio.Nursery) -> None:
-        self._session = Session(route, link, self._learn, nursery)
-        super().__init__(self._session)
-        self._direct = DirectPath(self._session)
-        self._served: dict[str, Served] = {}
-        self._known: dict[int, Served] = {}
-        self._pins: dict[tuple[str, int], list[tuple[int, Served]]] = {}
-        """For each pin on a name and version, the connection that holds it, and that version's tensors."""
-        self._generation = 0
-        """The connection that `_served` was learnt from."""
+    def statistics(self) -> ServerStatistics:
+        """The whole server's. This blocks the thread while it asks, on a connection of its own."""
+        return cast(ServerStatistics, super().statistics())
+
+
+@dataclass(eq=False)
+class _Pin:
+    model: RemoteModel
+    """With that version's tensors."""
+    version: int
+    generation: int
+    """The connection that holds it."""
+    users: int = 1
+    """Its `with` block, and the requests for it that wait for room."""
+
+
+class ClientSession(RemoteSession):
+    """What it knows of the server's networks, and what it asks of them."""
+
+    def __init__(self, route: Route, link: Link, nursery: trio.Nursery, poller: Poller) -> None:
+        super().__init__(route, link, nursery, poller)
+        self._served: dict[str, RemoteModel] = {}
+        self._known: dict[int, RemoteModel] = {}
+        self._pins: dict[tuple[str, int], list[_Pin]] = {}
+        """By name and version."""
+        self._learnt_from = 0
+        """The connection that gave `_served`."""
         self._learn(link.layouts)
 
     @property
     def networks(self) -> Mapping[str, ServedNetwork]:
         return {name: served.describe() for name, served in self._served.items()}
 
-    def _widest_row(self) -> int:
+    def widest_row(self) -> int:
         return max((served.widest_row for served in self._served.values()), default=1)
 
-    def _prepare(self, inputs: Inputs, options: RequestOptions) -> Request[Served]:
-        if not options:
-            served, parameters, timeout, wanted, order = self._find(None), _PLAIN, None, None, None
-        else:
-            priority, timeout = read_options(options)
-            parameters, name = _parameters(priority, options), options.get("network")
-            served = self._find_version(name, parameters.version) if parameters.version else self._find(name)
-            wanted, order = (None, None) if (outputs := options.get("outputs")) is None else served.wanted(outputs)
+    def _find(self, name: str | None, version: int | None) -> RemoteModel:
+        served = self._named(name) if version is None else self._find_version(name, _read_version(version))
         if served.lost is not None:
             raise served.loss()
-        data, (rows, row_bytes, single, header, _) = served.check(inputs)
-        header = header if wanted is None else header[: len(data)] + wanted
-        row_bytes += math.ceil(len(parameters.options) / (rows or 1))
-        request = Request(served, data, rows, row_bytes, single, header, self._session.clock())
-        request.order = order
-        if timeout is not None:
-            request.deadline = request.arrived + timeout
-        if rows * row_bytes <= self._session.link.limits.max_request_bytes:
-            request.details = Wire(served.head(rows, header, parameters))
-        else:
-            request.details = parameters, options
-        return request
+        return served
 
-    def _start(self, request: Request[Served], wait: bool = True) -> None:
-        admission = self._session.admission
-        if not wait and not (type(request.details) is Wire and admission.has_room(request.rows, request.row_bytes)):
-            raise admission.full(request.rows)
-        if type(request.details) is Wire:
-            self._session.start(request)
-        else:
-            self._start_in_pieces(request)
-
-    def _start_in_pieces(self, whole: Request[Served]) -> None:
-        """For a request past the server's limit on one message. A pin keeps all its pieces to one version."""
-        session, limit = self._session, self._session.link.limits.max_request_bytes
-        if whole.rows == 1:
-            raise RequestError(f"one position takes {whole.row_bytes:,} bytes, past the server's limit of {limit:,}")
-        (parameters, options), whole.details = whole.details, None
-        generations: set[int] = set()
-
-        def start_piece(piece: Request[Served], rows: slice, version: int) -> None:
-            generations.add(session.generation)
-            if len(generations) > 1:
-                raise PoolClosed("the connection to the server ended between two pieces of the request")
-            own = calls.options_for(rows, whole.rows, options)
-            if isinstance(own.get("seed"), int | np.integer):
-                own["seed"] += rows.start
-            pinned = parameters._replace(version=version, options=calls.encode_options(own))
-            piece.details = Wire(piece.model.head(piece.rows, piece.header, pinned))
-            session.start(piece)
-
-        pin = nullcontext(parameters.version) if parameters.version else self._pin(whole.model.layout.name)
-        start_in_pieces(session, whole, limit // 2 // whole.row_bytes or 1, start_piece, pin)
-
-    def _find(self, name: str | None) -> Served:
+    def _named(self, name: str | None) -> RemoteModel:
         if name is None and len(self._served) == 1:
             return next(iter(self._served.values()))
         if not isinstance(name, str) or name not in self._served:
             raise unknown_network(name, self._served)
         return self._served[name]
 
-    def _find_version(self, name: str | None, version: int) -> Served:
+    def _find_version(self, name: str | None, version: int) -> RemoteModel:
         """A pinned version outlives the removal of its network."""
         if name is None:
             names = self._served.keys() | {pinned for pinned, number in self._pins if number == version}
@@ -144,38 +114,66 @@ class Client(Evaluator[Served]):
                 raise unknown_network(None, sorted(names))
             (name,) = names
         if not (isinstance(name, str) and (pins := self._pins.get((name, version)))):
-            return self._find(name)
-        generation, served = pins[-1]
-        if generation != self._session.generation:
+            return self._named(name)
+        if pins[-1].generation != self.generation:
             raise RequestError(f"the pin on version {version} was lost with the connection")
-        return served
+        return pins[-1].model
+
+    def _describe(self, model: RemoteModel, form: Form, options: RequestOptions) -> WireRecord:
+        priority, flags = read_priority(options), 0 if options.get("cache", True) else payloads.NO_CACHE
+        record = WireRecord(model, *model.region_for(form, options.get("outputs")), form.single, options)
+        rare = calls.encode_options(options) if "symmetry" in options or "key" in options else b""
+        record.parameters = Parameters(priority, options.get("version") or 0, 0.0, flags, rare)
+        record.bytes += len(rare)
+        if form.rows == 1 and record.bytes > (limit := self.link.limits.max_request_bytes):
+            raise RequestError(f"one position takes {record.bytes:,} bytes, past the server's limit of {limit:,}")
+        return record
+
+    def _hold(self, submission: Sent, pieces: Pieces[WireRecord] | None) -> Release:
+        name, version = submission.record.model.layout.name, submission.record.parameters.version
+        held = contextlib.ExitStack()
+        if pins := self._pins.get((name, version)):
+            pins[-1].users += 1
+            held.callback(self._unpin, pins[-1])
+        if pieces is not None and version:
+            pieces.version = version
+        elif pieces is not None:
+            held.callback((scope := trio.CancelScope()).cancel)
+            self.nursery.start_soon(self._pin_for, submission, pieces, held, scope)
+        return held.close
+
+    async def _pin_for(
+        self, whole: Sent, pieces: Pieces[WireRecord], held: contextlib.ExitStack, scope: trio.CancelScope
+    ) -> None:
+        """A pin keeps all the pieces to one version."""
+        with scope:
+            try:
+                pieces.version = await self.pin_until(whole.record.model.layout.name, held)
+            except Error as error:
+                self.end(whole, error)
+            self._admit_waiting()
 
     def _learn(self, layouts: list[Layout]) -> None:
-        session, before = self._session, self._served
-        self._served = {layout.name: Served(layout) for layout in layouts}
-        self._known |= {served.layout.id: served for served in self._served.values()}
-        reconnected, self._generation = self._generation != session.generation, session.generation
-        for name, served in self._served.items():
+        before, served = self._served, {layout.name: RemoteModel(layout) for layout in layouts}
+        self._served = served
+        self._known |= {model.layout.id: model for model in served.values()}
+        reconnected, self._learnt_from = self._learnt_from != self.generation, self.generation
+        for name, model in served.items():
             if name in before:
-                served.succeed(before[name])
+                model.succeed(before[name])
             elif reconnected and len(before) == len(layouts) == 1:  # requests that name no network would go to it
-                served.succeed(*before.values())
-            if served.lost is not None:
-                for request in [*reversed(session.admission.waiting), *session.requests]:
-                    if request.model.layout.name == name:
-                        session.end(request, served.loss())
+                model.succeed(*before.values())
+            if model.lost is not None:
+                for submission in [*reversed(self.waiting), *self.submissions]:
+                    if submission.record.model.layout.name == name:
+                        self.end(submission, model.loss())
 
     async def wait_ready(self) -> None:
-        """As Pool.wait_ready. A server too old to build kernels in the background is always ready."""
-        self._check_open()
-        if calls.WAIT_READY in self._session.link.features:
-            await self._session.call(Call("wait_ready"))
-        else:
-            await trio.lowlevel.checkpoint()
+        await self.call(Call("wait_ready"))
 
-    async def swap(self, source: Source | Weights, network: Names = None) -> int:
+    async def swap(self, source: Source | Weights, network: Names) -> int:
         """A path is one on this machine: the file's contents are sent. The server must allow it."""
-        layouts = [self._find(name).layout for name in swapped_names(source, network)]
+        layouts = [self._named(name).layout for name in swapped_names(source, network)]
 
         def resolve(layout: Layout) -> object:
             """A module's state is checked here, where PyTorch is. Plain weights go as they are."""
@@ -210,54 +208,45 @@ class Client(Evaluator[Served]):
 
     def _download(self, name: str) -> Network:
         """On a worker thread. A module is checked against the whole of the network that it is to update."""
-        document, data = frames.decode_call(trio.from_thread.run(self._session.call_for_bytes, Call("download", name)))
+        document, data = frames.decode_call(trio.from_thread.run(self.call_for_bytes, Call("download", name)))
         return to_network(transfer.unpack(calls.decode(document, Call, "the REPLY"), data, None))
 
     async def _install(self, pack: Callable[[int], _Packed]) -> int:
         """`pack` runs on a worker thread, and is given the most bytes that the server takes."""
-        self._check_open()
-        if not (limit := self._session.link.limits.max_swap_bytes):
+        self.check_open()
+        if not (limit := self.link.limits.max_swap_bytes):
             raise RequestError(calls.NO_SWAP)
         call, data = await trio.to_thread.run_sync(pack, limit)
         transfer.check_size(len(msgspec.json.encode(call)) + sum(map(len, data)), limit)
-        self._check_open()
-        return int((await self._session.call(call, data))["version"])
+        self.check_open()
+        return int((await self.call(call, data))["version"])
 
     async def remove(self, name: str) -> None:
-        self._check_open()
-        await self._session.call(Call("remove", self._find(name).layout.name))
+        await self.call(Call("remove", self._named(name).layout.name))
 
     async def clear_cache(self) -> None:
-        self._check_open()
-        await self._session.call(Call("clear_cache"))
+        await self.call(Call("clear_cache"))
 
-    def pin(self, network: str | None = None) -> AbstractAsyncContextManager[int]:
-        """As Pool.pin. A pin is lost with its connection, and requests for that version then fail."""
-        self._check_open()
-        return self._pin(self._find(network).layout.name)
+    async def _pin(self, network: str | None) -> tuple[int, Release]:
+        """A pin is lost with its connection, and requests for that version then fail."""
+        name = self._named(network).layout.name
+        answer = await self.call(Call("pin", name))
+        pin = _Pin(self._known[answer["id"]], answer["version"], self.generation)
+        self._pins.setdefault((name, pin.version), []).append(pin)
+        return pin.version, functools.partial(self._unpin, pin)
 
-    @asynccontextmanager
-    async def _pin(self, name: str) -> AsyncIterator[int]:
-        session = self._session
-        answer = await session.call(Call("pin", name))
-        key, pin = (name, answer["version"]), (session.generation, self._known[answer["id"]])
-        self._pins.setdefault(key, []).append(pin)
-        try:
-            yield key[1]
-        finally:
-            self._pins[key].remove(pin)
+    def _unpin(self, pin: _Pin) -> None:
+        pin.users -= 1
+        if not pin.users:
+            self._pins[key := (pin.model.layout.name, pin.version)].remove(pin)
             if not self._pins[key]:
                 del self._pins[key]
-            session.after_waiting(functools.partial(self._unpin, pin[0], *key))
-
-    def _unpin(self, generation: int, name: str, version: int) -> None:
-        if generation == self._session.generation:
-            self._session.tell(Call("unpin", name, version))
+            if pin.generation == self.generation:
+                self.tell(Call("unpin", *key))
 
     def statistics(self) -> ServerStatistics:
-        """The whole server's. This blocks the thread while it asks, on a connection of its own."""
         with os_errors_as(PoolClosed, "cannot ask for statistics"), ThreadPoolExecutor(1) as thread:
-            return thread.submit(trio.run, ask_statistics, self._session.route).result()
+            return thread.submit(trio.run, ask_statistics, self.route).result()
 
 
 def _loads_here(source: object) -> bool:
@@ -267,38 +256,38 @@ def _loads_here(source: object) -> bool:
     return (isinstance(source, str) and source.startswith(PREFIX)) or os.path.exists(f"{os.fsdecode(source)}.data")
 
 
-def _parameters(priority: int, options: RequestOptions) -> Parameters:
-    version = options.get("version")
-    if version is not None and not (isinstance(version, int | np.integer) and 0 < version < 1 << 32):
+def _read_version(version: object) -> int:
+    if not (isinstance(version, int | np.integer) and 0 < version < 1 << 32):
         raise RequestError(f"expected a version of 1 or more, got {version!r}")
-    flags = 0 if options.get("cache", True) else infer.NO_CACHE
-    rare = calls.encode_options(options) if "symmetry" in options or "key" in options else b""
-    return Parameters(max(-_MOST_PRIORITY, min(priority, _MOST_PRIORITY)), version or 0, 0.0, flags, rare)
+    return int(version)
 
 
-def connect(address: str, **options: Unpack[ClientOptions]) -> AbstractAsyncContextManager[Client]:
+def connect(address: str, **options: Unpack[ClientOptions]) -> contextlib.AbstractAsyncContextManager[Client]:
     """Connect to a server, under trio or asyncio: `async with connect("unix:PATH") as pool`.
 
     The address may also be "tcp://HOST:PORT" or "tls://HOST:PORT". The options are `token`, `tls` (an ssl.SSLContext)
     and `reconnect` (the seconds to wait for a lost server). This raises PoolClosed if no server is there. Leaving the
     block normally waits for this client's requests.
     """
-    return open_in_any_loop(run_client(address, options))
+    return open_in_any_loop(open_session(address, options), Client)
 
 
-@asynccontextmanager
-async def run_client(address: str, options: ClientOptions) -> AsyncIterator[Client]:
+@contextlib.asynccontextmanager
+async def open_session(address: str, options: ClientOptions) -> AsyncIterator[ClientSession]:
     route = route_to(address, **options)
-    link = await first_dial(route)
-    try:
-        async with open_background() as nursery:
-            client = Client(route, link, nursery)
-            try:
-                yield client
-                client._session.refuse_more()
-                await client.join()
-            finally:
-                client._session.close()
-                link = client._session.link
-    finally:
-        await link.aclose()
+    with os_errors_as(PoolClosed, f"cannot connect to {route.address}"):
+        poller = Poller(enabled=system.usable_cores() > 2)
+    with contextlib.closing(poller):
+        link = await first_dial(route)
+        try:
+            async with open_background() as nursery:
+                session = ClientSession(route, link, nursery, poller)
+                try:
+                    yield session
+                    session.refuse_more()
+                    await session.join()
+                finally:
+                    session.close()
+                    link = session.link
+        finally:
+            await link.aclose()

@@ -1,48 +1,31 @@
-"""A client's side of the protocol: sends the requests that the server's window admits, and takes their answers.
+"""A client's connection to its server. When that breaks, the session makes another and sends its requests again."""
 
-A request is kept until it is answered. When the connection breaks, the session makes another and sends it again.
-"""
-
-import contextlib
+import abc
 import functools
-import itertools
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 import trio
 
-from clpool.api.admission import Admission
-from clpool.api.lifecycle import Lifecycle
-from clpool.api.request import Request
-from clpool.api.result import Result, out_of_memory
-from clpool.client.dialing import GREETING_SECONDS, Link, Route, dial
-from clpool.client.served import Served
-from clpool.client.shared import Segment
+from clpool.api.polling import Poller
+from clpool.api.record import Outcome
+from clpool.api.session import Session
+from clpool.client.connect import GREETING_SECONDS, Link, Route, dial
+from clpool.client.remote_model import WireRecord
+from clpool.client.requests import Requests, Sent, numbers
 from clpool.errors import Error, PoolClosed
-from clpool.protocol import doorbell, frames, infer
+from clpool.protocol import calls, frames
 from clpool.protocol.calls import Call
 from clpool.protocol.frames import Kind, Layout, ProtocolError
-from clpool.protocol.infer import Head
 from clpool.transport import addresses
 from clpool.transport.channel import BROKEN, Channel
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.01, 0.5
 _MOST_LOSSES = 5  # a request that was in so many connections when they broke may be what breaks them
 _CANCEL_SECONDS = 5.0
-
-
-@dataclass(eq=False, slots=True)
-class Wire:
-    """A request's `details`. Once it is admitted it has an offset in the segment, or else a frame."""
-
-    head: Head
-    offset: int | None = None
-    number: int = 0
-    frame: bytes = b""
-    losses: int = 0
+_POLL_SECONDS = 0.001  # an answer that is due within this time is polled for, which saves a sleep
 
 
 class _Reply:
@@ -51,83 +34,53 @@ class _Reply:
         self.outcome: bytearray | Error = PoolClosed("the connection to the server broke before it answered")
 
 
-class Session(Lifecycle[Served]):
-    def __init__(
-        self, route: Route, link: Link, changed: Callable[[list[Layout]], None], nursery: trio.Nursery
-    ) -> None:
-        super().__init__(nursery, "client")
+class RemoteSession(Session[WireRecord]):
+    forked_message = "this client belongs to the process that opened it; after a fork, use a BlockingClient"
+
+    def __init__(self, route: Route, link: Link, nursery: trio.Nursery, poller: Poller) -> None:
+        super().__init__(nursery, poller, "client", link.limits.max_rows, link.limits.max_bytes)
         self.unanswered = PoolClosed("the client closed before the server answered")
-        self.admission = Admission(link.limits.max_rows, link.limits.max_bytes, self._send, self.clock, splits=False)
         self.route = route
         self.link = link
         """The latest, which may have ended."""
-        self.segment: Segment | None = link.segment
         self.generation = 0
         """Counts the connections that have ended, and their pins with them."""
-        self._channel: Channel | None = link.channel
+        self._channel: Channel | None = None
         self._connected = trio.Event()
-        self._changed = changed
-        self._by_number: dict[int, Request[Served]] = {}
-        self._by_offset: dict[int, Request[Served]] = {}
+        self._requests = Requests(None, False, self._answered, self.clock)
         self._replies: dict[int, _Reply] = {}
-        self._deferred: dict[Request[Served], list[Callable[[], object]]] = {}
-        self._numbers = itertools.count(1)
+        self._losses = Counter[Sent]()
+        self._last_word: Error | None = None
+        self._sent_at = self._round_trip = 0.0
+        self._use(link.channel)
         nursery.start_soon(self._run)
+        nursery.start_soon(poller.run)
 
-    def start(self, request: Request[Served]) -> None:
-        self.track(request)
-        if request.rows:
-            self.admission.submit(request)
-        else:
-            self._send(request)
+    @abc.abstractmethod
+    def _learn(self, layouts: list[Layout]) -> None:
+        """The server has said which networks it has."""
 
-    def _send(self, request: Request[Served], *_: object) -> None:
-        wire: Wire = request.details
-        if wire.offset is not None:  # the direct path has sent it
-            return
-        if request.deadline < math.inf:
-            # In whole milliseconds, so that requests with the same timeout have the same head.
-            timeout = max(1, math.ceil(1000 * min(request.deadline - self.clock(), 1e9))) / 1000
-            parameters = wire.head.parameters._replace(timeout=timeout)
-            wire.head = request.model.head(request.rows, request.header, parameters)
-        head, segment = wire.head, self.segment
-        # A request for a pinned version keeps to the socket, where it is in order with the call that unpins.
-        if segment is not None and not head.parameters.version and (offset := segment.allocate(head)) is not None:
-            segment.write(offset, head, request.data)
-            self.expect(request, offset)
-            segment.ring(offset, head.size, now=len(self.requests) == 1)
-        else:
-            self._send_frame(request, request.data)
-        request.data, request.owns_data = [], True
+    def _send(self, submission: Sent, data: list[memoryview]) -> None:
+        alone = len(self.submissions) == 1
+        self._requests.send(submission, data, alone)
+        if alone:
+            self._sent_at = self.clock()
+            if self._round_trip < _POLL_SECONDS:
+                self.poller.expect(2 * _POLL_SECONDS)
 
-    def expect(self, request: Request[Served], offset: int) -> None:
-        request.details.offset = offset
-        self._by_offset[offset] = request
+    def _answered(self, submission: Sent, outcome: Outcome) -> None:
+        if len(self.submissions) == 1:
+            self._round_trip = self.clock() - self._sent_at
+        self.finish(submission, outcome)
 
-    def _send_frame(self, request: Request[Served], data: Sequence[memoryview]) -> None:
-        wire: Wire = request.details
-        wire.offset, wire.number = None, next(self._numbers)
-        wire.frame = infer.encode_infer(wire.number, wire.head, data)
-        self._by_number[wire.number] = request
-        if self._channel is not None:
-            self._channel.send(wire.frame, wire.number, alone=len(self.requests) == 1)
-
-    def _withdraw(self, request: Request[Served], outcome: Result | Error) -> None:
-        """One that is still in either table has not been answered, and the server is told to drop it."""
-        if (wire := request.details) is not None:
-            wire.frame = b""
-            if wire.offset is not None and self._by_offset.get(wire.offset) is request:
-                del self._by_offset[wire.offset]
-                if self.segment is not None:
-                    self.segment.ring(wire.offset, 0, now=False)
-            elif self._by_number.pop(wire.number, None) and self._channel and not self._channel.withdraw(wire.number):
-                self._channel.send(frames.frame(Kind.CANCEL, wire.number))
-        self.admission.withdraw(request)
+    def _recall(self, submission: Sent, outcome: Error) -> None:
+        self._requests.recall(submission)
 
     def close(self) -> None:
         self.generation += 1
         super().close()
         self._fail_calls()
+        self._requests.close()
 
     def _fail_calls(self) -> None:
         for reply in self._replies.values():
@@ -144,9 +97,7 @@ class Session(Lifecycle[Served]):
             await self._connected.wait()
         if (channel := self._channel) is None:
             raise PoolClosed(f"there is no connection to {self.route.address}")
-        if self.segment is not None:
-            self.segment.flush()  # the requests made before it come first
-        number = next(self._numbers)
+        number = next(numbers)
         reply = self._replies[number] = _Reply()
         channel.send(frames.encode_call(number, msgspec.json.encode(call), data), number)
         try:
@@ -165,51 +116,43 @@ class Session(Lifecycle[Served]):
             raise reply.outcome
         return reply.outcome
 
-    def after_waiting(self, *actions: Callable[[], object]) -> None:
-        """Do these once the requests that now wait for room have been sent, or have ended."""
-        if not self.admission.waiting:
-            for action in actions:
-                action()
-            return
-        last = next(reversed(self.admission.waiting))
-        if last not in self._deferred:
-            self._deferred[last] = []
-            last.on_admission = functools.partial(self._stopped_waiting, last, last.on_admission)
-        self._deferred[last] += actions
-
-    def _stopped_waiting(self, request: Request[Served], notify: Callable[[], object] | None) -> None:
-        if notify is not None:
-            notify()
-        actions = self._deferred.pop(request)
-        if request.admitted:
-            for action in actions:
-                action()
-        else:
-            self.after_waiting(*actions)  # earlier requests may still wait
-
     def tell(self, call: Call) -> None:
         """A call whose answer does not matter."""
         if self._channel is not None:
-            self._channel.send(frames.encode_call(next(self._numbers), msgspec.json.encode(call)))
+            self._channel.send(frames.encode_call(next(numbers), msgspec.json.encode(call)))
+
+    def _use(self, channel: Channel | None) -> list[Sent]:
+        """Move the unanswered requests to another connection, or to none. Returns them."""
+        left, self._channel = dict(self._requests.close()), channel
+        shares = channel is not None and calls.ARENAS in self.link.features
+        self._requests = Requests(channel, shares, self._answered, self.clock)
+        if channel is not None:
+            channel.poller = self.poller
+        moved = [submission for submission in self.submissions if submission in left]
+        for submission in moved:
+            self._requests.send(submission, left[submission], alone=False)
+        return moved
 
     async def _run(self) -> None:
         while True:
             error = await self._converse(self.link)
             self.generation += 1
             self._fail_calls()
-            for request in [*reversed(self.admission.waiting), *self._by_number.values()]:
-                wire: Wire = request.details
-                wire.losses += bool(wire.number)
-                if wire.head.parameters.version or wire.losses >= _MOST_LOSSES:  # another server numbers versions anew
-                    self.end(request, error)
+            self._losses = Counter({sent: self._losses[sent] + 1 for sent in self._use(None)})
+            for submission in [*reversed(self.waiting), *self.submissions]:
+                # Another server numbers versions anew.
+                if self._is_for_one_version(submission) or self._losses[submission] >= _MOST_LOSSES:
+                    self.end(submission, error)
             link = self.link = await self._reconnect(error)
-            self._changed(link.layouts)  # first, since it may end requests
-            self._channel, self.segment = link.channel, link.segment
+            self._learn(link.layouts)  # first, since it may end requests
+            self._use(link.channel)
             self._connected.set()
             self._connected = trio.Event()
-            for number, request in self._by_number.items():
-                link.channel.send(request.details.frame, number)
-            self.admission.resize(link.limits.max_rows, link.limits.max_bytes)
+            self.max_rows, self.max_bytes = link.limits.max_rows, link.limits.max_bytes
+            self._admit_waiting()
+
+    def _is_for_one_version(self, submission: Sent) -> bool:
+        return bool(submission.record.parameters.version) or submission in self._pieces
 
     async def _reconnect(self, error: Error) -> Link:
         """It never stops trying. But once the time allowed is up, each failure ends the requests that wait."""
@@ -225,26 +168,20 @@ class Session(Lifecycle[Served]):
                 error, delay = PoolClosed(f"the server was lost, and {failure}"), min(2 * delay, _LONGEST_DELAY)
 
     async def _converse(self, link: Link) -> Error:
-        """Returns why the connection ended. Every request that was sent is then a frame, for the next one."""
-        why = "it broke"
+        """Returns why the connection ended."""
+        why, self._last_word = "it broke", None
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._write, link.channel)
-                if link.segment is not None:
-                    nursery.start_soon(link.segment.write_forever)
-                    nursery.start_soon(self._listen, link.segment)
-                while not (drain_notice := self._take_frame(*await link.channel.receive())):
-                    pass
-                why = str(drain_notice)
+                nursery.start_soon(self._requests.allocator.shrink_forever, 0, self._requests.resize)
+                await link.channel.listen(functools.partial(self._take_frames, link.channel))
+                why = str(self._last_word)
                 nursery.cancel_scope.cancel()
         except* (*BROKEN, ProtocolError) as errors:
             why = addresses.explain(errors)
         except* MemoryError:
             why = "there is no memory for a reply"
         finally:
-            self._channel = self.segment = None
-            if link.segment is not None:
-                self._leave(link.segment)
             await link.aclose()
         return PoolClosed(f"the connection to {self.route.address} ended: {why}")
 
@@ -254,62 +191,19 @@ class Session(Lifecycle[Served]):
         except BROKEN:
             return  # the reader takes the answers that have come, and then finds the same
 
-    @trio.lowlevel.enable_ki_protection
-    async def _listen(self, segment: Segment) -> None:
-        """It leaves the doorbell alone while nothing is in flight, so that the direct path wakes nobody."""
-        while True:
-            if segment.regions:
-                await trio.lowlevel.wait_readable(segment.bell)
-                for notice in segment.receive():
-                    self.take_notice(segment, notice)
-            else:
-                await segment.in_use.wait()
-
-    def _leave(self, segment: Segment) -> None:
-        with contextlib.suppress(*BROKEN, ProtocolError):
-            while notices := segment.receive():
-                for notice in notices:
-                    self.take_notice(segment, notice)
-        while self._by_offset:
-            offset = next(iter(self._by_offset))
-            self._send_frame(self._by_offset.pop(offset), segment.inputs(offset, segment.regions[offset]))
-
-    def take_notice(self, segment: Segment, notice: int) -> None:
-        offset = notice & ~doorbell.DECLINED
-        if (head := segment.regions.get(offset)) is None:
-            raise ProtocolError(f"the server answered offset {offset:,} of the shared memory, where no request lies")
-        outcome = None
-        if (request := self._by_offset.get(offset)) is not None:
-            try:
-                outcome = _outcome(request, *segment.reply(offset, head)) if notice == offset else None
-            except MemoryError:
-                outcome = out_of_memory(request.rows)
-            del self._by_offset[offset]
-            if outcome is None:
-                self._send_frame(request, segment.inputs(offset, head))
-        segment.free(offset)
-        if request is not None and outcome is not None:
-            self.end(request, outcome)
-
-    def _take_frame(self, kind: int, number: int, payload: bytearray) -> Error | None:
-        """Returns the server's last word, if that is what this is."""
-        if kind == Kind.GREETING:
-            self._changed(frames.decode_greeting(payload)[1])
-        elif (request := self._by_number.get(number)) is not None:
-            if (outcome := _outcome(request, kind, payload)) is not None:
-                del self._by_number[number]
-                self.end(request, outcome)
-        elif (reply := self._replies.get(number)) is not None:
-            reply.outcome = payload if kind == Kind.REPLY else frames.decode_error(payload)
-            reply.came.set()
-        elif kind == Kind.ERROR and not number:
-            return frames.decode_error(payload)
-        return None
-
-
-def _outcome(request: Request[Served], kind: int, payload: bytearray) -> Result | Error | None:
-    """None for a request that a draining server has turned away, and that is for its successor."""
-    if kind == Kind.RESULT:
-        return infer.decode_result(payload, request.details.head, request.single)
-    error = frames.decode_error(payload)
-    return None if isinstance(error, PoolClosed) else error
+    def _take_frames(self, channel: Channel) -> bool:
+        """Returns False after the server's last word."""
+        while (frame := channel.parser.next_frame()) is not None:
+            kind, number, payload = frame
+            if self._requests.take(kind, number, payload):
+                continue
+            self.poller.interrupt()
+            if kind == Kind.GREETING:
+                self._learn(frames.decode_greeting(payload)[1])
+            elif (reply := self._replies.get(number)) is not None:
+                reply.outcome = payload if kind == Kind.REPLY else frames.decode_error(payload)
+                reply.came.set()
+            elif kind == Kind.ERROR and not number:
+                self._last_word = frames.decode_error(payload)
+                return False
+        return True

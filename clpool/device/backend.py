@@ -25,6 +25,8 @@ class Executor(Protocol):
 class Loaded(Protocol):
     rows_at_once: int
     """A larger batch goes through the device in parts."""
+    transfers: bool
+    """Whether its executors copy tensors to the device and back, rather than compute on them where they lie."""
 
     @property
     def family(self) -> str: ...
@@ -138,6 +140,7 @@ class NumpyVariant:
 
 class NumpyLoaded:
     family = "numpy"
+    transfers = False
 
     def __init__(self, network: Network, max_batch: int) -> None:
         self.network = network

@@ -15,6 +15,8 @@ from clpool.device.weights import WeightLayout
 from clpool.errors import DeviceError
 from clpool.network.graph import Array
 
+Rows = Array | list[Array]
+
 _MAX_BUFFER = (1 << 31) - 1  # kernels index with 32-bit integers
 _NO_MEMORY_AT_LAUNCH = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 # From a launch, OUT_OF_RESOURCES means too many registers or too much local memory, which no smaller batch cures.
@@ -70,6 +72,8 @@ def _check_limits(device: cl.Device, program: cl.Program, launch: Launch) -> Non
 
 class Loaded:
     """A plan with its programs built and its weights on the device."""
+
+    transfers = True
 
     def __init__(self, context: cl.Context, programs: Programs, plan: Plan) -> None:
         self.context, self.plan = context, plan
@@ -200,8 +204,11 @@ class Executor:
                 widest[source], groups[source] = (bound, rows), count
         return list(widest.values())
 
-    def start(self, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> None:
-        """Enqueue one batch. The arrays are in C order, and must be left alone until `wait` has returned."""
+    def start(self, inputs: Sequence[Rows], outputs: Sequence[Rows | None]) -> None:
+        """Enqueue one batch. The arrays are in C order, and must be left alone until `wait` has returned.
+
+        Where the whole batch may go at once, a tensor may be a list of arrays, which have its rows in order.
+        """
         most = self._loaded.rows_at_once
         try:
             if most == self._loaded.batch_limits[-1]:
@@ -212,18 +219,24 @@ class Executor:
         except cl.Error as error:
             raise DeviceError(f"{self._device.name} refused a batch: {error}") from None
 
-    def _enqueue(self, inputs: Sequence[Array], outputs: Sequence[Array | None], *, slow: bool) -> None:
+    def _enqueue(self, inputs: Sequence[Rows], outputs: Sequence[Rows | None], *, slow: bool) -> None:
         """On a `slow` device each launch is flushed, so that the system's watchdog times it alone."""
-        queue, events = self._queue, self._events
-        for buffer, array in zip(self._buffers, inputs, strict=False):
-            events.append(cl.enqueue_copy(queue, buffer, array, is_blocking=False))
-        for bound in self._fit(len(inputs[0]), [array.itemsize for array in inputs]):
+        queue, events, item_sizes = self._queue, self._events, []
+        for buffer, tensor in zip(self._buffers, inputs, strict=False):
+            at = rows = 0
+            for part in tensor if isinstance(tensor, list) else [tensor]:
+                events.append(cl.enqueue_copy(queue, buffer, part, dst_offset=at, is_blocking=False))
+                at, rows = at + part.nbytes, rows + len(part)
+            item_sizes.append(part.itemsize)
+        for bound in self._fit(rows, item_sizes):
             events.append(cl.enqueue_nd_range_kernel(queue, bound.kernel, bound.global_size, bound.local_size))
             if slow:
                 queue.flush()
         for buffer, target in zip(self._buffers[len(inputs) :], outputs, strict=False):
-            if target is not None:
-                events.append(cl.enqueue_copy(queue, target, buffer, is_blocking=False))
+            at = 0
+            for part in target if isinstance(target, list) else [] if target is None else [target]:
+                events.append(cl.enqueue_copy(queue, part, buffer, src_offset=at, is_blocking=False))
+                at += part.nbytes
         queue.flush()
 
     def done(self) -> bool:

@@ -1,8 +1,8 @@
-"""One network on a device: its slots, and the kernels that serve it, which faster ones may replace."""
+"""One network on a device: its staging memory, and the kernels that serve it, which faster ones may replace."""
 
 import contextlib
+import mmap
 import threading
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -10,13 +10,11 @@ import numpy as np
 from clpool.device import trials
 from clpool.device.backend import Backend, Variant
 from clpool.device.checks import AuditWindow
-from clpool.device.messages import BATCHES_PER_QUEUE
 from clpool.device.samples import ReferenceSamples
-from clpool.device.slots import Slots
+from clpool.device.staging import Staging
 from clpool.errors import DeviceError
+from clpool.ipc.regions import Regions
 from clpool.network.accuracy import Precision
-from clpool.network.arrays import is_suspect
-from clpool.network.graph import Array
 from clpool.network.network import Network
 
 
@@ -45,6 +43,11 @@ class Deployment:
                 executor.warm_up()
             self.close = stack.pop_all().close
 
+    @property
+    def takes_parts(self) -> bool:
+        """Whether its executors take a tensor as a list of arrays, which may be in memory that a client can write."""
+        return self.loaded.transfers and self.loaded.rows_at_once == self.loaded.batch_limits[-1]
+
     def check(self, samples: ReferenceSamples) -> None:
         """Raises WrongResult unless every kernel schedule agrees with the reference."""
         precision = self.variant.precision
@@ -64,7 +67,7 @@ class Deployment:
 class ModelInstance:
     """Takes over a deployment. Whoever uses a queue's executor holds that queue's lock."""
 
-    def __init__(self, backend: Backend, key: int, network: Network, deployment: Deployment, file: int) -> None:
+    def __init__(self, backend: Backend, key: int, network: Network, deployment: Deployment) -> None:
         self.key = key
         self.network = network
         self.deployment = deployment
@@ -74,20 +77,18 @@ class ModelInstance:
         self.usual_seconds: dict[int, float] = {}
         """By rows, about the shortest time that such a batch takes."""
         self.audits = AuditWindow(deployment.samples, self.precision)
-        self._maskable = [name in deployment.samples.maskable for name in network.outputs]
-        self.slots = Slots(file, network, deployment.max_batch, len(self.executors) * BATCHES_PER_QUEUE)
-        self._pin = backend.pin(np.frombuffer(self.slots.memory, np.uint8))
+        self.regions = regions = Regions(network.inputs, network.outputs)
+        size = regions.region(bytes(len(network.inputs)) + regions.all_outputs, deployment.max_batch).size
+        memory = memoryview(mmap.mmap(-1, size * len(self.executors)))
+        self.stagings = [
+            Staging(regions, deployment.max_batch, memory[start : start + size], deployment.samples.maskable)
+            for start in range(0, len(memory), size)
+        ]
+        self._pin = backend.pin(np.frombuffer(memory, np.uint8))
 
     @property
     def precision(self) -> Precision:
         return self.deployment.variant.precision
-
-    def suspect(self, outputs: Sequence[Array | None]) -> bool:
-        """Whether a batch's results are marked, or hold a NaN or an infinity that cannot be a mask."""
-        for output, maskable in zip(outputs, self._maskable, strict=True):
-            if output is not None and is_suspect(output, maskable):
-                return True
-        return False
 
     def self_test(self) -> str | None:
         """What any queue now gets wrong of the samples that it passed at load. Batches go on being served."""

@@ -49,7 +49,6 @@ class _Job:
 
     command: Load
     network: Network
-    file: int
     max_batch: int
     samples: Future[ReferenceSamples]
     failures: list[tuple[_Candidate, DeviceError]] = field(default_factory=list)
@@ -89,14 +88,14 @@ class Loader:
         # New weights take as long as the old, whose times were taken before the device had other work.
         self._timings: dict[tuple[str, Precision, str, int], dict[int, float]] = {}
 
-    def load(self, command: Load, network: Network, file: int, reference: Reference | None = None) -> Ready:
+    def load(self, command: Load, network: Network, reference: Reference | None = None) -> Ready:
         """Once the reply is sent, `start_upgrade` must follow."""
         asked = self._backend.default_max_batch(network._graph) if command.max_batch == "auto" else command.max_batch
         with ThreadPoolExecutor(1) as beside:
-            job = _Job(command, network, file, asked, beside.submit(ReferenceSamples, network, reference=reference))
+            job = _Job(command, network, asked, beside.submit(ReferenceSamples, network, reference=reference))
             instance, used, deferred = self._search(job)
         compromises = _compromises(job, used)
-        if (rows := instance.slots.max_batch) < asked:
+        if (rows := instance.deployment.max_batch) < asked:
             compromises.append(f"max_batch is lowered from {asked} to {rows}, to fit in the device's memory")
         self.instances[command.key] = instance
         if deferred or used.mode in job.contests:
@@ -180,7 +179,7 @@ class Loader:
                     if needs_proof and not job.samples.result().usable:
                         raise _Hopeless("the reference has no finite result for sample inputs to check it against")
                     self._prove(deployment, job.samples.result())
-                    instance = ModelInstance(self._backend, job.command.key, job.network, deployment, job.file)
+                    instance = ModelInstance(self._backend, job.command.key, job.network, deployment)
                     undo.pop_all()
                     return instance
             except self._out_of_memory as error:

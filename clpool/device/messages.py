@@ -1,14 +1,16 @@
 """What a pool and its device processes say to each other.
 
 On the control channel each command has one reply, in order, and a Mismatch or an Upgraded may come at any
-time. A process that meets any other trouble prints it and exits. Each queue has a socket of its own, for fixed-size
-notices answered in order.
+time. A process that meets any other trouble prints it and exits. Each queue has a socket of its own, for batches that
+are answered in order, and one more socket carries lists of Attach and Detach.
 """
 
+import marshal
+import socket
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from clpool.device.backend import Backend
 from clpool.device.discovery import DeviceInfo
@@ -16,13 +18,66 @@ from clpool.network.accuracy import Precision
 
 Opener = Callable[[DeviceInfo], tuple[Backend, type[Exception]]]
 
-RUN = struct.Struct("<IHHIf?")
-"""Run a batch: the instance's key, the input slot, the output slot, the rows, how long to poll for the next, and
-whether it is a short batch of a lone caller, so that no other is expected before it ends."""
+Work = tuple[int, int, float, bool, list[tuple[list[int], bytes, int, int, int]]]
+"""Run a batch: the instance's key, the rows, how long to poll for the next, whether it is a short batch of a lone
+caller, so that no other is expected before it ends, and its runs. A run has the addresses of its regions, their header
+and their rows, and then the first row and the number of rows to take from each."""
 
-DONE = struct.Struct("<d?i")
-"""A batch has ended: its share of the device's time in seconds, False if an output has a NaN or an infinity that
-cannot be a mask (see `arrays.suspect_rows`), and the row that was taken for an audit, or -1."""
+_LENGTH = struct.Struct("<I")
+_READ_BYTES = 1 << 16
+
+
+class Done(NamedTuple):
+    """A batch has ended, and its results are in its callers' arenas."""
+
+    seconds: float
+    """Its share of the device's time."""
+    audited: int
+    """The row that was taken for an audit, or -1."""
+    suspect: list[int]
+    """The rows whose results cannot be trusted: see `arrays.suspect_rows`."""
+    invalid: dict[int, str]
+    """The rows that have a NaN in an input, with that input's name."""
+
+
+def encode(message: tuple[Any, ...]) -> bytes:
+    """A Work, or a Done as a plain tuple."""
+    body = marshal.dumps(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+class Reader:
+    """Takes what `encode` made from a socket."""
+
+    def __init__(self) -> None:
+        self._unread = b""
+
+    def read(self, connection: socket.socket) -> list[Any]:
+        """The messages that one read makes whole. Raises EOFError once the other end is gone."""
+        if not (data := connection.recv(_READ_BYTES)):
+            raise EOFError
+        data, messages = self._unread + data, []
+        while len(data) >= _LENGTH.size and len(data) >= (end := _LENGTH.size + _LENGTH.unpack_from(data)[0]):
+            messages.append(marshal.loads(data[_LENGTH.size : end]))
+            data = data[end:]
+        self._unread = data
+        return messages
+
+
+@dataclass(frozen=True)
+class Attach:
+    """Map an arena. Except on Windows, it comes with its file."""
+
+    number: int
+    size: int
+    name: str
+    trusted: bool
+
+
+@dataclass(frozen=True)
+class Detach:
+    number: int
+
 
 BATCHES_PER_QUEUE = 2
 """One that runs, and one that waits in the socket, so that a queue never waits for the pool."""
@@ -40,12 +95,12 @@ class Start:
 
 @dataclass(frozen=True)
 class Connect:
-    """Comes with a socket for each queue. The reply is None."""
+    """Comes with a socket for each queue, and then the one for arenas. The reply is None."""
 
 
 @dataclass(frozen=True)
 class Load:
-    """Comes with the packed network and an empty file for its slots. The reply is Ready or Refused."""
+    """Comes with the packed network. The reply is Ready or Refused."""
 
     key: int
     precision: Precision | Literal["auto"]

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from clpool.device.arenas import Arenas
 from clpool.device.checks import Auditor
 from clpool.device.disk import isolate_pocl
 from clpool.device.loader import Loader
@@ -70,6 +71,8 @@ class _Process:
         self._references = ReferenceProcesses()
         self._instances = self._loader.instances
         self._auditor = Auditor(start.audit_interval, self._instances, channel.send)
+        self._arenas = Arenas(backend, out_of_memory)
+        _start_thread(self._arenas.pin_forever)
         _start_thread(self._loader.upgrade_forever)
         _start_thread(self._auditor.run)
         channel.send(queues)
@@ -92,20 +95,21 @@ class _Process:
                 self._loader.start_upgrade(command.key)
 
     def _serve(self, connections: list[socket.socket]) -> None:
-        meter = Meter()
-        queues = [Queue(index, end, self._instances, meter, self._auditor) for index, end in enumerate(connections)]
+        meter, arenas, channel = Meter(), self._arenas, Channel(connections.pop())
+        channel.socket.setblocking(True)
+        _start_thread(lambda: arenas.listen(channel))
+        queues = [Queue(i, end, self._instances, arenas, meter, self._auditor) for i, end in enumerate(connections)]
         if self._multiplexes:
             _start_thread(lambda: multiplex(queues, meter))
         else:
             for queue in queues:
                 _start_thread(queue.run)
 
-    def _load(self, command: Load, packed: int, slots: int) -> Ready | Refused:
+    def _load(self, command: Load, packed: int) -> Ready | Refused:
         try:
             network = unpack(packed)
-            return self._loader.load(command, network, slots, self._references.reference(network, packed))
+            return self._loader.load(command, network, self._references.reference(network, packed))
         except (DeviceError, NetworkError) as error:
             return Refused(str(error), isinstance(error, NetworkError))
         finally:
             os.close(packed)
-            os.close(slots)

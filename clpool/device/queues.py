@@ -4,14 +4,19 @@ import random
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from clpool.device.arenas import Arenas
 from clpool.device.backend import Executor
 from clpool.device.checks import Auditor
 from clpool.device.instance import ModelInstance
-from clpool.device.messages import DONE, RUN
+from clpool.device.messages import Reader, Work, encode
+from clpool.device.staging import Staged
 from clpool.ipc import system
+from clpool.ipc.arena import OFFSET_BITS
+from clpool.ipc.regions import Run
 from clpool.network.graph import Array
 
 _OVERSHOOT_SECONDS = 60e-6  # of any sleep
@@ -42,26 +47,28 @@ class _Batch(NamedTuple):
     instance: ModelInstance
     executor: Executor
     rows: int
-    inputs: list[Array]
-    outputs: list[Array | None]
+    staged: Staged
+    invalid: dict[int, str]
+    audited: bool
     started: float
     reading: float
 
 
 class Queue:
-    """Takes notices from one socket, and runs their batches one at a time."""
+    """Takes batches from one socket, and runs them one at a time."""
 
     def __init__(
         self,
         index: int,
         connection: socket.socket,
         instances: Mapping[int, ModelInstance],
+        arenas: Arenas,
         meter: Meter,
         auditor: Auditor,
     ) -> None:
         self.connection = connection
-        self.notice = b""
-        """One that has been read, and whose batch has not started."""
+        self.waiting: deque[Work] = deque()
+        """Those that have been read, and have not started."""
         self.batch: _Batch | None = None
         self.spin = 0.0
         """How long the pool wants it to poll."""
@@ -69,6 +76,8 @@ class Queue:
         """Whether the pool expects no other batch until this one has ended."""
         self._index = index
         self._instances = instances
+        self._arenas = arenas
+        self._reader = Reader()
         self._meter = meter
         self._auditor = auditor
         connection.setblocking(True)
@@ -76,32 +85,39 @@ class Queue:
     def run(self) -> None:
         """Serve until the pool is gone, waiting for each batch in the driver."""
         while True:
-            _poll([self.connection], self.spin, self._meter)
-            self.receive()
+            while not self.waiting:
+                _poll([self.connection], self.spin, self._meter)
+                self.receive()
             self.start(wait=True)
             self.finish()
 
     def receive(self) -> None:
-        """Notices are written whole, so they are read whole."""
-        self.notice = self.connection.recv(RUN.size)
-        if not self.notice:
-            raise EOFError
+        self.waiting += self._reader.read(self.connection)
 
     def start(self, *, wait: bool) -> None:
         """Unless it may `wait`, this does nothing while a self-test or an upgrade holds the queue's executor."""
-        key, input_slot, output_slot, rows, self.spin, self.lone = RUN.unpack(self.notice)
-        instance = self._instances[key]
+        key, rows, self.spin, self.lone, described = self.waiting[0]
+        instance, arenas = self._instances[key], self._arenas
         if not instance.locks[self._index].acquire(wait):
             return
-        slots, executor = instance.slots, instance.executors[self._index]
-        header = slots.headers[input_slot]
-        inputs = [typed[code][:rows] for typed, code in zip(slots.inputs[input_slot], header, strict=False)]
-        wanted = header[len(inputs) :]
-        outputs = [x[:rows] if want else None for x, want in zip(slots.outputs[output_slot], wanted, strict=True)]
-        started = time.perf_counter()
-        executor.start(inputs, outputs)
-        self.notice = b""
-        self.batch = _Batch(instance, executor, rows, inputs, outputs, started, self._meter.read(started, 1))
+        self.waiting.popleft()
+        staging, executor, started = (
+            instance.stagings[self._index],
+            instance.executors[self._index],
+            time.perf_counter(),
+        )
+        runs, used = [], set()
+        for addresses, header, region_rows, first, count in described:
+            number = addresses[0] >> OFFSET_BITS
+            used.add(arena := arenas.mapped.get(number) or arenas.wait_for(number))
+            runs.append(Run(arena.memory, addresses, instance.regions.region(header, region_rows), first, count))
+        # An audit needs rows that their caller cannot rewrite.
+        audited = started >= self._auditor.due and bool(runs)
+        pinned = bool(runs) and not audited and instance.deployment.takes_parts and staging.is_worth_pinning(runs, rows)
+        staged = staging.gather(runs, rows, pinned and arenas.are_pinned(used))
+        invalid = {} if all(arena.trusted for arena in used) else staging.clear_nan(staged)
+        executor.start(_rows(staged.inputs), _rows(staged.outputs))
+        self.batch = _Batch(instance, executor, rows, staged, invalid, audited, started, self._meter.read(started, 1))
 
     def patience(self) -> float:
         """How long a busy queue can be left alone."""
@@ -112,28 +128,32 @@ class Queue:
     def finish(self) -> None:
         """Wait for the batch, check it, and tell the pool."""
         assert self.batch is not None
-        instance, executor, rows, inputs, outputs, started, reading = self.batch
+        instance, executor, rows, staged, invalid, audited, started, reading = self.batch
         executor.wait()
-        ended = time.perf_counter()
-        seconds = self._meter.read(ended, -1) - reading
-        finite = not instance.suspect(outputs)
-        audited = random.randrange(rows) if ended >= self._auditor.due and finite else -1
-        if audited >= 0:
-            self._offer(instance, inputs, outputs, audited)
-        self.connection.send(DONE.pack(seconds, finite, audited))
+        ended, staging = time.perf_counter(), instance.stagings[self._index]
+        staging.scatter(staged)
+        suspect = [row for row in staging.suspect_rows(staged) if row not in invalid]
+        seconds = self._meter.read(time.perf_counter(), -1) - reading
+        row = random.randrange(rows) if audited and ended >= self._auditor.due and not (suspect or invalid) else -1
+        if row >= 0:
+            self._offer(instance, staged, row)
+        self.connection.sendall(encode((seconds, row, suspect, invalid)))
         instance.usual_seconds[rows] = min(ended - started, 1.05 * instance.usual_seconds.get(rows, ended - started))
         self.batch = None
         instance.locks[self._index].release()
 
-    def _offer(
-        self, instance: ModelInstance, inputs: Sequence[Array], outputs: Sequence[Array | None], row: int
-    ) -> None:
+    def _offer(self, instance: ModelInstance, staged: Staged, row: int) -> None:
         network, at = instance.network, slice(row, row + 1)
         self._auditor.offer(
             instance.key,
-            {name: x[at].copy() for name, x in zip(network.inputs, inputs, strict=True)},
-            {name: y[at].copy() for name, y in zip(network.outputs, outputs, strict=True) if y is not None},
+            {name: x[0][at].copy() for name, x in zip(network.inputs, staged.inputs, strict=True)},
+            {name: y[0][at].copy() for name, y in zip(network.outputs, staged.outputs, strict=True) if y},
         )
+
+
+def _rows(tensors: Sequence[list[Array] | None]) -> list[Any]:
+    """As an executor takes them."""
+    return [parts[0] if parts and len(parts) == 1 else parts for parts in tensors]
 
 
 def multiplex(queues: Sequence[Queue], meter: Meter) -> None:
@@ -145,7 +165,7 @@ def multiplex(queues: Sequence[Queue], meter: Meter) -> None:
     by_connection = {queue.connection: queue for queue in queues}
     connections, spin = list(by_connection), 0.0
     while True:
-        if busy := [queue for queue in queues if queue.batch or queue.notice]:
+        if busy := [queue for queue in queues if queue.batch or queue.waiting]:
             seconds = min([queue.patience() for queue in busy])
             ready = system.readable([queue.connection for queue in queues if queue not in busy], seconds)
             if not (ready or seconds):
@@ -155,7 +175,7 @@ def multiplex(queues: Sequence[Queue], meter: Meter) -> None:
         for connection in ready:
             by_connection[connection].receive()
         for queue in queues:
-            if queue.notice:
+            if queue.waiting and not queue.batch:
                 queue.start(wait=False)
             if queue.batch and ((queue.lone and not busy) or queue.batch.executor.done()):
                 queue.finish()
@@ -163,7 +183,7 @@ def multiplex(queues: Sequence[Queue], meter: Meter) -> None:
 
 
 def _poll(connections: list[socket.socket], seconds: float, meter: Meter) -> list[socket.socket]:
-    """Those that get a notice within this time, while the device is idle."""
+    """Those that get a batch within this time, while the device is idle."""
     until = time.perf_counter() + seconds
     while time.perf_counter() < until and not meter.running:
         if ready := system.readable(connections, 0):

@@ -29,8 +29,10 @@ map_file = native.map_file
 private_folder = native.private_folder
 read_socket = native.read_socket
 read_socket_into = native.read_socket_into
+read_socket_with_files = native.read_socket_with_files
 socket_pair = native.socket_pair
 write_socket = native.write_socket
+write_socket_with_files = native.write_socket_with_files
 yield_core = native.yield_core
 
 SEND_FLAGS = 0

@@ -107,6 +107,15 @@ def write_socket(number: int, data: bytes | memoryview) -> int:
         return connection.send(data)
 
 
+def write_socket_with_files(number: int, data: bytes, files: Sequence[int]) -> int:
+    """Shared memory goes by its name here, so there are none."""
+    return write_socket(number, data)
+
+
+def read_socket_with_files(number: int, size: int) -> tuple[bytes, list[int]]:
+    return read_socket(number, size), []
+
+
 def keep_alive(number: int, idle: int, interval: int) -> None:
     """Both are seconds. Wine, and Windows before version 1709 of Windows 10, lack TCP_KEEPIDLE."""
     with _borrowed(number) as connection:

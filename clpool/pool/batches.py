@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from clpool.api.request import Destination, Request
 from clpool.pool.costs import Costs, Share, ThinkTime
+from clpool.pool.request import Destination, Request
 
 _BACKLOG_SECONDS = 0.05  # work queued on a device is beyond the reach of priorities, so there should be little
 
@@ -29,7 +29,8 @@ class ModelQueue(Destination):
         """The devices that can run it now."""
         self.chunks: list[Chunk] = []
         """In order of rank."""
-        self.queued = 0
+        self.queued = self.arriving = 0
+        """Rows: in those chunks, and in the requests that have only just come."""
         self.peak_rows = self.peak_callers = 0.0
         """What has lately been outstanding. Callers just answered are about to ask again, and plans must count them."""
         self.asked_at = self.answered_at = -math.inf
@@ -76,3 +77,9 @@ class Batch:
     chunks: list[Chunk]
     rows: int
     expected: float
+
+    def request_at(self, row: int) -> Request[Any]:
+        for chunk in self.chunks:
+            if (row := row - chunk.rows) < 0:
+                return chunk.request
+        raise IndexError(row)

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from clpool.api.request import AdmissionTarget
+from clpool.pool.request import AdmissionTarget
 
 Device = TypeVar("Device")
 

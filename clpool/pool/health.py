@@ -14,9 +14,9 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from clpool.api.request import Request
 from clpool.api.statistics import State
 from clpool.network.accuracy import Precision
+from clpool.pool.request import Request
 
 CRASHES_TO_SUSPECT = 2
 CRASHES_TO_FAIL = 4
@@ -67,7 +67,7 @@ class DeviceHealth:
         self.failures = 0
         """In a row: since the last batch that came back."""
         self._limits = limits
-        self._condemned = False
+        self._condemned = self._was_ready = False
         self._wrong_at = -math.inf
         self._load_crashes: Counter[tuple[Hashable, str]] = Counter()
         self._skips: Counter[tuple[Hashable, str]] = Counter()
@@ -109,12 +109,18 @@ class DeviceHealth:
     def fp32_until(self, version: Hashable) -> float:
         return self._demotions[version].until if version in self._demotions else -math.inf
 
+    def dying(self) -> None:
+        """The process has been given up. `lost` follows once it has ended."""
+        self._was_ready = self.state == "ready"
+        if self._was_ready:
+            self.state = "restarting"
+
     def lost(self, *, busy: bool = False, loading: Loading | None = None, request_failed: bool = False) -> bool:
         """The process has ended, or never began. Returns whether the device now refuses the network being loaded.
 
         `busy` says that it had batches in flight, and `request_failed` that one of their requests took the blame.
         """
-        was_ready = self.state == "ready"
+        was_ready, self._was_ready = self._was_ready or self.state == "ready", False
         if self.state != "quarantined":
             self.state = "restarting"
         exhausted = loading is not None and self._load_crashed(loading)

@@ -1,6 +1,7 @@
 """The pool's connection to one device process, from its start to its death."""
 
 import contextlib
+import functools
 import math
 import socket
 from collections import deque
@@ -11,13 +12,13 @@ from typing import Any, NamedTuple, Protocol
 import trio
 
 from clpool.api.alarm import Alarm
-from clpool.api.request import Request
-from clpool.device.messages import DONE, RUN, Connect, Load, Mismatch, Upgraded
+from clpool.api.polling import Poller
+from clpool.device.messages import Connect, Done, Load, Mismatch, Reader, Upgraded, encode
 from clpool.ipc import system
 from clpool.ipc.child import Child, Files
-from clpool.pool.batches import Batch, Chunk
-from clpool.pool.instance import ModelInstance
-from clpool.pool.polling import Polling
+from clpool.pool.attachments import Attachments
+from clpool.pool.batches import Batch
+from clpool.pool.model import ModelInstance
 
 _PATIENCE = 10  # times what the batches in flight should take, on top of batch_timeout
 _LOADING_PATIENCE = 10  # times batch_timeout: a driver may hold up batches while it compiles another network's kernels
@@ -27,23 +28,7 @@ _MESSAGE_SECONDS = 5  # messages are short and written whole, so this only guard
 class InFlightBatch(NamedTuple):
     batch: Batch
     instance: ModelInstance
-    input_slot: int
-    output_slot: int
     sent: float
-
-
-class Wait(NamedTuple):
-    """How the two processes wait for a batch."""
-
-    spin: float
-    """How long the device polls for the next one."""
-    poll_until: float
-    """Until when the pool polls for this one."""
-    lone: bool
-    """Whether its caller is the only one, so that neither process need attend to anything else meanwhile."""
-
-
-_SLEEP = Wait(0, -math.inf, False)
 
 
 @dataclass(eq=False)
@@ -52,39 +37,42 @@ class Worker:
 
     connection: socket.socket | None = None
     in_flight: deque[InFlightBatch] = field(default_factory=deque)
-    started: Alarm = field(default_factory=Alarm)
-    wait: Wait = _SLEEP
-    stand_ins: int = 0
-    """The callers that are polling in its place."""
+    reader: Reader = field(default_factory=Reader)
+    unsent: bytes = b""
+    blocked: Alarm = field(default_factory=Alarm)
+    """Rung when the socket has not taken all of a message."""
     batches: int = 0
     rows: int = 0
 
 
 class Owner(Protocol):
-    def on_batch_done(self, sent: InFlightBatch, seconds: float, finite: bool) -> None: ...
+    def on_batch_done(self, sent: InFlightBatch, done: Done) -> None: ...
     def mismatched(self, mismatch: Mismatch) -> None: ...
     def upgraded(self, upgrade: Upgraded) -> None: ...
-    def lost(self, in_flight: list[InFlightBatch]) -> None: ...
+    def failed(self) -> None: ...
 
 
 class Link:
     """Any fault, wherever it is noticed, goes to `fail`, which cancels the nursery's tasks."""
 
     def __init__(
-        self, child: Child, owner: Owner, nursery: trio.Nursery, clock: Callable[[], float], polling: Polling
+        self, child: Child, owner: Owner, nursery: trio.Nursery, clock: Callable[[], float], poller: Poller
     ) -> None:
         self.child = child
         self.failed = False
         self.fault: str | None = None
         """Why it was given up. None where the process died by itself."""
+        self.lost: list[InFlightBatch] = []
+        """What was in flight then."""
+        self.arenas = Attachments()
         self._loading_since: float | None = None
         self._loaded_for = 0.0
         self._owner = owner
         self._nursery = nursery
         self._clock = clock
-        self._polling = polling
+        self._poller = poller
         self._workers: list[Worker] = []
-        self._latest = Worker()
+        self._sockets = contextlib.ExitStack()
         self._idle: trio.Event | None = None
         self._reply, self._replies = trio.open_memory_channel[Any](math.inf)
         child.channel.socket.settimeout(_MESSAGE_SECONDS)
@@ -127,97 +115,78 @@ class Link:
                 self._reply.send_nowait(message)
 
     async def connect(self, workers: list[Worker], start_timeout: float, batch_timeout: float) -> None:
-        """Give each worker a socket to its queue's thread, and a task that reads it."""
+        """Give each worker a socket to its queue, and tasks that read and write it. The arenas have one more."""
         self._workers = workers
         with contextlib.ExitStack() as stack:
-            theirs = []
-            for worker in workers:
-                worker.connection, other = system.socket_pair()
-                worker.connection.setblocking(False)
-                theirs.append(stack.enter_context(other))
-                self._nursery.start_soon(self._work, worker, worker.connection)
+            ours, theirs = [], []
+            for _ in range(len(workers) + 1):
+                near, far = system.socket_pair()
+                ours.append(self._sockets.enter_context(near))
+                theirs.append(stack.enter_context(far))
+            self._nursery.start_soon(self.arenas.send_forever, ours.pop(), self.child.pid, lambda: self.fail(None))
+            for worker, connection in zip(workers, ours, strict=True):
+                connection.setblocking(False)
+                worker.connection, worker.reader, worker.unsent = connection, Reader(), b""
+                self._nursery.start_soon(self._poller.watch, connection, functools.partial(self._drain, worker))
+                self._nursery.start_soon(self._write_forever, worker, connection)
             await self.ask(Connect(), start_timeout, "starting", theirs)
         self._nursery.start_soon(self._watch, batch_timeout)
 
-    def send(self, batch: Batch, instance: ModelInstance, now: float, wait: Wait = _SLEEP) -> None:
-        worker, slots = self.launch(batch.chunks, batch.rows, instance, wait)
-        self.expect(worker, InFlightBatch(batch, instance, *slots, now))
-
-    def launch(
-        self, chunks: list[Chunk], rows: int, instance: ModelInstance, wait: Wait
-    ) -> tuple[Worker, tuple[int, int]]:
-        """Set the device going. `expect` must follow, with this worker and these slots."""
+    def send(self, batch: Batch, instance: ModelInstance, now: float, spin: float, lone: bool) -> None:
         worker = self._workers[0]
         if worker.in_flight:
             worker = min(self._workers, key=lambda worker: len(worker.in_flight))
-        self._latest, worker.wait, slots = worker, wait, instance.next_slots()
-        instance.gather(slots[0], chunks, rows)
-        assert worker.connection is not None
-        with contextlib.suppress(ConnectionError):  # the worker's task is about to find the process dead
-            worker.connection.send(RUN.pack(instance.key, *slots, rows, wait.spin, wait.lone), system.SEND_FLAGS)
-        return worker, slots
-
-    def expect(self, worker: Worker, sent: InFlightBatch) -> None:
-        """Wait for the end of a batch that has been sent."""
-        sent.instance.take(sent.input_slot, sent.output_slot)
-        worker.in_flight.append(sent)
-        worker.started.ring()
+        runs = []
+        for chunk in batch.chunks:
+            _, addresses, region, first, rows = chunk.request.run(chunk.first, chunk.rows)
+            runs.append((addresses, region.header, region.rows, first, rows))
+            if chunk.request.arena not in self.arenas.attached:
+                self.arenas.attach(chunk.request.arena)
+                self._poller.interrupt()
+        worker.unsent += encode((instance.key, batch.rows, spin, lone, runs))
+        self._write(worker)
+        worker.in_flight.append(InFlightBatch(batch, instance, now))
+        instance.batches += 1
         if self._idle is not None:
             self._idle.set()
 
-    @trio.lowlevel.enable_ki_protection
-    async def _work(self, worker: Worker, connection: socket.socket) -> None:
-        """It leaves the socket alone while nothing is in flight, so that the direct path wakes nobody."""
-        while True:
-            if worker.stand_ins or not worker.in_flight:
-                await worker.started.wait()
-            elif self._polling.go_on(worker.wait.poll_until):
-                self._drain(worker)
-                if worker.in_flight:
-                    await trio.lowlevel.checkpoint()
-            else:
-                await trio.lowlevel.wait_readable(connection)
-                self._drain(worker)
-
-    async def poll(self, request: Request[Any]) -> None:
-        """Poll for the latest batch in its worker's place, so that the caller need not be woken.
-
-        The event loop has a turn between two polls. With a lone request, it has only one for each batch.
-        """
-        worker = self._latest
-        worker.stand_ins += 1
+    def _write(self, worker: Worker) -> None:
+        assert worker.connection is not None
         try:
-            await trio.lowlevel.checkpoint()
-            while worker.in_flight and not request.ended and self._polling.go_on(worker.wait.poll_until):
-                news = self._drain(worker)
-                if not request.ended and (news or not worker.wait.lone):
-                    await trio.lowlevel.checkpoint()
-        finally:
-            worker.stand_ins -= 1
-            if worker.in_flight:
-                worker.started.ring()
-
-    def _drain(self, worker: Worker) -> bool:
-        """Report the batches that have ended. False if there was no news."""
-        if self.failed or worker.connection is None:
-            return True
-        try:
-            notices = worker.connection.recv(64 * DONE.size)
+            worker.unsent = worker.unsent[worker.connection.send(worker.unsent, system.SEND_FLAGS) :]
         except BlockingIOError:
-            return False
-        except ConnectionError:
-            notices = b""
-        if not notices:
+            pass
+        except ConnectionError:  # the worker's other task is about to find the process dead
+            worker.unsent = b""
+        if worker.unsent:
+            worker.blocked.ring()
+
+    @trio.lowlevel.enable_ki_protection
+    async def _write_forever(self, worker: Worker, connection: socket.socket) -> None:
+        while True:
+            await (trio.lowlevel.wait_writable(connection) if worker.unsent else worker.blocked.wait())
+            self._write(worker)
+
+    def _drain(self, worker: Worker) -> None:
+        """Report the batches that have ended."""
+        if self.failed or worker.connection is None:
+            return
+        try:
+            messages = worker.reader.read(worker.connection)
+        except BlockingIOError:
+            return
+        except (ConnectionError, EOFError):
             self.fail(None)
-        for seconds, finite, audited in DONE.iter_unpack(notices):
+            return
+        for message in messages:
             if not self.failed:
-                sent = worker.in_flight.popleft()
+                done, sent = Done._make(message), worker.in_flight.popleft()
                 worker.batches += 1
                 worker.rows += sent.batch.rows
-                if audited >= 0:
-                    sent.instance.note_audit(sent.batch.chunks, audited)
-                self._owner.on_batch_done(sent, seconds, finite)
-        return True
+                sent.instance.batches -= 1
+                if done.audited >= 0:
+                    sent.instance.audited_flow = sent.batch.request_at(done.audited).flow
+                self._owner.on_batch_done(sent, done)
 
     @trio.lowlevel.enable_ki_protection
     async def _watch(self, timeout: float) -> None:
@@ -241,20 +210,20 @@ class Link:
                 self.fail(f"it hung for {allowed:.3g} s in a batch")
 
     def fail(self, fault: str | None) -> None:
-        """Kill the process, and hand its batches back."""
+        """Kill the process."""
         if self.failed:
             return
         self.failed, self.fault = True, fault
         self.child.kill()
         self._nursery.cancel_scope.cancel()
-        in_flight = [sent for worker in self._workers for sent in worker.in_flight]
+        self._poller.interrupt()
         for worker in self._workers:
+            self.lost += worker.in_flight
             worker.in_flight.clear()
-        self._owner.lost(in_flight)
+        self._owner.failed()
 
     def close(self) -> None:
         """After the nursery has ended."""
+        self._sockets.close()
         for worker in self._workers:
-            if worker.connection is not None:
-                worker.connection.close()
-                worker.connection = None
+            worker.connection = None

@@ -8,16 +8,13 @@ from typing import Literal, NamedTuple, Protocol
 from clpool.compiler.targets import kernels_in
 from clpool.device.discovery import DeviceInfo
 from clpool.device.messages import Load, Ready, Refused, Unload
-from clpool.device.slots import Slots
 from clpool.errors import DeviceError, NetworkError
-from clpool.ipc import system
 from clpool.log import log
 from clpool.pool.batches import DeviceState
 from clpool.pool.costs import Costs
 from clpool.pool.health import DeviceHealth, Loading
-from clpool.pool.instance import ModelInstance
 from clpool.pool.link import Link
-from clpool.pool.model import Model
+from clpool.pool.model import Model, ModelInstance
 from clpool.pool.scheduler import Scheduler
 from clpool.pool.settings import Settings
 
@@ -130,15 +127,6 @@ class ModelLoader:
 
     async def load(self, link: Link, model: Model, purpose: Purpose) -> None:
         """Whatever instance it replaces serves meanwhile."""
-        try:
-            await self._load(link, model, purpose)
-        except OSError as error:  # this process is short of files or memory, which is no fault of the kernels
-            self.loading = None
-            if purpose == "serve":
-                raise
-            self.refuse(model, purpose, DeviceError(f"device {self._info} cannot load {model.name!r}: {error}"))
-
-    async def _load(self, link: Link, model: Model, purpose: Purpose) -> None:
         settings = self._settings
         demoted = purpose != "retry" and self._owner.clock() < self._fp32_until(model)
         precision, max_batch, kernels = settings.precision, settings.max_batch, settings.kernels
@@ -149,26 +137,18 @@ class ModelLoader:
         load = Loading(model.serial, model.kind, precision, required=purpose == "serve")
         self.loading = Attempt(model, purpose, load)
         command = Load(next(self._keys), precision, max_batch, kernels, self._health.skip(load))
-        with system.anonymous_file("slots") as file:
-            files = model.packed.fileno(), file.fileno()
-            reply = await link.ask(command, settings.build_timeout, "building a network", files)
-            if isinstance(reply, Refused):
-                self.loading = None
-                reason = f"device {self._info} cannot run {model.name!r}: {reply.reason}"
-                if purpose == "serve":
-                    link.fail(reason)
-                else:
-                    self.refuse(model, purpose, (NetworkError if reply.bad_network else DeviceError)(reason))
-                return
-            try:
-                slots = Slots(file.fileno(), model.network, reply.max_batch, self._device.depth)
-            except OSError:
-                await link.ask(Unload(command.key), settings.start_timeout, "unloading a network")
-                raise
+        reply = await link.ask(command, settings.build_timeout, "building a network", [model.packed.fileno()])
         self.loading = None
+        if isinstance(reply, Refused):
+            reason = f"device {self._info} cannot run {model.name!r}: {reply.reason}"
+            if purpose == "serve":
+                link.fail(reason)
+            else:
+                self.refuse(model, purpose, (NetworkError if reply.bad_network else DeviceError)(reason))
+            return
         self._health.loaded(load)
         self._report(model, reply.compromises)
-        instance = ModelInstance(command.key, model, reply, slots, self._costs(model, reply))
+        instance = ModelInstance(command.key, model, reply, self._costs(model, reply))
         if purpose == "retry":
             self._for_retries[model] = instance
             self._owner.device_changed()
@@ -239,11 +219,10 @@ class ModelLoader:
 
     async def unload_one(self, link: Link) -> bool:
         """Whether there was a retired instance with no batch in flight."""
-        if (instance := next((instance for instance in self.retired if instance.idle), None)) is None:
+        if (instance := next((instance for instance in self.retired if not instance.batches), None)) is None:
             return False
         await link.ask(Unload(instance.key), self._settings.start_timeout, "unloading a network")
         self.retired.remove(instance)
-        instance.close()
         return True
 
     def retire_all(self) -> None:
@@ -252,10 +231,4 @@ class ModelLoader:
             self.retire(model)
         for model in [model for model, found in self._for_retries.items() if found != "refused"]:
             self._retire_for_retries(model)
-
-    def close_retired(self) -> None:
-        """After `retire_all`, once nothing refers to their slots."""
-        for instance in self.retired:
-            instance.unhealthy = True
-            instance.close()
         self.retired.clear()

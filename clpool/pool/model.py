@@ -1,18 +1,19 @@
-"""One version of one named network in a pool."""
+"""One version of one named network in a pool, and its copy on each device."""
 
 import itertools
+from dataclasses import dataclass
 from typing import BinaryIO
 
-import numpy as np
-
-from clpool.api.result import Result
 from clpool.api.signature import Signature
+from clpool.device.messages import Ready
 from clpool.errors import Error
 from clpool.log import log
 from clpool.network.masks import maskable_outputs
 from clpool.network.network import Network
 from clpool.pool.batches import ModelQueue
+from clpool.pool.costs import Costs
 from clpool.pool.precision import PrecisionPolicy
+from clpool.pool.request import Flow
 
 _serials = itertools.count()
 
@@ -36,6 +37,8 @@ class Model(ModelQueue, Signature):
         self.version = 0
         self.digest = ""
         """Of what it computes. It is there once it serves."""
+        self.replaced = False
+        """Whether a newer version has taken its place, or it has been removed."""
         self.users = 0
         """Requests and pins. A replaced version is unloaded when it has none."""
         self.warnings: set[str] = set()
@@ -51,11 +54,20 @@ class Model(ModelQueue, Signature):
             self.warnings.add(reason)
             log().warning(event, network=self.name, reason=reason, **fields)
 
-    def allocate(self, header: bytes, rows: int | None) -> Result:
-        """A result still to be filled in. With None for `rows`, it is of one position and has no batch axis."""
-        result, lead = Result(), () if rows is None else (rows,)
-        result.version = self.version
-        for (name, shape, dtype), want in zip(self.outputs, header[self.input_count :], strict=True):
-            if want:
-                result[name] = np.empty(lead + shape, dtype)
-        return result
+
+@dataclass(eq=False)
+class ModelInstance:
+    """A model that one device has loaded. `key` is how that device's process knows it."""
+
+    key: int
+    model: Model
+    ready: Ready
+    costs: Costs
+    batches: int = 0
+    """Those in flight."""
+    unhealthy: bool = False
+    """Whether its results can no longer be trusted."""
+    demoted: bool = False
+    """Whether it was loaded during a spell in fp32."""
+    audited_flow: Flow | None = None
+    """The connection whose position the device last took for an audit."""

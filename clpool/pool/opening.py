@@ -9,8 +9,9 @@ from typing import Unpack
 
 import trio
 
+from clpool.api.aio import open_in_any_loop
 from clpool.api.callbacks import open_background
-from clpool.api.loops import open_in_any_loop
+from clpool.api.polling import Poller
 from clpool.api.sources import Source
 from clpool.device.backend import open_backend
 from clpool.device.discovery import ENUMERATOR, NUMPY, DeviceInfo, enumerate_devices, select, spare_cpus
@@ -21,7 +22,7 @@ from clpool.formats import load
 from clpool.ipc.child import Child
 from clpool.log import log
 from clpool.pool.core import Core
-from clpool.pool.pool import Pool
+from clpool.pool.pool import Pool, PoolSession
 from clpool.pool.settings import Options, Settings, read_settings
 from clpool.pool.supervisor import Supervisor
 
@@ -41,17 +42,13 @@ def open_pool(networks: Networks, **options: Unpack[Options]) -> AbstractAsyncCo
     The block starts once every device has loaded and checked every network. Leaving it normally waits for the requests
     in the pool. Leaving it by an error or a cancellation ends them with PoolClosed.
     """
-    return open_in_any_loop(run_pool(networks, read_settings(options)))
+    return open_in_any_loop(open_session(networks, read_settings(options)), Pool)
 
 
 @asynccontextmanager
-async def run_pool(networks: Networks, settings: Settings, targets: Targets | None = None) -> AsyncIterator[Pool]:
-    async with open_core(networks, settings, targets) as core:
-        yield Pool(core)
-
-
-@asynccontextmanager
-async def open_core(networks: Networks, settings: Settings, targets: Targets | None = None) -> AsyncIterator[Core]:
+async def open_session(
+    networks: Networks, settings: Settings, targets: Targets | None = None
+) -> AsyncIterator[PoolSession]:
     """`targets` takes the place of discovery."""
     sources = dict(networks) if isinstance(networks, Mapping) else {DEFAULT_NAME: networks}
     with contextlib.ExitStack() as cleanup:
@@ -71,9 +68,13 @@ async def open_core(networks: Networks, settings: Settings, targets: Targets | N
             chosen, spares = await _choose(settings, enumerator)
             targets = [(device, open_backend) for device in chosen]
 
+        with os_errors_as(DeviceError, "cannot open a pool"):
+            poller = cleanup.enter_context(contextlib.closing(Poller(bool(settings.spin))))
         async with open_background() as nursery:
-            core = Core(settings, nursery)
-            dispatcher = core.dispatcher
+            with os_errors_as(DeviceError, "cannot open a pool"):
+                core = Core(settings, nursery, poller)
+            cleanup.callback(core.gateway.close)
+            session, dispatcher = PoolSession(core), core.dispatcher
 
             def start_devices(targets: Targets, child: Child | None = None) -> None:
                 for info, opener in targets:
@@ -88,11 +89,11 @@ async def open_core(networks: Networks, settings: Settings, targets: Targets | N
                 core.registry.fall_back = lambda: start_devices([(device, open_backend) for device in spares])
             try:
                 await core.registry.install(sources, opening=True)
-                yield core
-                dispatcher.refuse_more()
-                await dispatcher.join()
+                yield session
+                session.refuse_more()
+                await session.join()
             finally:
-                dispatcher.close()
+                session.close()
 
 
 def _selectors(settings: Settings) -> list[int | str]:

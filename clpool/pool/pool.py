@@ -1,14 +1,19 @@
-"""The pool, as trio code uses it."""
+"""The pool, for the callers in its own process."""
 
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Unpack
 
 import trio
 
 from clpool.api.evaluator import Evaluator
-from clpool.api.options import RequestOptions, read_options
-from clpool.api.request import Request
+from clpool.api.options import RequestOptions
+from clpool.api.pieces import Pieces
+from clpool.api.polling import Readable
+from clpool.api.record import Submission
+from clpool.api.session import Release, Session
+from clpool.api.signature import Form
 from clpool.api.sources import (
     AddOptions,
     Names,
@@ -21,102 +26,100 @@ from clpool.api.sources import (
     to_network,
 )
 from clpool.api.statistics import CacheStatistics, Statistics
-from clpool.errors import RequestError
-from clpool.network.arrays import Inputs
+from clpool.errors import Error, RequestError
 from clpool.network.network import Network
 from clpool.pool import costs
 from clpool.pool.core import Core
-from clpool.pool.direct import DirectPath
-from clpool.pool.history import worker_statistics
 from clpool.pool.model import Model
+from clpool.pool.request import PoolRecord
 from clpool.protocol.transfer import digest
 
 
-class Pool(Evaluator[Model]):
+class Pool(Evaluator):
     """Batches requests and runs them on devices. Open one with `open_pool`.
 
     Only the event loop that opened it may use it. For threads, use a BlockingPool.
     """
 
-    _forked_message = (
+    @property
+    def networks(self) -> Mapping[str, Network]:
+        """The newest version of each network, by name. A pool opened on one network calls it "default"."""
+        return super().networks
+
+
+class PoolSession(Session[PoolRecord]):
+    """Its requests lie in the pool's own arena."""
+
+    forked_message = (
         "this pool belongs to the process that opened it, and cannot be used after a fork. To share one between"
         " processes, run `clpool.start_server` or `clpool serve`, and use clpool.BlockingClient or clpool.connect"
     )
 
-    _most_polling = 3
-
     def __init__(self, core: Core) -> None:
-        super().__init__(core.dispatcher)
-        self._core = core
-        self._dispatcher = core.dispatcher
+        dispatcher, settings = core.dispatcher, core.settings
+        super().__init__(
+            dispatcher.nursery, dispatcher.poller, "pool", settings.max_outstanding, settings.max_outstanding_bytes
+        )
+        self.core = core
+        self._dispatcher = dispatcher
         self._registry = core.registry
-        self._cache = core.cache
-        self._direct = DirectPath(core.dispatcher)
+        self._gateway = core.gateway
+        dispatcher.on_refusal = self._follow_refusal
+
+    def _follow_refusal(self) -> None:
+        if not self.closing:
+            self.refusal = self._dispatcher.refusal
+        if self._dispatcher.refusal is not None:
+            self.fail_all(self._dispatcher.refusal)
+
+    def _find(self, name: str | None, version: int | None) -> Model:
+        return self._registry.find(name, version)
+
+    def _describe(self, model: Model, form: Form, options: RequestOptions) -> PoolRecord:
+        return self.core.describe(model, form, options)
+
+    def _send(self, submission: Submission[PoolRecord], data: list[memoryview]) -> None:
+        submission.address = self._gateway.submit(submission.record, data, functools.partial(self.finish, submission))
+        if self._dispatcher.due:
+            self._dispatcher.dispatch()
+
+    def _recall(self, submission: Submission[PoolRecord], outcome: Error) -> None:
+        self._gateway.cancel(submission.address, outcome)
+
+    def _hold(self, submission: Submission[PoolRecord], pieces: Pieces[PoolRecord] | None) -> Release:
+        if pieces is not None:
+            pieces.version = submission.record.model.version
+        return self._use(submission.record.model)
+
+    def _use(self, model: Model) -> Release:
+        model.users += 1
+        return functools.partial(self._dispatcher.release, model)
+
+    def _count_failure(self) -> None:
+        self._dispatcher.history.failed += 1
+
+    def widest_row(self) -> int:
+        return max([model.widest_row for model in self._registry.current.copy().values()], default=1)
+
+    @contextlib.contextmanager
+    def serving_threads(self, connection: Readable, ready: Callable[[], object]) -> Iterator[None]:
+        self._dispatcher.scheduler.host = costs.THREADS
+        with super().serving_threads(connection, ready):
+            yield
 
     @property
     def networks(self) -> Mapping[str, Network]:
-        """The newest version of each network, by name. A pool opened on one network calls it "default"."""
-        return {name: model.network for name, model in self._registry.current.items()}
-
-    def _widest_row(self) -> int:
-        return max((model.widest_row for model in self._registry.current.values()), default=1)
-
-    def _prepare(self, inputs: Inputs, options: RequestOptions) -> Request[Model]:
-        now = self._dispatcher.clock()
-        if not options and self._cache is None:
-            model = self._registry.only or self._registry.find(None)
-            data, (rows, row_bytes, single, header, _) = model.check(inputs)
-            return Request(model, data, rows, row_bytes, single, header, now)
-        priority, timeout = read_options(options)
-        model = self._registry.find(options.get("network"), options.get("version"))
-        wanted, order = (None, None) if (outputs := options.get("outputs")) is None else model.wanted(outputs)
-        data, (rows, row_bytes, single, header, _) = model.check(inputs)
-        header = header if wanted is None else header[: len(data)] + wanted
-        request = Request(model, data, rows, row_bytes, single, header, now)
-        request.priority, request.order = priority, order
-        if timeout is not None:
-            request.deadline = now + timeout
-        self._core.apply_options(request, options)
-        return request
-
-    def _start(self, request: Request[Model], wait: bool = True) -> None:
-        self._core.start(request, wait)
-
-    async def _poll(self, request: Request[Model]) -> None:
-        dispatcher = self._dispatcher
-        if request.ended:
-            await trio.lowlevel.checkpoint()
-        elif dispatcher.polled is not None and not dispatcher.scheduler.active:
-            await dispatcher.polled.poll(request)
-
-    def _expect_threads(self) -> None:
-        self._dispatcher.scheduler.host = costs.THREADS
-        self._dispatcher.polling.enabled = False
+        return {name: model.network for name, model in self._registry.current.copy().items()}
 
     async def wait_ready(self) -> None:
-        """Wait until the fastest kernels are in use. Until then, simpler ones that build quickly may be serving."""
-        self._check_open()
-        await self._core.wait_ready()
+        await self.core.wait_ready()
 
-    async def swap(self, source: Source | Weights, network: Names = None) -> int:
-        """Replace a network, or only its weights, and return the new version's number.
-
-        `source` is a Network, whatever `load` takes, a PyTorch module, or a mapping of weight names to arrays. The old
-        version serves until the new one has been loaded and checked, and goes on serving if that fails.
-        If `network` is a list of names, they all take the weights together, and the version is the first one's.
-        """
-        self._check_open()
+    async def swap(self, source: Source | Weights, network: Names) -> int:
         return await self._registry.swap(dict.fromkeys(swapped_names(source, network), source))
 
     async def add(self, name: str, source: Source | Weights, **options: Unpack[AddOptions]) -> int:
-        """Serve another network under a new name, and return its version.
-
-        `source` is a Network, or whatever `load` takes, with its options `board`, `outputs` and `shapes`. It may also
-        be a PyTorch module beside a network of its class; `like` names that network, where several would fit. If the
-        name is taken by the very same network, that one is shared.
-        """
         loading = read_add_options(name, source, options)
-        async with self._changing():
+        async with self._registry.changing:
             if is_weights(source):
                 served = self.networks
                 network = await trio.to_thread.run_sync(
@@ -131,53 +134,44 @@ class Pool(Evaluator[Model]):
             return self._registry.current[name].version
 
     async def remove(self, name: str) -> None:
-        """Stop taking requests for a network. Requests that were already made are still answered."""
-        async with self._changing():
+        async with self._registry.changing:
             self._registry.remove(name)
 
-    @asynccontextmanager
-    async def pin(self, network: str | None = None) -> AsyncIterator[int]:
-        """Keep a network's current version loaded during a `with` block, and yield its number for `version=`."""
-        self._check_open()
+    async def _pin(self, network: str | None) -> tuple[int, Release]:
         await trio.lowlevel.checkpoint()
         model = self._registry.find(network)
-        model.users += 1
-        try:
-            yield model.version
-        finally:
-            self._dispatcher.release(model)
+        return model.version, self._use(model)
 
     async def clear_cache(self) -> None:
-        """Empty the evaluation cache."""
-        self._check_open()
-        if self._cache is not None:
-            self._cache.clear()
+        self._dispatcher.clear_cache()
         await trio.lowlevel.checkpoint()
 
     def statistics(self) -> Statistics:
-        """Return a snapshot of the pool's counts, rates, latencies and devices."""
-        self._check_process()
-        dispatcher = self._dispatcher
+        dispatcher, cache = self._dispatcher, self.core.cache
         admission, history = dispatcher.admission, dispatcher.history
-        recent = history.summary(dispatcher.clock(), admission.rows)._asdict()
+        queued = sum([model.queued + model.arriving for model in list(dispatcher.models)])
+        outstanding = admission.rows + sum([model.arriving for model in list(dispatcher.models)])
+        recent = history.summary(dispatcher.clock(), outstanding)._asdict()
         utilization = recent.pop("utilization")
         return Statistics(
-            outstanding=admission.rows,
-            queued=sum(queue.queued for queue in dispatcher.scheduler.active),
-            waiting=len(admission.waiting),
+            outstanding=min(outstanding, admission.max_rows),
+            queued=queued,
+            waiting=len(self.waiting) + sum([request.callers for request in list(admission.waiting)]),
             requests=history.requests,
             failed=history.failed,
             retried=history.retried,
             batches=history.batches,
             rows=history.rows,
-            versions={name: model.version for name, model in self._registry.current.items()},
-            cache=self._cache.statistics() if self._cache else CacheStatistics(),
-            workers=[
-                w for device in dispatcher.devices for w in worker_statistics(device, utilization.get(device, 0.0))
-            ],
+            versions={name: model.version for name, model in self._registry.current.copy().items()},
+            cache=cache.statistics() if cache else CacheStatistics(),
+            workers=[w for device in list(dispatcher.devices) for w in device.statistics(utilization.get(device, 0.0))],
             **recent,
         )
 
-    def _changing(self) -> trio.Lock:
-        self._check_open()
-        return self._registry.changing
+    def refuse_more(self) -> None:
+        super().refuse_more()
+        self.core.refuse_changes()
+
+    def close(self) -> None:
+        super().close()
+        self.core.close()

@@ -5,27 +5,27 @@ reference finds an index out of range, or has no finite answer either. Connectio
 being answered each of the two stages gets at most a tenth of the time.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 import trio
 
 from clpool.api.alarm import Alarm
-from clpool.api.request import Flow, Request
-from clpool.api.result import Result, out_of_memory
+from clpool.api.result import failure
 from clpool.api.signature import as_bytes
+from clpool.device.messages import Done
 from clpool.errors import Error, RequestError
 from clpool.network.arrays import suspect_rows
 from clpool.network.graph import FLOAT, Array
 from clpool.network.indices import MarkingReference
 from clpool.network.network import Network
 from clpool.pool.batches import Batch, Chunk, ModelQueue
-from clpool.pool.history import History
-from clpool.pool.instance import ModelInstance
 from clpool.pool.link import InFlightBatch
-from clpool.pool.model import Model
+from clpool.pool.model import Model, ModelInstance
+from clpool.pool.request import Flow, Request
 from clpool.pool.scheduler import Scheduler
+from clpool.pool.statistics import History
 from clpool.pool.supervisor import Supervisor
 
 TIME_SHARE = 0.1
@@ -48,8 +48,9 @@ class Owner(Protocol):
     clock: Callable[[], float]
     answered_at: float
 
-    def succeed(self, request: Request[Model]) -> None: ...
-    def end(self, request: Request[Model], outcome: Result | Error) -> None: ...
+    def send(self, batch: Batch, instance: ModelInstance, now: float) -> None: ...
+    def complete(self, model: Model, chunks: Sequence[Chunk]) -> None: ...
+    def end(self, request: Request[Model], error: Error) -> None: ...
     def wake(self) -> None: ...
 
 
@@ -74,12 +75,13 @@ class _Backlog:
         return rows
 
     def take(self, model: Model, limit: int) -> _Rows:
-        """Up to so many rows from one connection's requests, which all have the same header."""
+        """Up to so many rows from one connection's requests."""
         flows = self.models[model] = self.models.pop(model)
         flow = next(iter(flows))
         waiting = flows[flow] = flows.pop(flow)
-        header, taken = next(iter(waiting)).header, _Rows()
-        while limit and waiting and (request := next(iter(waiting))).header == header:
+        taken = _Rows()
+        while limit and waiting:
+            request = next(iter(waiting))
             rows = self.remove(request)
             taken[request] = rows[:limit]
             if len(rows) > limit:
@@ -115,17 +117,15 @@ class Retries:
         nursery.start_soon(self._ask_reference_forever)
 
     def set_aside(self, chunk: Chunk, suspect: list[int]) -> None:
-        """The chunk is in its request's results, which are wrong in these rows. The request owns its data."""
+        """The chunk has its results, which are wrong in these rows of its request. That has only one region."""
         request: Request[Model] = chunk.request
         request.crashes, request.suspect = 0, False
         self._for_devices.add(request, suspect)
         self._dispatcher.history.retried += 1
         self._dispatcher.history.rows += chunk.rows - len(suspect)
-        if request.flow is not None:
-            request.left += len(suspect)
-            self._dispatcher.scheduler.admission.answer(request, chunk.rows)
-        else:
-            self._dispatcher.scheduler.admission.answer(request, chunk.rows - len(suspect))
+        request.left -= chunk.rows - len(suspect)
+        kept = len(suspect) if request.flow is None else 0
+        self._dispatcher.scheduler.admission.answer(request, chunk.rows - kept)
 
     def forget(self, request: Request[Model]) -> None:
         """It has ended."""
@@ -157,43 +157,29 @@ class Retries:
         model, costs = instance.model, instance.costs
         limit = costs.rows_within(max(_BATCH_SECONDS, 2 * costs.seconds(1)))
         self._running = self._for_devices.take(model, int(min(limit, costs.max_batch)))
-        arrays, header = _inputs(self._running), next(iter(self._running)).header
-        rows = len(arrays[0])
-        merged = Request(model, as_bytes(arrays), rows, 0, False, header, now)
+        chunks = [Chunk(request, row, 1, 0) for request, rows in self._running.items() for row in rows]
         queue = ModelQueue()  # of its own, so that the plans for the network's usual batches are not upset
         queue.costs[device] = costs
-        self.batch = self._dispatcher.scheduler.book(queue, device, [Chunk(merged, 0, rows, 0)], rows, now)
-        assert device.link is not None
-        device.link.send(self.batch, instance, now)
+        self.batch = self._dispatcher.scheduler.book(queue, device, chunks, len(chunks), now)
+        self._dispatcher.send(self.batch, instance, now)
 
-    def on_batch_done(self, sent: InFlightBatch, seconds: float, now: float) -> None:
+    def on_batch_done(self, sent: InFlightBatch, done: Done, now: float) -> None:
         """For `self.batch`, which the scheduler has finished."""
-        batch, instance, input_slot, output_slot, _ = sent
         running, self._running, self.batch, self._paused = self._running, {}, None, True
-        instance.scatter(output_slot, batch.chunks)
-        instance.release(input_slot, output_slot)
-        results, at = batch.chunks[0].request.results, 0
         if (flow := next(iter(running)).flow) is not None:
-            flow.clock += seconds
+            flow.clock += done.seconds
+        self._dispatcher.history.add_batch(now, sent.batch, 0, 0.0, done.seconds)
+        bad, at = {*done.suspect, *done.invalid}, 0
         for request, rows in running.items():
-            if results is None:
-                self._dispatcher.end(request, out_of_memory(request.rows))
-            elif instance.unhealthy:
+            if sent.instance.unhealthy:
                 self._for_devices.add(request, rows)
             elif not request.ended:
-                self._accept(request, rows, {name: array[at : at + len(rows)] for name, array in results.items()})
+                if again := [row for place, row in enumerate(rows, at) if place in bad]:
+                    self._for_reference.add(request, again)
+                    self._alarm.ring()
+                self._answer(request, len(rows) - len(again))
             at += len(rows)
-        self._dispatcher.history.add_batch(now, batch, 0, 0.0, seconds)
-        self._nursery.start_soon(self._resume_after, seconds + _HOST_SECONDS)
-
-    def _accept(self, request: Request[Model], rows: list[int], outputs: Mapping[str, Array]) -> None:
-        maskable = request.model.maskable
-        bad = np.any([suspect_rows(array, name in maskable) for name, array in outputs.items()], axis=0)
-        if bad.any():
-            self._for_reference.add(request, np.compress(bad, rows).tolist())
-            self._alarm.ring()
-        if not bad.all():
-            self._answer(request, np.compress(~bad, rows).tolist(), {name: y[~bad] for name, y in outputs.items()})
+        self._nursery.start_soon(self._resume_after, done.seconds + _HOST_SECONDS)
 
     def lost(self) -> None:
         """`self.batch` went down with its device."""
@@ -204,17 +190,11 @@ class Retries:
             (self._for_reference if crashy else self._for_devices).add(request, rows)
         self._alarm.ring()
 
-    def _answer(self, request: Request[Model], rows: list[int], outputs: Mapping[str, Array]) -> None:
-        assert request.results is not None
-        for name, array in request.results.items():
-            (array[None] if request.single else array)[rows] = outputs[name]
-        self._dispatcher.history.rows += len(rows)
-        if request.flow is not None:
-            request.left -= len(rows)
-        else:
-            self._dispatcher.scheduler.admission.answer(request, len(rows))
-        if not request.left and not request.ended:
-            self._dispatcher.succeed(request)
+    def _answer(self, request: Request[Model], rows: int) -> None:
+        self._dispatcher.history.rows += rows
+        if request.flow is None:
+            self._dispatcher.scheduler.admission.answer(request, rows)
+        self._dispatcher.complete(request.model, [Chunk(request, 0, rows, 0)])
 
     @trio.lowlevel.enable_ki_protection
     async def _resume_after(self, seconds: float) -> None:
@@ -250,16 +230,17 @@ class Retries:
             expected, strays = await trio.to_thread.run_sync(
                 _reference, network, inputs, abandon_on_cancel=True, limiter=self._thread
             )
-        except MemoryError:
+        except Exception as error:  # all of these rows are one caller's
             for request in taken:
-                dispatcher.end(request, out_of_memory(request.rows))
+                dispatcher.end(request, failure(error, request.rows))
             return
         at = 0
         for request, rows in taken.items():
             if why := next((f"position {row}: {strays[i]}" for i, row in enumerate(rows, at) if i in strays), None):
                 dispatcher.end(request, RequestError(why))
-            elif request.results is not None:
-                self._settle(request, rows, {name: expected[name][at : at + len(rows)] for name in request.results})
+            elif not request.ended:
+                wanted = request.record.region.outputs
+                self._settle(request, rows, {name: expected[name][at : at + len(rows)] for name in wanted})
             at += len(rows)
         allowed = max(_FEWEST_REFERENCE_ROWS, _REFERENCE_FLOPS / max(1, network._graph.flops))
         for request in taken:
@@ -276,7 +257,11 @@ class Retries:
         reason = "some positions overflow on the device but not in the NumPy reference, which answers them slowly"
         model.warn_once("non_finite_result", reason)
         request.reference_rows += len(rows)
-        self._answer(request, rows, expected)
+        for place, row in enumerate(rows):
+            run = request.run(row, 1)
+            for name, data in zip(expected, as_bytes(y[place : place + 1] for y in expected.values()), strict=True):
+                run.scatter(run.region.outputs[name], data, 0)
+        self._answer(request, len(rows))
 
     @trio.lowlevel.enable_ki_protection
     async def _refuse_the_rest(self, request: Request[Model], rows: list[int], wrong_devices: int) -> None:
@@ -302,5 +287,6 @@ def _reference(network: Network, inputs: Mapping[str, Array]) -> tuple[dict[str,
 
 def _inputs(taken: _Rows) -> list[Array]:
     """Each input of these rows, end to end."""
-    parts = [[x[rows] for x in request.model.arrays(request.data, request.header)] for request, rows in taken.items()]
+    runs = [request.run(row, 1) for request, rows in taken.items() for row in rows]
+    parts = [[run.read(field) for field in run.region.inputs] for run in runs]
     return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]

@@ -10,14 +10,14 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
-from clpool.api.admission import Admission
-from clpool.api.request import Request
+from clpool.pool.admission import Admission
 from clpool.pool.batches import Batch, Chunk, DeviceState, ModelQueue
 from clpool.pool.costs import Costs, HostCosts, Share, admission_target, share_out
+from clpool.pool.request import Request
 
 _PLAN_SECONDS = 0.05
 _NEARLY_FULL = 0.75
-_CRUMBS = 1.25  # a batch may pass its planned size by this much, rather than leave a few rows behind
+_OVERSIZE = 1.25  # a batch may pass its planned size by this much, rather than leave a few rows behind
 _CLEARLY_FASTER = 0.7
 _PEAK_DECAY = 0.75
 _PROBE_SECONDS = 5.0
@@ -102,12 +102,12 @@ class Scheduler:
         self.held_until = math.inf
         while self.active:
             queues = (
-                sorted(self.active, key=lambda queue: _head(queue).rank) if len(self.active) > 1 else list(self.active)
+                sorted(self.active, key=lambda queue: _front(queue).rank) if len(self.active) > 1 else list(self.active)
             )
             for place, queue in enumerate(queues):
                 if not queue.costs:
                     continue
-                if _head(queue).request.suspect:
+                if _front(queue).request.suspect:
                     batch = self._isolate(queue, now)
                     if batch is None:
                         return batches  # let a device drain for it
@@ -143,20 +143,20 @@ class Scheduler:
             if not device.has_room(now):
                 continue
             share, limit = plan[device], queue.costs[device].max_batch
-            rows = min(limit, queued if queued <= _CRUMBS * share.batch else share.batch)
+            rows = min(limit, queued if queued <= _OVERSIZE * share.batch else share.batch)
             if more_coming and rows < limit and (rows < share.batch or queue.rows > queue.peak_rows):
                 continue
             if device.batches and not urgent:
                 # Behind a running batch, rows may as well wait here, where others can join them.
                 if rows < _NEARLY_FULL * share.batch:
                     continue
-                if len(plan) > 1 and device.rows + rows > _CRUMBS * share.rows:
+                if len(plan) > 1 and device.rows + rows > _OVERSIZE * share.rows:
                     continue
             if self.host.remote and not urgent and rows < share.batch and self._holds(queue, device, now):
                 return None
             if rows := (self._not_last(queue, device, rows, now) if several else rows):
                 return self.start(queue, device, rows, now)
-        return self._stand_in(queue, now) if len(plan) < len(queue.costs) and not more_coming else None
+        return self._place_outside_plan(queue, now) if len(plan) < len(queue.costs) and not more_coming else None
 
     def _holds(self, queue: ModelQueue, device: DeviceState, now: float) -> bool:
         """Whether an idle device should wait for callers that have just been answered, and are about to ask again.
@@ -188,7 +188,7 @@ class Scheduler:
         theirs = max(other.wait(now) + queue.costs[other].seconds(each) for other in faster)
         return min(rows, int(costs.rows_within(theirs - device.wait(now))))
 
-    def _stand_in(self, queue: ModelQueue, now: float) -> Batch | None:
+    def _place_outside_plan(self, queue: ModelQueue, now: float) -> Batch | None:
         """A device outside the plan steps in where those in it are held up, by other queues or by a stall."""
         for device, costs in queue.costs.items():
             if device not in queue.plan and not device.batches:
@@ -199,7 +199,7 @@ class Scheduler:
         return None
 
     def _isolate(self, queue: ModelQueue, now: float) -> Batch | None:
-        rows = _head(queue).rows
+        rows = _front(queue).rows
         plan = self._plan(queue, now)
         device = next((device for device in plan if not device.batches), None)
         if device is None:
@@ -267,13 +267,19 @@ class Scheduler:
                 costs.overlapped.observe(batch.rows, seconds)
         if self.host.remote:
             queue.answered_at = now
-            last = [chunk.request.callers for chunk in batch.chunks if chunk.first + chunk.rows == chunk.request.rows]
-            queue.think.answered(sum(last), now)
+            queue.think.answered(sum(map(_callers_answered, batch.chunks)), now)
         if now >= queue.target_expires and queue.costs:
             self._set_target(queue, now)
 
 
-def _head(queue: ModelQueue) -> Chunk:
+def _callers_answered(chunk: Chunk) -> int:
+    request = chunk.request
+    if request.callers == request.rows:
+        return chunk.rows
+    return request.callers if chunk.first + chunk.rows == request.rows else 0
+
+
+def _front(queue: ModelQueue) -> Chunk:
     """The first chunk of a living request, in a queue that has one."""
     while queue.chunks[0].request.ended:
         del queue.chunks[0]

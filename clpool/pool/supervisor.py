@@ -6,22 +6,21 @@ from typing import Protocol
 
 import trio
 
-from clpool.api.request import Request
-from clpool.api.statistics import State
+from clpool.api.polling import Poller
+from clpool.api.statistics import NetworkStatistics, State, WorkerStatistics
 from clpool.device.backend import open_backend
 from clpool.device.discovery import DeviceInfo
 from clpool.device.drivers import start_driver_process
-from clpool.device.messages import BATCHES_PER_QUEUE, Mismatch, Opener, SelfTest, SelfTested, Start, Upgraded
+from clpool.device.messages import BATCHES_PER_QUEUE, Done, Mismatch, Opener, SelfTest, SelfTested, Start, Upgraded
 from clpool.errors import DeviceError
 from clpool.ipc.child import Child
 from clpool.log import log
 from clpool.pool import loading
 from clpool.pool.batches import DeviceState
 from clpool.pool.health import DeviceHealth, Limits
-from clpool.pool.instance import ModelInstance
 from clpool.pool.link import InFlightBatch, Link, Worker
-from clpool.pool.model import Model
-from clpool.pool.polling import Polling
+from clpool.pool.model import Model, ModelInstance
+from clpool.pool.request import Request
 from clpool.pool.settings import Settings
 
 _EXIT_SECONDS = 2.0
@@ -32,10 +31,10 @@ _MAX_SELF_TEST_GAP = 10.0
 
 
 class Owner(loading.Owner, Protocol):
-    polling: Polling
+    poller: Poller
 
-    def on_batch_done(self, device: "Supervisor", sent: InFlightBatch, seconds: float, finite: bool) -> None: ...
-    def lost(self, device: "Supervisor", in_flight: list[InFlightBatch]) -> bool: ...
+    def on_batch_done(self, device: "Supervisor", sent: InFlightBatch, done: Done) -> None: ...
+    def lost(self, device: "Supervisor", in_flight: list[InFlightBatch]) -> tuple[list[Request[Model]], bool]: ...
     def device_proved_wrong(self) -> None: ...
     def move_to_fp32(self, model: Model, reason: str) -> None: ...
 
@@ -81,6 +80,7 @@ class Supervisor(DeviceState):
     def notify(self) -> None:
         """There may be something to load, unload or test."""
         self._chores.set()
+        self._owner.poller.interrupt()
 
     def quarantine(self, reason: str) -> None:
         if self.link is not None:
@@ -119,7 +119,7 @@ class Supervisor(DeviceState):
             return f"its process cannot be started: {error}"
         with contextlib.ExitStack() as afterwards:
             async with trio.open_nursery() as nursery:
-                link = self.link = Link(child, self, nursery, self._owner.clock, self._owner.polling)
+                link = self.link = Link(child, self, nursery, self._owner.clock, self._owner.poller)
                 afterwards.callback(link.close)
                 try:
                     await self._serve(link)
@@ -131,6 +131,7 @@ class Supervisor(DeviceState):
         with trio.move_on_after(_EXIT_SECONDS):
             while not child.ended:
                 await trio.sleep(_POLL_SECONDS)
+        self._run_again(link.lost)  # only now, since a dying process may still write to its callers' arenas
         fault = link.fault or child.exit_reason()
         self._child = None
         child.close(wait=False)
@@ -235,22 +236,51 @@ class Supervisor(DeviceState):
     def upgraded(self, upgrade: Upgraded) -> None:
         self.loader.upgraded(upgrade.key, upgrade.ready)
 
-    def on_batch_done(self, sent: InFlightBatch, seconds: float, finite: bool) -> None:
+    def on_batch_done(self, sent: InFlightBatch, done: Done) -> None:
         self.health.served()
-        if not finite:
+        if done.suspect:
             self.doubt(sent.instance)
-        self._owner.on_batch_done(self, sent, seconds, finite)
+        self._owner.on_batch_done(self, sent, done)
         if self.loader.retired:
             self.notify()
 
-    def lost(self, in_flight: list[InFlightBatch]) -> None:
+    def failed(self) -> None:
         self.link = None
+        self.health.dying()
         self.loader.retire_all()
-        request_failed = self._owner.lost(self, in_flight)
-        self.loader.close_retired()
-        load = self.loader.loading.load if self.loader.loading else None
-        self._refuses_load = self.health.lost(busy=bool(in_flight), loading=load, request_failed=request_failed)
-        self._lost_requests = [chunk.request for sent in in_flight for chunk in sent.batch.chunks]
-        self._lost_at = self._owner.clock()
         while self._doubted:
             self._doubted.popitem()[1].set()
+
+    def _run_again(self, in_flight: list[InFlightBatch]) -> None:
+        self._lost_requests, request_failed = self._owner.lost(self, in_flight)
+        self._lost_at = self._owner.clock()
+        load = self.loader.loading.load if self.loader.loading else None
+        self._refuses_load = self.health.lost(busy=bool(in_flight), loading=load, request_failed=request_failed)
+
+    def statistics(self, utilization: float) -> list[WorkerStatistics]:
+        """Any thread may call this."""
+        networks = {
+            model.name: NetworkStatistics(
+                model.version, there.ready.precision, there.ready.family, there.ready.max_batch
+            )
+            for model, there in self.instances.copy().items()
+            if model.version and not model.replaced
+        }
+        link, counts = self.link, [(worker.batches, worker.rows) for worker in self.workers] or [(0, 0)]
+        return [
+            WorkerStatistics(
+                device=self.info.name,
+                device_index=self.info.index,
+                platform=self.info.platform,
+                queue=queue,
+                pid=link.child.pid if link else None,
+                state=self.state,
+                batches=batches,
+                rows=rows,
+                utilization=utilization,
+                restarts=self.restarts,
+                last_fault=self.last_fault,
+                networks=networks,
+            )
+            for queue, (batches, rows) in enumerate(counts)
+        ]

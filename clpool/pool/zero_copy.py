@@ -1,6 +1,6 @@
 """Hands a large result to its caller as the very memory that the device wrote, which saves the larger of two copies.
 
-The slot is out of use until the last array that looks into it is gone. Few slots are lent at once, and beyond them
+Its region is out of use until the last array that looks into it is gone. Little is lent at once, and beyond that
 results are copied, so a caller may keep any number for any time.
 """
 
@@ -14,14 +14,15 @@ from clpool.ipc import system
 from clpool.network.graph import Array
 
 _MAX_LOANS = 32
+_MAX_BYTES = 128 << 20
 
-_loans: dict[int, weakref.ref[Array]] = {}
+_loans: dict[int, tuple[weakref.ref[Array], int]] = {}
 _forking = threading.local()
 
 
 def lend(pages: memoryview, returned: Callable[[], None]) -> Array | None:
     """The bytes as an array to take views of, unless too much is on loan. Any thread may call `returned`."""
-    if len(_loans) >= _MAX_LOANS:
+    if len(_loans) >= _MAX_LOANS or len(pages) + sum([size for _, size in _loans.copy().values()]) > _MAX_BYTES:
         return None
     loan = np.frombuffer(pages, np.uint8)
     key = id(loan)
@@ -30,12 +31,12 @@ def lend(pages: memoryview, returned: Callable[[], None]) -> Array | None:
         _loans.pop(key, None)
         returned()
 
-    _loans[key] = weakref.ref(loan, end)
+    _loans[key] = weakref.ref(loan, end), len(pages)
     return loan
 
 
 def _before_fork() -> None:
-    loans = [reference() for reference in _loans.copy().values()]
+    loans = [reference() for reference, _ in _loans.copy().values()]
     _forking.copies = [(loan.ctypes.data, loan.tobytes()) for loan in loans if loan is not None]
 
 

@@ -12,16 +12,13 @@ T = TypeVar("T")
 
 NO_SWAP = "the server does not let clients change its networks; it needs --allow-swap, and on a port a token"
 
-FEATURES = ("describe", "metadata", "shared_memory", "single_greeting", "versions", "wait_ready")
-DESCRIBE, METADATA, SHARED_MEMORY, SINGLE_GREETING, VERSIONS, WAIT_READY = FEATURES
-
-_PER_POSITION = ("symmetry", "key")
+FEATURES = ("arenas", "describe", "metadata", "versions", "wait_ready")
+ARENAS, DESCRIBE, METADATA, VERSIONS, WAIT_READY = FEATURES
 
 
 class Call(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     call: Literal[
         "negotiate",
-        "share_memory",
         "statistics",
         "wait_ready",
         "clear_cache",
@@ -125,12 +122,3 @@ def _key(key: _Scalar | _Bytes) -> _Scalar | bytes:
         return bytes.fromhex(key.hex) if isinstance(key, _Bytes) else key
     except ValueError:
         raise RequestError('expected each key to be a string, an integer or {"hex": digits}') from None
-
-
-def options_for(piece: slice, rows: int, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options for some of a request's positions."""
-    sliced = dict(options)
-    for name in _PER_POSITION:
-        if isinstance(value := options.get(name), list | tuple | range | np.ndarray) and len(value) == rows:
-            sliced[name] = value[piece]
-    return sliced

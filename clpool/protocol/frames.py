@@ -45,6 +45,10 @@ class Kind(enum.IntEnum):
     CANCEL = 6
     CALL = 7
     REPLY = 8
+    MAP = 9
+    UNMAP = 10
+    INFER_SHARED = 11
+    DONE = 12
 
 
 class ProtocolError(RequestError):
@@ -63,17 +67,19 @@ class Parser:
         self._unread = memoryview(b"")
         self._header: tuple[int, int, int] | None = None
         self._payload = bytearray()
-        self._filled = 0
+        self._filled = self._skipping = 0
 
     @property
     def inside_frame(self) -> bool:
-        return self._header is not None or bool(self._unread)
+        return self._header is not None or bool(self._unread or self._skipping)
 
     def feed(self, data: bytes | bytearray) -> None:
         self._unread = memoryview(bytes(self._unread) + data if self._unread else data)
 
     def next_frame(self) -> Frame | None:
         """None where more bytes are needed. After a ProtocolError, the stream is of no more use."""
+        if self._skipping:
+            self._unread, self._skipping = self._unread[self._skipping :], max(0, self._skipping - len(self._unread))
         unread, start = self._unread, 0
         if self._header is None:
             if len(unread) < HEADER.size:
@@ -98,6 +104,34 @@ class Parser:
         payload, self._payload, self._header, self._filled = self._payload, bytearray(), None, 0
         return kind, number, payload
 
+    def repeats(self, kind: int, number: int, payload: bytes, most: int) -> list[int]:
+        """After `next_frame` gave this frame: its id, and those of the next ones that differ only in an id's low half.
+
+        Those frames are taken too, up to so many in all.
+        """
+        numbers, size = [number], len(payload)
+        if count := min(len(self._unread) // (step := HEADER.size + size), most - 1):
+            same = size, kind, number >> 32, payload
+            for other in struct.iter_unpack(f"{HEADER.format}{size}s", self._unread[: count * step]):
+                if (other[0], other[1], other[2] >> 32, other[3]) != same:
+                    break
+                numbers.append(other[2])
+            self._unread = self._unread[(len(numbers) - 1) * step :]
+        return numbers
+
+    @property
+    def begun(self) -> tuple[int, int, memoryview] | None:
+        """After `next_frame` gave None: the kind and id of a frame that is not yet whole, and what has come of it."""
+        if self._header is None:
+            return None
+        return self._header[1], self._header[2], memoryview(self._payload[: min(self._filled, MAX_SMALL_BYTES)])
+
+    def skip(self) -> None:
+        """Drop that frame, and the rest of it as it comes."""
+        assert self._header is not None
+        self._skipping = self._header[0] - self._filled
+        self._payload, self._header, self._filled = bytearray(), None, 0
+
     @property
     def capacity(self) -> int:
         """The size of the present payload's buffer after the next `space`: at most 1 MB, or twice what has come."""
@@ -120,11 +154,11 @@ class Parser:
         self._filled += count
 
 
-def frame(kind: Kind, number: int, *parts: bytes | memoryview) -> bytes:
+def frame(kind: Kind, number: int, *parts: bytes | bytearray | memoryview) -> bytes:
     return b"".join((HEADER.pack(sum(map(len, parts)), kind, number), *parts))
 
 
-class _Reader:
+class Reader:
     def __init__(self, payload: bytearray, what: str) -> None:
         self._payload, self._what, self._at = memoryview(payload), what, 0
 
@@ -147,7 +181,7 @@ class _Reader:
         return self._payload[self._at :]
 
 
-def _text(text: str) -> bytes:
+def encode_text(text: str) -> bytes:
     data = text.encode(errors="backslashreplace")
     return _WORD.pack(len(data)) + data + b"\0"
 
@@ -161,7 +195,7 @@ HELLO_LIMITS: Mapping[int, int] = {Kind.HELLO: _HELLO.size + MAX_TOKEN_BYTES}
 
 def decode_hello(payload: bytearray) -> bytes:
     """The token. A client names the newest version that it speaks, and is answered in one no newer."""
-    reader = _Reader(payload, "the HELLO")
+    reader = Reader(payload, "the HELLO")
     if reader.take(len(MAGIC)) != MAGIC:
         raise ProtocolError("this is a clpool server, and the HELLO is not a clpool client's")
     if (version := reader.word()) < VERSION:
@@ -184,18 +218,18 @@ class Layout:
     @cached_property
     def id(self) -> int:
         """It follows from the name and the tensors alone, so it outlives a swap of weights and a restart."""
-        return int.from_bytes(hashlib.sha256(_text(self.name) + self._tensors()).digest()[:4], "little")
+        return int.from_bytes(hashlib.sha256(encode_text(self.name) + self._tensors()).digest()[:4], "little")
 
     def _tensors(self) -> bytes:
         parts = []
         for specs in (self.inputs, self.outputs):
             parts.append(_WORD.pack(len(specs)))
             for name, spec in specs.items():
-                parts += [_text(name), *map(_WORD.pack, (_TYPES.index(spec.dtype), len(spec.shape), *spec.shape))]
+                parts += [encode_text(name), *map(_WORD.pack, (_TYPES.index(spec.dtype), len(spec.shape), *spec.shape))]
         return b"".join(parts)
 
     def encode(self) -> bytes:
-        return _WORD.pack(self.id) + _text(self.name) + _text(self.description) + self._tensors()
+        return _WORD.pack(self.id) + encode_text(self.name) + encode_text(self.description) + self._tensors()
 
 
 def describe_tensors(specs: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:
@@ -218,15 +252,15 @@ def encode_greeting(limits: Limits, layouts: Sequence[Layout], metadata: bool = 
         documents = [msgspec.json.encode(dict(layout.metadata)) for layout in layouts]
         fits = sum(map(len, documents)) <= _MAX_METADATA_BYTES
         networks += [
-            _text(x.decode() if fits or len(x) * len(layouts) <= _MAX_METADATA_BYTES else "{}") for x in documents
+            encode_text(x.decode() if fits or len(x) * len(layouts) <= _MAX_METADATA_BYTES else "{}") for x in documents
         ]
     if versions:
-        networks += [_WORD.pack(layout.version) + _text(layout.digest) for layout in layouts]
+        networks += [_WORD.pack(layout.version) + encode_text(layout.digest) for layout in layouts]
     return frame(Kind.GREETING, 0, _LIMITS.pack(VERSION, *limits), _WORD.pack(len(layouts)), *networks)
 
 
 def decode_greeting(payload: bytearray) -> tuple[Limits, list[Layout]]:
-    reader = _Reader(payload, "the GREETING")
+    reader = Reader(payload, "the GREETING")
     version, *limits = reader.unpack(_LIMITS)
     if version != VERSION:
         raise ProtocolError(f"the server speaks version {version} of the protocol, and this client {VERSION}")
@@ -256,11 +290,11 @@ def decode_greeting(payload: bytearray) -> tuple[Limits, list[Layout]]:
 
 def encode_error(number: int, error: Error, characters: int = _MAX_MESSAGE_CHARACTERS) -> bytes:
     code = next(code for code, kind in enumerate(_ERRORS, 1) if isinstance(error, kind))
-    return frame(Kind.ERROR, number, _WORD.pack(code), _text(str(error)[:characters]))
+    return frame(Kind.ERROR, number, _WORD.pack(code), encode_text(str(error)[:characters]))
 
 
 def decode_error(payload: bytearray) -> Error:
-    reader = _Reader(payload, "the ERROR")
+    reader = Reader(payload, "the ERROR")
     code = reader.word()
     return (_ERRORS[code - 1] if 1 <= code <= len(_ERRORS) else Error)(reader.text())
 
@@ -273,5 +307,5 @@ def encode_call(number: int, document: bytes, data: Sequence[bytes | memoryview]
 
 def decode_call(payload: bytearray) -> tuple[memoryview, memoryview]:
     """The JSON, and the bytes after it."""
-    reader = _Reader(payload, "the CALL")
+    reader = Reader(payload, "the CALL")
     return reader.take(reader.word()), reader.rest()

@@ -16,7 +16,7 @@ from clpool.errors import DeviceError, Error, os_errors_as
 from clpool.ipc import local, signals, system
 from clpool.ipc.child import Channel, Child, pack, unpack
 from clpool.log import log
-from clpool.pool.opening import DEFAULT_NAME, Networks, open_core
+from clpool.pool.opening import DEFAULT_NAME, Networks, open_session
 from clpool.pool.settings import Options, Settings, read_settings
 from clpool.serve.listeners import Listeners, open_listeners
 from clpool.serve.logs import LogWriter
@@ -165,9 +165,9 @@ async def _serve(
 
     async with trio.open_nursery() as nursery:
         await nursery.start(stop_on_signals, lambda: None, nursery.cancel_scope)
-        async with open_core(sources, pool_settings) as core:
+        async with open_session(sources, pool_settings) as pool:
             sources.clear()  # or they would stay in memory after a swap
-            server = Server(core, settings, listeners)
+            server = Server(pool, settings, listeners)
             nursery.start_soon(drain_when_told, server)
             writer.flush()
             channel.send(None)

@@ -1,27 +1,24 @@
-"""The server's side of one connection. Every INFER and CALL that it reads is answered exactly once."""
+"""The server's side of one connection. Every request and CALL that it reads is answered exactly once."""
 
 import contextlib
 import hmac
 from collections import Counter
-from collections.abc import Sequence
 
 import msgspec
 import trio
 
 from clpool.api.alarm import Alarm
-from clpool.api.request import Flow
 from clpool.api.result import cancellation
 from clpool.api.sources import to_network
-from clpool.errors import Error, PoolClosed, PoolFull, RequestError
+from clpool.errors import DeadlineExceeded, Error, PoolClosed, PoolFull, RequestError
+from clpool.ipc.arena import FOR_CLIENTS
 from clpool.pool.model import Model
-from clpool.protocol import calls, frames, infer, transfer
-from clpool.protocol.frames import Kind, ProtocolError
-from clpool.protocol.infer import Head
+from clpool.protocol import calls, frames, payloads, transfer
+from clpool.protocol.frames import Frame, Kind, ProtocolError
+from clpool.serve.budget import SMALL_BYTES
 from clpool.serve.intake import Intake
-from clpool.serve.memory import SMALL_BYTES
 from clpool.serve.service import Service
 from clpool.serve.settings import check_name
-from clpool.serve.shared import Segment, SharedMemory
 from clpool.transport.channel import Channel
 
 _FRAMES_A_TURN = 256  # before the other connections have theirs
@@ -29,33 +26,36 @@ _FRAME_OVERHEAD = 256  # bytes of headers and padding, for each request in a ful
 _MAX_CALLS = 16
 _MAX_PINNED_VERSIONS = 64  # each keeps a network on the devices
 _LINGER_SECONDS = 1.0
-_CATCH_UP_READS = 64
 _DOWNLOAD_POLL_SECONDS = 0.01
 
 
-class Connection(Intake):
-    """A request's tag is its id."""
-
-    def __init__(self, service: Service, shared: SharedMemory, stream: trio.abc.Stream, owner: bool) -> None:
-        """`owner` says that only the server's own user can have connected."""
-        super().__init__(service, Flow())
-        self._may_swap = service.settings.allow_swap and (owner or bool(service.token))
+class Connection:
+    def __init__(self, service: Service, stream: trio.abc.Stream, owner: bool) -> None:
+        """`owner` says that only the server's own user, on this machine, can have connected."""
+        self.service = service
         self.channel = Channel(stream, frames.HELLO_LIMITS, service.settings.stall_timeout)
-        self.channel.progressed, self.channel.make_room = self._recount, self._make_room
+        self.channel.progressed, self.channel.poller = self._recount, service.dispatcher.poller
+        self._intake = Intake(service, self.channel, self._recount)
+        self._may_swap = service.settings.allow_swap and (owner or bool(service.token))
+        self._may_share = owner and FOR_CLIENTS and service.shared.limit > 0
         self._greeted = False
         """From its GREETING until its last frame."""
         self._features: list[str] = []
-        self._shared = shared
-        self._segment: Segment | None = None
         self._calls: dict[int, trio.CancelScope] = {}
         self._pins: Counter[Model] = Counter()
         self._calling = self._receiving = self._counted = 0
-        """Bytes: of the CALLs in progress, of the frame being read, and of those and the unsent replies together."""
+        """Bytes: of the CALLs in progress, of the frame being read, and of all that the connection holds."""
         self._most_call_bytes = frames.MAX_SMALL_BYTES + (service.limits.max_swap_bytes if self._may_swap else 0)
         self._most_bytes = service.limits.max_request_bytes + frames.MAX_SMALL_BYTES
         self._most_bytes += _FRAME_OVERHEAD * service.limits.max_rows
+        self._next: Frame | None = None
+        """One that is whole, and waits for the server's memory."""
+        self._needs_turn = False
+        """Whether reading has stopped for that memory."""
+        self._arena_size: int | None = None
+        """That of a MAP which is still to be answered."""
         self._downloading = trio.Lock()
-        self._idle = Alarm()
+        self._progress, self._idle = Alarm(), Alarm()
         self._drain_notice: Error | None = None
         self._closing = trio.Event()
 
@@ -66,7 +66,7 @@ class Connection(Intake):
                 self._nursery.start_soon(self.channel.write_forever)
                 self._nursery.start_soon(self._read)
                 await self._closing.wait()
-                while self.unanswered or self._calls or self._segment_is_draining():
+                while self._intake.unanswered or self._calls:
                     await self._idle.wait()
                 assert self._drain_notice is not None
                 self._greeted = False
@@ -79,16 +79,14 @@ class Connection(Intake):
             if self._drain_notice is None:  # it kept its turn at the server's memory too long
                 raise trio.TooSlowError
         finally:
-            self.channel.progressed, self.channel.make_room = tuple, None  # they refer back to this
+            self.channel.progressed = self._intake.released = lambda: None  # they referred back to this
             self._abandon(PoolClosed("the connection has ended"))
+            self._intake.unmap_all()
             for model in self._pins.elements():
                 self.service.dispatcher.release(model)
             self.service.leave(self)
             self.service.memory.held -= self._counted
             self._end_turn()
-
-    def _segment_is_draining(self) -> bool:
-        return self.service.drain_notice is not None and self._segment is not None and bool(self._segment.unanswered)
 
     def close(self, drain_notice: Error) -> None:
         """Take no more requests, answer those taken, and end the connection with this."""
@@ -98,20 +96,24 @@ class Connection(Intake):
 
     def announce(self) -> None:
         """Tell the client of the networks."""
-        if self._greeted and calls.SINGLE_GREETING not in self._features:
+        self._intake.forget_records()
+        if self._greeted:
             self.channel.withdraw("greeting")  # one that is still unsent is out of date
             self.channel.send(self.service.greeting(self._may_swap, self._features), "greeting")
 
     def _abandon(self, error: Error) -> None:
-        self.abandon(error)
+        self._intake.abandon(error)
         for scope in self._calls.values():
             scope.cancel()
 
     def _recount(self) -> None:
-        held = self._calling + self._receiving + self.channel.unsent
+        if self._arena_size is not None and not self.channel.unsent:
+            size, self._arena_size = self._arena_size, None
+            self._intake.map(size)
+        held = self._intake.bytes + self._calling + self._receiving + self.channel.unsent
         self.service.memory.held += held - self._counted
         self._counted = held
-        self.progress.ring()
+        self._progress.ring()
         if self._drain_notice is not None:
             self._idle.ring()
 
@@ -119,16 +121,9 @@ class Connection(Intake):
         if self.service.memory.turn is self._nursery.cancel_scope:
             self.service.memory.turn = None
 
-    async def _make_room(self, size: int) -> None:
-        if size > self._receiving:
-            if size > SMALL_BYTES:
-                await self.service.memory.wait_for_room(self._nursery.cancel_scope)
-            self._receiving = size
-            self._recount()
-
     def _is_full(self) -> bool:
-        service = self.service
-        if self.held + self.channel.unsent > self._most_bytes or len(self.unanswered) > service.limits.max_rows:
+        service, intake = self.service, self._intake
+        if intake.bytes + self.channel.unsent > self._most_bytes or intake.unanswered > service.limits.max_rows:
             return True
         # Calls have room of their own, so that requests, and a CANCEL, are still read during a large swap.
         if self._calls and (len(self._calls) > _MAX_CALLS or self._calling > self._most_call_bytes):
@@ -137,36 +132,74 @@ class Connection(Intake):
 
     def _must_wait(self) -> bool:
         """However full the server is, a connection that holds next to nothing is read from."""
-        holding = self.held or self.channel.unsent or self._calling > frames.MAX_SMALL_BYTES
+        holding = self._intake.bytes or self.channel.unsent or self._calling > frames.MAX_SMALL_BYTES
         return bool(holding or len(self._calls) > _MAX_CALLS) and self._is_full()
 
-    async def _handle_next(self) -> None:
-        kind, number, payload = await self.channel.receive()
+    def _lacks_memory(self, size: int) -> bool:
+        """Whether taking so many more bytes must wait for the connection's turn at the server's memory."""
         memory = self.service.memory
-        if memory.held > memory.limit and kind == Kind.INFER:
-            with contextlib.suppress(RequestError):  # `_handle` reports it
-                if self.decode(payload).cost > SMALL_BYTES:  # a short frame may ask for large results
-                    await self._make_room(len(payload))
-                    await memory.wait_for_room(self._nursery.cancel_scope)
-        self._handle(kind, number, payload)
+        self._needs_turn = size > SMALL_BYTES and memory.held > memory.limit
+        self._needs_turn &= memory.turn is not self._nursery.cancel_scope
+        return self._needs_turn
+
+    def _take_frames(self) -> bool:
+        """Returns False where the connection must wait before it is read again."""
+        parser, dispatcher, go_on = self.channel.parser, self.service.dispatcher, False
+        for _ in range(_FRAMES_A_TURN):
+            frame, self._next = self._next or parser.next_frame(), None
+            if frame is None:
+                go_on = not parser.inside_frame or self._make_room()
+                break
+            if self.service.memory.held > self.service.memory.limit and self._lacks_memory(self._cost(frame)):
+                self._next, self._receiving = frame, len(frame[2])
+                break
+            self._handle(*frame)
+            self._receiving = 0
+            self._recount()
+            if self._must_wait():
+                break
+            self._end_turn()
+        if dispatcher.due:
+            dispatcher.dispatch()
+        return go_on
+
+    def _cost(self, frame: Frame) -> int:
+        """A short frame may ask for large results."""
+        with contextlib.suppress(Error):  # `_handle` reports it
+            if frame[0] in (Kind.INFER, Kind.INFER_SHARED):
+                return self._intake.record_of(frame[2])[0].bytes
+        return 0
+
+    def _make_room(self) -> bool:
+        """For the frame that is being read. A request that would only be shed is dropped before its tensors come."""
+        parser = self.channel.parser
+        if not self._receiving and (begun := parser.begun) is not None and begun[0] == Kind.INFER:
+            try:
+                self._intake.check_backlog(self._intake.record_of(begun[2])[0])
+            except DeadlineExceeded as error:
+                self._check_id(begun[1])
+                self._intake.on_error(begun[1], error)
+                parser.skip()
+            except Error:  # its record is not whole, or is wrong, which `_handle` will report
+                pass
+        if parser.capacity > self._receiving:
+            if self._lacks_memory(parser.capacity):
+                return False
+            self._receiving = parser.capacity
+            self._recount()
+        return True
 
     async def _read(self) -> None:
         try:
             await self._greet()
             while True:
-                await self._handle_next()
-                for _ in range(_FRAMES_A_TURN):
-                    if self._is_full() or (frame := self.channel.parser.next_frame()) is None:
-                        self.flush()
-                        break
-                    self._handle(*frame)
-                else:
-                    self.flush()
-                    await trio.lowlevel.checkpoint()
-                frame, self._receiving = None, 0
-                self._recount()
+                await self.channel.listen(self._take_frames)
+                if self._needs_turn:
+                    self._needs_turn = False
+                    await self.service.memory.wait_for_room(self._nursery.cancel_scope)
+                    continue
                 while self._must_wait():
-                    await self.progress.wait()
+                    await self._progress.wait()
                 self._end_turn()
         except RequestError as error:
             self.service.log.warning("client_refused", reason=str(error))
@@ -194,50 +227,49 @@ class Connection(Intake):
             self._greeted = True
             self.channel.send(service.greeting(self._may_swap))
 
+    def _check_id(self, number: int) -> None:
+        if not number or self._intake.has(number) or number in self._calls:
+            raise ProtocolError(f"expected an id that is neither 0 nor in use, got {number}")
+
     def _handle(self, kind: int, number: int, payload: bytearray) -> None:
+        intake = self._intake
         if not self._greeted:
             return
-        if kind == Kind.CANCEL:
-            self.cancel(number)
+        if kind == Kind.INFER_SHARED:
+            most = max(1, self.service.limits.max_rows + 1 - intake.unanswered)
+            addresses = self.channel.parser.repeats(kind, number, encoded := bytes(payload), most)
+            if self._calls and not self._calls.keys().isdisjoint(addresses):
+                raise ProtocolError("expected an address that is not the id of a CALL")
+            intake.take_shared(encoded, addresses)
+        elif kind == Kind.CANCEL:
+            intake.cancel(number)
             if number in self._calls:
                 self._calls[number].cancel()
-        elif not number or number in self.unanswered or number in self._calls:
-            raise ProtocolError(f"expected an id that is neither 0 nor in use, got {number}")
-        elif self._drain_notice is not None:
-            self.send_error(number, self._drain_notice)
+        elif kind == Kind.UNMAP:
+            intake.unmap(number)
+        elif kind == Kind.MAP:
+            if self._arena_size is not None:
+                raise ProtocolError("expected no MAP while another is unanswered")
+            self._arena_size = payloads.decode_map(payload)[0]
         else:
+            self._check_id(number)
             try:
-                if kind == Kind.INFER:
-                    view = memoryview(payload)
-                    self.add([number], self.decode(view), [view])
+                if self._drain_notice is not None:
+                    intake.on_error(number, self._drain_notice)
+                elif kind == Kind.INFER:
+                    intake.take(number, payload)
                 else:
                     self._call(number, payload)
             except Exception as error:
-                self.send_error(number, self.service.as_error(error))
-
-    def send_results(self, tags: Sequence[int | None], head: Head, version: int, outputs: list[memoryview]) -> None:
-        sized = [(output, size) for output, (_, size) in zip(outputs, head.outputs, strict=True)]
-        replies = [
-            infer.encode_result(tag, head, version, [x[place * size : (place + 1) * size] for x, size in sized])
-            for place, tag in enumerate(tags)
-            if tag is not None
-        ]
-        self.channel.send(b"".join(replies), alone=len(replies) > 1 or not self.unanswered)
-
-    def send_error(self, tag: int, error: Error) -> None:
-        self.channel.send(frames.encode_error(tag, error))
+                intake.on_error(number, self.service.as_error(error))
 
     def _call(self, number: int, payload: bytearray) -> None:
         """The quick calls take effect in order with the requests round them. The others run beside them."""
-        self.flush()
-        for _ in range(_CATCH_UP_READS):  # the requests that came before it through shared memory
-            if self._segment is None or not self._segment.serve():
-                break
+        self.service.dispatcher.flush()
+        self.service.dispatcher.poller.interrupt()
         document, data = frames.decode_call(payload)
         call = calls.decode(document, calls.Call, "the CALL")
-        if call.call == "share_memory":
-            self._share_memory(number)
-        elif quick := {"negotiate": self._negotiate, "pin": self._pin, "unpin": self._unpin}.get(call.call):
+        if quick := {"negotiate": self._negotiate, "pin": self._pin, "unpin": self._unpin}.get(call.call):
             self.channel.send(_reply(number, quick(call)))
         else:
             self._calls[number] = trio.CancelScope()
@@ -245,21 +277,18 @@ class Connection(Intake):
             self._nursery.start_soon(self._answer_call, number, call, data, len(payload))
 
     def _negotiate(self, call: calls.Call) -> object:
-        local = self._shared.available and self.channel.carries_files
-        offered = [feature for feature in calls.FEATURES if local or feature != calls.SHARED_MEMORY]
+        offered = [feature for feature in calls.FEATURES if self._may_share or feature != calls.ARENAS]
         self._features = [feature for feature in offered if feature in (call.features or ())]
+        if calls.ARENAS in self._features:
+            shared: dict[int, int] = {
+                Kind.MAP: 4,
+                Kind.UNMAP: 0,
+                Kind.INFER_SHARED: self.channel.parser.limits[Kind.INFER],
+            }
+            self.channel.parser.limits = {**self.channel.parser.limits, **shared}
         if calls.METADATA in self._features or calls.VERSIONS in self._features:
             self.announce()
         return {"features": self._features, "server": self.service.id}
-
-    def _share_memory(self, number: int) -> None:
-        if calls.SHARED_MEMORY not in self._features or self._segment is not None:
-            raise RequestError('a connection may share memory once, after it has negotiated "shared_memory"')
-        with self._shared.open_segment(self.flow) as (segment, files):
-            if not self.channel.send_files(_reply(number, {"size": self._shared.size}), files):
-                raise PoolFull("memory can be shared only while the connection has nothing else to send")
-        self._segment = segment
-        segment.answered.append(self._idle)
 
     def _pin(self, call: calls.Call) -> object:
         model = self.service.find(call.network)
@@ -274,6 +303,7 @@ class Connection(Intake):
             if (model.name, model.version) == (call.network, call.version):
                 self._pins -= Counter([model])
                 self.service.dispatcher.release(model)
+                self._intake.forget_records()
                 return {}
         raise RequestError(f"this connection has no pin on version {call.version} of {call.network!r}")
 
@@ -290,6 +320,7 @@ class Connection(Intake):
         del self._calls[number]
         self._calling -= size
         self.channel.send(reply)
+        self._recount()
 
     async def _carry_out(self, call: calls.Call, data: memoryview) -> object:
         service = self.service

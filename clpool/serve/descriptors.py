@@ -9,7 +9,7 @@ import math
 from clpool.ipc import system
 
 _MOST_RESERVED = 1024
-_FOR_A_CONNECTION = 3  # its socket, and with shared memory a doorbell and a segment
+_FOR_A_CONNECTION = 3  # its socket, and with shared memory its arena's file and mapping
 
 
 def raise_limit(connections: int) -> None:

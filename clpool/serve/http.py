@@ -22,15 +22,16 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from clpool import __version__
-from clpool.api import request as pool_request
-from clpool.api.request import Flow
+from clpool.api.options import RequestOptions
+from clpool.api.record import Outcome
 from clpool.api.result import Result, unwrap
 from clpool.errors import DeadlineExceeded, Error, PoolClosed, PoolFull, RequestError
 from clpool.network.arrays import check_inputs
 from clpool.network.graph import Array
 from clpool.pool.model import Model
+from clpool.pool.request import Flow
 from clpool.serve import inference
-from clpool.serve.memory import MOST_TRANSFORMS, Reservation
+from clpool.serve.budget import MOST_TRANSFORMS, Reservation
 from clpool.serve.metrics import CONTENT_TYPE, Metrics
 from clpool.serve.service import Service
 from clpool.transport import addresses
@@ -323,27 +324,28 @@ class Http:
     async def _evaluate(
         self, flow: Flow, model: Model, arrays: list[Array], rows: int, asked: inference.Inference
     ) -> Result:
-        service, options = self._service, dict(asked.options)
-        wanted, _ = model.wanted(options.pop("outputs"))
+        core, ended = self._service.core, trio.Event()
         data, form = model.check(dict(zip(model.network.inputs, arrays, strict=True)))
-        header, now = form.header[: len(data)] + wanted, service.dispatcher.clock()
-        request, ended = pool_request.Request(model, data, rows, form.row_bytes, False, header, now), trio.Event()
-        request.flow, request.deadline = flow, now + (asked.timeout or math.inf)
-        request.on_end = lambda _: ended.set()
-        outcome: Result | Error = PoolClosed("the connection has ended")
         try:
-            service.start(request, options)
+            record = core.describe(model, form, cast(RequestOptions, asked.options), flow)
         except Error as error:
-            outcome = error
-        else:
-            try:
-                await ended.wait()
-            finally:
-                service.dispatcher.end(request, outcome)
-            outcome = request.take_outcome()
+            self._metrics.observe(model.name, 1, rows, 0, error)
+            raise
+        record.timeout = asked.timeout or math.inf
+        outcomes: list[Outcome] = []
+
+        def end(outcome: Outcome) -> None:
+            outcomes.append(outcome)
+            ended.set()
+            core.dispatcher.poller.interrupt()
+
+        address = core.gateway.submit(record, data, end)
+        try:
+            await ended.wait()
         finally:
-            self._metrics.observe(model.name, 1, rows, service.dispatcher.clock() - now, outcome)
-        return unwrap(outcome)
+            if not outcomes:
+                core.gateway.cancel(address, PoolClosed("the connection has ended"))
+        return unwrap(outcomes.pop())
 
 
 async def _collect(pieces: Iterable[T]) -> list[T]:

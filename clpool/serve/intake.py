@@ -1,255 +1,191 @@
-"""Turns a client's INFER payloads into requests of the pool, for the socket and for shared memory alike.
+"""Hands one connection's requests to the pool, and sends their answers.
 
-INFERs that arrive together with the same head are merged into one request, so that the pool's work is paid once for all
-of them. If a merged request fails for a reason that may lie with one member, each member is run again by itself.
+The tensors of an INFER are copied to the pool's own arena. Those of an INFER_SHARED lie in one of the client's, where
+the server's own process looks at them only for the cache or a symmetry, and then at a copy.
 """
 
-import abc
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, cast
 
-from clpool.api.alarm import Alarm
-from clpool.api.request import Flow, Request
+from clpool.api.options import RequestOptions, bad_keys
+from clpool.api.record import Outcome
 from clpool.api.result import Result, cancellation
-from clpool.api.signature import UINT8, as_bytes
-from clpool.errors import DeviceError, Error, RequestError
-from clpool.network.graph import FLOAT
-from clpool.pool.model import Model
-from clpool.protocol import calls, frames, infer
-from clpool.protocol.infer import Buffer, Head
-from clpool.serve.memory import MOST_TRANSFORMS
+from clpool.api.signature import Form
+from clpool.errors import DeadlineExceeded, Error, RequestError
+from clpool.ipc.arena import OFFSET_BITS, Arena
+from clpool.ipc.regions import ALIGNMENT
+from clpool.pool.request import Caller, Flow, PoolRecord
+from clpool.protocol import calls, frames, payloads
+from clpool.protocol.frames import ProtocolError
+from clpool.protocol.payloads import Buffer
 from clpool.serve.service import Service
+from clpool.transport.channel import Channel
 
 _MAX_REMEMBERED = 64
 _MAX_REMEMBERED_BYTES = 512
 _PARSED_BYTES = 16  # that a byte of JSON may come to as Python objects
+_MOST_ARENAS = 16
 
 
-class Decoded(NamedTuple):
-    """A head, and what the server makes of it."""
+class Intake(Caller):
+    """`released` is called when requests have left the pool."""
 
-    key: bytes
-    head: Head
-    options: dict[str, Any]
-    mergeable: bool
-    inspected: bool
-    """Whether the server looks at the inputs' values, to check, transform or hash them."""
-    cost: int
-    """The bytes that the server holds for such a request."""
+    def __init__(self, service: Service, channel: Channel, released: Callable[[], object]) -> None:
+        super().__init__()
+        self.released = released
+        self._service = service
+        self._dispatcher = service.dispatcher
+        self._channel = channel
+        self._flow = Flow()
+        self._records: dict[bytes, PoolRecord] = {}
+        self._copied: dict[int, int] = {}
+        """For each INFER, its address in the pool's arena."""
+        self._arenas: dict[int, Arena] = {}
+        self._unmapped: list[Arena] = []
+        """Those that the client has given up, and in which a device may still have a request."""
 
+    @property
+    def unanswered(self) -> int:
+        return len(self.regions) + len(self._copied)
 
-@dataclass(eq=False, slots=True)
-class _Group:
-    decoded: Decoded
-    model: Model
-    tags: list[int | None]
-    """Each member's, in the order of their rows. None for one that has been cancelled."""
-    data: list[memoryview]
-    arrived: float
-    request: Request[Model] | None = None
+    def has(self, number: int) -> bool:
+        return number in self.regions or number in self._copied
 
+    def forget_records(self) -> None:
+        """They keep their networks in memory."""
+        self._records.clear()
 
-class Intake(abc.ABC):
-    """A transport gives each request a tag, by which it gets exactly one answer."""
+    def record(self, encoded: bytes) -> PoolRecord:
+        """Raises RequestError for one that is wrong."""
+        if (refusal := self._service.drain_notice or self._dispatcher.refusal) is not None:
+            raise type(refusal)(*refusal.args)
+        record = self._records.get(encoded)
+        if record is None or (record.model.replaced and not (record.options.get("version") and record.model.users)):
+            record = self._decode(encoded)
+            if len(self._records) >= _MAX_REMEMBERED:
+                self._records.clear()
+            if len(encoded) <= _MAX_REMEMBERED_BYTES:
+                self._records[encoded] = record
+        return record
 
-    client_can_write = False
-    """Whether a payload may change at any time. If so, nothing is decided from its bytes until they are copied."""
+    def record_of(self, start: Buffer) -> tuple[PoolRecord, int]:
+        """From the start of an INFER's payload. Also returns where its inputs begin."""
+        size = payloads.record_size(start, self._service.layouts)
+        return self.record(bytes(start[:size])), size
 
-    def __init__(self, service: Service, flow: Flow) -> None:
-        self.service = service
-        self.flow = flow
-        self.unanswered: dict[int, _Group | None] = {}
-        self.held = 0
-        """Bytes, for the requests that have not left the pool."""
-        self.progress = Alarm()
-        """Rung when that has fallen."""
-        self._decoded: dict[bytes, Decoded] = {}
-        self.last: Decoded | None = None
-        self._arrivals: dict[bytes, tuple[Decoded, list[int], list[Buffer]]] = {}
+    def _decode(self, encoded: bytes) -> PoolRecord:
+        service = self._service
+        layout, rows, header, parameters = payloads.decode_record(encoded, service.layouts)
+        model, count = service.match(layout, parameters.version or None), len(layout.inputs)
+        options: dict[str, Any] = calls.decode_options(parameters.options) if parameters.options else {}
+        options["outputs"] = [name for name, wanted in zip(layout.outputs, header[count:], strict=True) if wanted]
+        options |= {"priority": parameters.priority, "version": parameters.version, "cache": not parameters.flags}
+        row_bytes = model.result_bytes + sum(x.row_bytes for x in model.region(header, rows).inputs)
+        service.check_size(rows * row_bytes + len(encoded) - frames.MAX_SMALL_BYTES)
+        if "key" in options and len(options["key"]) != rows:
+            raise bad_keys(rows)
+        record = service.core.describe(
+            model, Form(rows, False, header[:count]), cast(RequestOptions, options), self._flow
+        )
+        record.timeout = parameters.timeout or math.inf
+        record.bytes += _PARSED_BYTES * len(parameters.options)
+        return record
 
-    @abc.abstractmethod
-    def send_results(self, tags: Sequence[int | None], head: Head, version: int, outputs: list[memoryview]) -> None:
-        """Each of `outputs` has the rows of all the tags, in order."""
+    def check_backlog(self, record: PoolRecord) -> None:
+        """Refuse a request that would be shed on arrival, before its tensors are read."""
+        self._dispatcher.flush()
+        if self._dispatcher.admission.is_too_far_back(self._flow, record.model, record.priority, record.timeout):
+            self._dispatcher.history.failed += 1
+            raise DeadlineExceeded("the server is too busy to answer in the time left")
 
-    @abc.abstractmethod
-    def send_error(self, tag: int, error: Error) -> None: ...
+    def take(self, number: int, payload: bytearray) -> None:
+        """An INFER."""
+        record, start = self.record_of(payload)
+        data = payloads.split_inputs(payload, start, record.region)
+        inputs = zip(record.region.inputs, data, strict=True)
+        record.model.check_values([field.view(part, -field.start, 0, record.region.rows) for field, part in inputs])
+        answer = functools.partial(self._answer, number, record)
+        self._copied[number] = self._service.core.gateway.submit(record, data, answer)
+        self.bytes += record.bytes
 
-    def decode(self, payload: Buffer) -> Decoded:
-        """Raises RequestError for a payload that is wrong in anything but its values."""
-        decoded = self.last
-        if decoded is None or payload[: len(decoded.key)] != decoded.key:
-            key = infer.copy_head(payload, self.service.layouts)
-            if (decoded := self._decoded.get(key)) is None:
-                decoded = self._decode_anew(key)
-            if len(key) <= _MAX_REMEMBERED_BYTES:
-                self.last = self._decoded[key] = decoded
-        if len(payload) != decoded.head.size:
-            infer.check_size(decoded.head, len(payload))
-        return decoded
-
-    def _decode_anew(self, key: bytes) -> Decoded:
-        if len(self._decoded) >= _MAX_REMEMBERED:
-            self._decoded.clear()
-        head = infer.decode_head(key, self.service.layouts)
-        if not head.outputs:
-            raise RequestError(f"expected some of the outputs {list(head.layout.outputs)}, got []")
-        cost = head.size + head.rows * sum(x.size * x.dtype.itemsize for x in head.layout.outputs.values())
-        self.service.check_size(cost - frames.MAX_SMALL_BYTES)
-        options = calls.decode_options(head.parameters.options) if head.parameters.options else {}
-        cost += _PARSED_BYTES * len(head.parameters.options)
-        if options.get("symmetry") == "all":
-            cost *= 1 + MOST_TRANSFORMS
-        mergeable = options.keys() <= {"symmetry"} and not isinstance(options.get("symmetry"), list)
-        if head.parameters.flags & infer.NO_CACHE:
-            options["cache"] = False
-        types = zip(head.layout.inputs.values(), head.header, strict=False)
-        floats = any(spec.dtype == FLOAT and code != UINT8 for spec, code in types)
-        cached = self.service.caches and options.get("cache", True)
-        return Decoded(key, head, options, mergeable and head.rows > 0, floats or cached or "symmetry" in options, cost)
-
-    def add(self, tags: list[int], decoded: Decoded, payloads: list[Buffer]) -> None:
-        """They start at the next `flush`, which must come before any other call, and before this task sleeps."""
-        if (arrival := self._arrivals.get(decoded.key)) is None:
-            self._arrivals[decoded.key] = decoded, tags, payloads
-        else:
-            arrival[1].extend(tags)
-            arrival[2].extend(payloads)
-        self.unanswered.update(dict.fromkeys(tags))
-        self.held += decoded.cost * len(tags)
-        self.service.memory.held += decoded.cost * len(tags)
-
-    def flush(self) -> None:
-        if not self._arrivals:
-            return
-        arrivals, self._arrivals = self._arrivals, {}
-        now = self.service.dispatcher.clock()
-        # By priority, since the first may leave for a device before the next has started.
-        for decoded, tags, payloads in sorted(arrivals.values(), key=lambda x: -x[0].head.parameters.priority):
-            head = decoded.head
-            try:
-                model = self.service.match(head.layout, head.parameters.version or None)
-            except Error as error:
-                self._release(decoded, len(tags))
-                self._fail(tags, error)
-                continue
-            first = 0
-            while first < len(tags):
-                # A group is answered all at once, so it should not straddle two batches.
-                room = min(model.full - model.queued % model.full, model.target.chunk)
-                end = first + (max(1, int(room) // head.rows) if decoded.mergeable else 1)
-                members = payloads[first:end]
-                try:
-                    data = self.gather(members, decoded)
-                except MemoryError as error:
-                    self._release(decoded, len(members))
-                    self._fail(tags[first:end], self.service.as_error(error))
-                else:
-                    self._start(_Group(decoded, model, list(tags[first:end]), data, now))
-                first = end
-
-    def gather(self, payloads: list[Buffer], decoded: Decoded) -> list[memoryview]:
-        """Each input of some payloads, end to end."""
-        if len(payloads) == 1 and not (self.client_can_write and decoded.inspected):
-            payload = memoryview(payloads[0])
-            return [payload[offset : offset + size] for offset, size in decoded.head.inputs]
-        return [
-            memoryview(b"".join([payload[offset : offset + size] for payload in payloads]))
-            for offset, size in decoded.head.inputs
-        ]
-
-    def _start(self, group: _Group) -> None:
-        head, model, count = group.decoded.head, group.model, len(group.tags)
-        row_bytes = model.result_bytes + sum(map(len, group.data)) // (head.rows * count or 1)
-        request = Request(model, list(group.data), head.rows * count, row_bytes, False, head.header, group.arrived)
-        request.flow, request.callers, request.priority = self.flow, count, head.parameters.priority
-        if head.parameters.timeout:
-            request.deadline = group.arrived + head.parameters.timeout
-        request.on_end, request.borrows = functools.partial(self._ended, group), True
-        group.request = request
-        self.unanswered.update(dict.fromkeys(group.tags, group))  # type: ignore[arg-type]
-        model.users += 1  # its members may have to run again
-        try:
-            if head.rows:
-                model.check_bytes(group.data, head.header)
-            self.service.start(request, group.decoded.options)
-        except Exception as error:
-            self._finish_failed(group, self.service.as_error(error))
-
-    def _ended(self, group: _Group, request: Request[Model]) -> None:
-        outcome = request.take_outcome()
+    def _answer(self, number: int, record: PoolRecord, outcome: Outcome) -> None:
+        del self._copied[number]
+        self.bytes -= record.bytes
         if isinstance(outcome, Result):
-            self._succeed(group, outcome)
-            return
-        if self._may_be_one_members_fault(group, outcome) and request.counted:
-            self.service.dispatcher.history.failed -= request.callers
-        self._finish_failed(group, outcome)
+            try:
+                self._channel.send(
+                    payloads.encode_result(number, record.model.outputs, outcome), alone=not self._copied
+                )
+            except MemoryError as error:  # this runs in the dispatcher, which all clients need
+                outcome = self._service.as_error(error)
+        if isinstance(outcome, Error):
+            self.on_error(number, outcome)
+        self.released()
 
-    def _may_be_one_members_fault(self, group: _Group, error: Error) -> bool:
-        return len(group.tags) > 1 and isinstance(error, RequestError | DeviceError) and any(map(_lives, group.tags))
-
-    def _succeed(self, group: _Group, result: Result) -> None:
-        living = [tag for tag in group.tags if tag is not None]
-        for tag in living:
-            del self.unanswered[tag]
+    def take_shared(self, encoded: bytes, addresses: list[int]) -> None:
+        """INFER_SHAREDs with the same payload, all in one arena. Raises ProtocolError for an impossible address."""
+        arena = self._arenas.get(addresses[0] >> OFFSET_BITS)
+        are_new = self.regions.keys().isdisjoint(addresses) and self._copied.keys().isdisjoint(addresses)
+        in_use = not are_new or len(set(addresses)) < len(addresses)
+        if arena is None or in_use or functools.reduce(operator.or_, addresses) % ALIGNMENT:
+            raise ProtocolError("expected an address that is in one of the client's arenas, aligned, and not in use")
         try:
-            self.send_results(group.tags, group.decoded.head, result.version, as_bytes(result.values()))
-        except MemoryError as error:  # this runs in the dispatcher, which all clients need
-            for tag in living:
-                self.send_error(tag, self.service.as_error(error))
-        self._close_group(group, len(living), result)
-
-    def _finish_failed(self, group: _Group, error: Error) -> None:
-        decoded, tags = group.decoded, group.tags
-        if not self._may_be_one_members_fault(group, error):
-            living = [tag for tag in tags if tag is not None]
-            self._fail(living, error)
-            self._close_group(group, len(living), error)
+            record = self.record(encoded)
+            if max(addresses) + record.region.size > arena.base + arena.size:
+                raise RequestError(f"a region of {record.region.size:,} bytes would pass the end of its arena")
+        except Exception as error:
+            refusal = self._service.as_error(error)
+            for address in addresses:
+                self.on_error(address, refusal)
+            self.on_done(addresses, 0)
             return
-        group.request = None
-        self._release(decoded, tags.count(None))
-        for place, tag in enumerate(tags):
-            if tag is not None:
-                spans = zip(group.data, decoded.head.inputs, strict=True)
-                data = [memoryview(bytes(data[place * size : (place + 1) * size])) for data, (_, size) in spans]
-                self._start(_Group(decoded, group.model, [tag], data, group.arrived))
-        self.service.dispatcher.release(group.model)
+        self._dispatcher.add(self, record, arena, addresses)
 
-    def _close_group(self, group: _Group, answered: int, outcome: Result | Error) -> None:
-        service, group.request = self.service, None
-        self._release(group.decoded, len(group.tags))
-        if service.observe is not None and answered:
-            seconds = service.dispatcher.clock() - group.arrived
-            service.observe(group.model.name, answered, answered * group.decoded.head.rows, seconds, outcome)
-        service.dispatcher.release(group.model)
+    def on_error(self, address: int, error: Error) -> None:
+        self._channel.send(frames.encode_error(address, error))
 
-    def _release(self, decoded: Decoded, requests: int) -> None:
-        self.held -= decoded.cost * requests
-        self.service.memory.held -= decoded.cost * requests
-        self.progress.ring()
+    def on_done(self, addresses: list[int], version: int) -> None:
+        self._channel.send(payloads.encode_done(addresses, version), alone=True)
+        if self._unmapped:
+            self._close_unmapped()
+        self.released()
 
-    def _fail(self, tags: Sequence[int], error: Error) -> None:
-        for tag in tags:
-            del self.unanswered[tag]
-            self.send_error(tag, error)
-
-    def cancel(self, tag: int, error: Error | None = None) -> None:
-        """An unknown tag is ignored. The others of its group go on, and its bytes count until they end."""
-        self.flush()
-        if (group := self.unanswered.get(tag)) is None:
-            return
-        error = error or cancellation()
-        if len(group.tags) > 1:
-            group.tags[group.tags.index(tag)] = None
-            self._fail([tag], error)
-        if group.request is not None and (len(group.tags) == 1 or not any(map(_lives, group.tags))):
-            self.service.dispatcher.end(group.request, error)
+    def cancel(self, number: int, error: Error | None = None) -> None:
+        """An unknown id is ignored."""
+        if number in self._copied:
+            self._service.core.gateway.cancel(self._copied[number], error or cancellation())
+        else:
+            self._dispatcher.fail(self, number, error or cancellation())
 
     def abandon(self, error: Error) -> None:
-        for tag in reversed(list(self.unanswered)):  # the last first, so that none is given room
-            self.cancel(tag, error)
+        for number in reversed([*self._copied, *self.regions]):  # the last first, so that none is given room
+            self.cancel(number, error)
 
+    def map(self, size: int) -> None:
+        """Answer a MAP. The connection has nothing unsent, so that a file can go with the answer."""
+        shared = self._service.shared
+        if len(self._arenas) + len(self._unmapped) < _MOST_ARENAS and (arena := shared.open(size)) is not None:
+            if self._channel.send_files(payloads.encode_map(size, arena.base, arena.name), arena.files):
+                self._arenas[arena.number] = arena
+                return
+            shared.close(arena)
+        self._channel.send(payloads.encode_map(0, 0, ""))
 
-def _lives(tag: int | None) -> bool:
-    return tag is not None
+    def unmap(self, base: int) -> None:
+        """An unknown arena is ignored."""
+        if (arena := self._arenas.pop(base >> OFFSET_BITS, None)) is not None:
+            self._unmapped.append(arena)
+            self._close_unmapped()
+
+    def unmap_all(self) -> None:
+        for arena in list(self._arenas.values()):
+            self.unmap(arena.base)
+
+    def _close_unmapped(self) -> None:
+        in_use = {request.arena for request in self.regions.values()}
+        for arena in [arena for arena in self._unmapped if arena not in in_use]:
+            self._unmapped.remove(arena)
+            self._service.shared.close(arena)

@@ -7,7 +7,6 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from clpool.api.result import Result
 from clpool.errors import Error
 from clpool.serve.service import Service
 
@@ -32,11 +31,11 @@ class Metrics(Collector):
         self.overloads = Counter("clpool_http_overloads", "HTTP requests answered with 429.", registry=registry)
         ProcessCollector(registry=registry)
         registry.register(self)
-        service.observe = self.observe
+        service.dispatcher.observe = self.observe
 
-    def observe(self, name: str, requests: int, rows: int, seconds: float, outcome: Result | Error) -> None:
-        self._requests(name, "ok" if isinstance(outcome, Result) else type(outcome).__name__).inc(requests)
-        if isinstance(outcome, Result):
+    def observe(self, name: str, requests: int, rows: int, seconds: float, error: Error | None) -> None:
+        self._requests(name, "ok" if error is None else type(error).__name__).inc(requests)
+        if error is None:
             self._positions(name).inc(rows)
             observe = self._seconds(name).observe
             for _ in range(requests):

@@ -9,7 +9,7 @@ import trio
 
 from clpool.ipc import system
 from clpool.network.builtin import PREFIX
-from clpool.pool.opening import open_core
+from clpool.pool.opening import open_session
 from clpool.pool.settings import Settings
 from clpool.serve import descriptors
 from clpool.serve.listeners import Listeners, open_listeners
@@ -74,9 +74,9 @@ async def _serve(
             lambda: {name: source.load() for name, source in files.items()},
             abandon_on_cancel=True,
         )
-        async with open_core(networks, pool_settings) as core, trio.open_nursery() as watchers:
+        async with open_session(networks, pool_settings) as pool, trio.open_nursery() as watchers:
             networks.clear()  # or they would stay in memory after a swap
-            server = Server(core, settings, listeners)
+            server = Server(pool, settings, listeners)
             for name, source in files.items():
                 if settings.watch and not source.file.startswith(PREFIX):
                     watchers.start_soon(watch, server.service, name, source, signatures[name])

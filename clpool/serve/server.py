@@ -8,14 +8,13 @@ from typing import cast
 import trio
 
 from clpool.errors import PoolFull
-from clpool.pool.core import Core
+from clpool.pool.pool import PoolSession
 from clpool.protocol import frames
 from clpool.serve import descriptors
 from clpool.serve.connection import Connection
 from clpool.serve.listeners import Listeners
 from clpool.serve.service import Service
 from clpool.serve.settings import ServerSettings
-from clpool.serve.shared import SharedMemory
 from clpool.transport import addresses
 from clpool.transport.addresses import Address
 from clpool.transport.channel import BROKEN
@@ -30,14 +29,13 @@ _HTTP_REFUSAL = b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\nconte
 
 
 class Server:
-    def __init__(self, core: Core, settings: ServerSettings, listeners: Listeners) -> None:
-        self.service = Service(core, settings, listeners.token)
+    def __init__(self, pool: PoolSession, settings: ServerSettings, listeners: Listeners) -> None:
+        self.service = Service(pool, settings, listeners.token)
         self.service.announce = self._announce
         self.settings = settings
         self.log = self.service.log
         self.stopping = trio.Event()
         """Set it to drain."""
-        self._shared = SharedMemory(self.service)
         self._listeners = listeners
         self._connections: set[Connection] = set()
         self._refusals = 0
@@ -49,33 +47,29 @@ class Server:
             from clpool.serve.http import Http
 
             http = Http(self.service)
-        async with trio.open_nursery() as background:
-            background.start_soon(self._shared.run)
-            async with trio.open_nursery() as connections:
-                async with trio.open_nursery() as accepting:
-                    for address, listening in self._listeners.sockets.items():
-                        handler = (
-                            http.serve
-                            if http and address.scheme.startswith("http")
-                            else functools.partial(self._serve, address)
-                        )
-                        listener = trio.SocketListener(trio.socket.from_stdlib_socket(listening.dup()))
-                        accepting.start_soon(self._listen, listener, address, handler, connections)
-                    self.log.info("listening", addresses=[str(address) for address in self._listeners.sockets])
-                    await self.stopping.wait()
-                    accepting.cancel_scope.cancel()
-                self._listeners.close()  # a successor can listen while this one drains
-                self.log.info("draining", connections=self.service.connections)
-                notice = self.service.begin_drain()
-                connections.start_soon(self._shared.wait_idle)
-                for connection in self._connections:
-                    connection.close(notice)
-                if http is not None:
-                    await http.drain()
-                connections.cancel_scope.relative_deadline = self.settings.drain_timeout
-            if connections.cancel_scope.cancelled_caught:
-                self.log.warning("drain_cut_short", seconds=self.settings.drain_timeout)
-            background.cancel_scope.cancel()
+        async with trio.open_nursery() as connections:
+            async with trio.open_nursery() as accepting:
+                for address, listening in self._listeners.sockets.items():
+                    handler = (
+                        http.serve
+                        if http and address.scheme.startswith("http")
+                        else functools.partial(self._serve, address)
+                    )
+                    listener = trio.SocketListener(trio.socket.from_stdlib_socket(listening.dup()))
+                    accepting.start_soon(self._listen, listener, address, handler, connections)
+                self.log.info("listening", addresses=[str(address) for address in self._listeners.sockets])
+                await self.stopping.wait()
+                accepting.cancel_scope.cancel()
+            self._listeners.close()  # a successor can listen while this one drains
+            self.log.info("draining", connections=self.service.connections)
+            notice = self.service.begin_drain()
+            for connection in self._connections:
+                connection.close(notice)
+            if http is not None:
+                await http.drain()
+            connections.cancel_scope.relative_deadline = self.settings.drain_timeout
+        if connections.cancel_scope.cancelled_caught:
+            self.log.warning("drain_cut_short", seconds=self.settings.drain_timeout)
 
     async def _listen(
         self, listener: trio.SocketListener, address: Address, handler: Handler, connections: trio.Nursery
@@ -136,7 +130,7 @@ class Server:
             self._refusals -= 1
 
     async def _serve(self, address: Address, stream: trio.abc.Stream, _: trio.SocketStream) -> None:
-        connection = Connection(self.service, self._shared, stream, owner=address.scheme == "unix")
+        connection = Connection(self.service, stream, owner=address.scheme == "unix")
         if self.service.drain_notice is not None:
             connection.close(self.service.drain_notice)
         self._connections.add(connection)

@@ -3,39 +3,32 @@
 import contextlib
 import secrets
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
 import trio
 
-from clpool.api.options import RequestOptions, bad_keys, seeded
-from clpool.api.pieces import start_in_pieces
-from clpool.api.request import Request
-from clpool.api.result import Result, unwrap
+from clpool.api.result import unwrap
 from clpool.api.sources import Source, Weights
 from clpool.api.statistics import ServerStatistics
 from clpool.errors import Error, PoolClosed, RequestError
 from clpool.log import log
 from clpool.network.network import Network
 from clpool.pool import costs
-from clpool.pool.core import Core
 from clpool.pool.model import Model
-from clpool.pool.pool import Pool
-from clpool.pool.symmetry import SymmetryTransform
+from clpool.pool.pool import PoolSession
 from clpool.protocol import calls, frames, transfer
 from clpool.protocol.frames import Layout
-from clpool.serve.memory import Memory
+from clpool.serve.arenas import SharedMemory
+from clpool.serve.budget import Memory
 from clpool.serve.settings import ServerSettings
 
 _MAX_WINDOW_ROWS = 1 << 16
 
-Observer = Callable[[str, int, int, float, Result | Error], None]
-"""Told of ended requests: the network's name, how many, their positions together, their seconds, and the outcome."""
-
 
 class Service:
-    def __init__(self, core: Core, settings: ServerSettings, token: bytes) -> None:
-        self.pool = Pool(core)
+    def __init__(self, pool: PoolSession, settings: ServerSettings, token: bytes) -> None:
+        self.pool = pool
+        self.core = core = pool.core
         self.dispatcher = core.dispatcher
         self.settings = settings
         self.token = token
@@ -54,14 +47,14 @@ class Service:
         """Whether clients may name files on this machine. Only a private server's may."""
         self.announce: Callable[[], object] = tuple
         """Called when the greetings have changed."""
-        self.observe: Observer | None = None
         self.memory = Memory(settings.max_held_bytes, settings.stall_timeout)
+        self.shared = SharedMemory(
+            settings.max_shared_bytes, settings.max_request_bytes, core.gateway.arena_numbers, self.dispatcher
+        )
         self.dispatcher.admission.short_of_memory = self.memory.is_half_full
         self.connections = 0
         self.drain_notice: Error | None = None
         """What new requests get, once the server is shutting down."""
-        self.caches = core.cache is not None
-        self._core = core
         self._greetings: dict[tuple[bool, ...], bytes] = {}
         self._holders: dict[str, set[object]] = {}
         """For each temporary network, the connections that have added it."""
@@ -90,7 +83,7 @@ class Service:
         kind = may_swap, calls.METADATA in features, calls.VERSIONS in features
         if kind not in self._greetings:
             limits = self.limits if may_swap else self.limits._replace(max_swap_bytes=0)
-            layouts = [self.layout(model) for model in self._core.registry.current.values()]
+            layouts = [self.layout(model) for model in self.core.registry.current.values()]
             self._greetings[kind] = frames.encode_greeting(limits, layouts, *kind[1:])
         return self._greetings[kind]
 
@@ -122,10 +115,10 @@ class Service:
         )
 
     def find(self, name: str | None, version: int | None = None) -> Model:
-        return self._core.registry.find(name, version)
+        return self.core.registry.find(name, version)
 
     def match(self, layout: Layout, version: int | None) -> Model:
-        model = self._core.registry.find(layout.name, version)
+        model = self.core.registry.find(layout.name, version)
         if self.layout(model).id != layout.id:
             raise RequestError(f"network {layout.name!r} now has other inputs or outputs than the request was made for")
         return model
@@ -145,39 +138,8 @@ class Service:
         self.log.error("request_failed", exc_info=error)
         return RequestError(f"the server failed with {type(error).__name__}; its log has the details")
 
-    def start(self, request: Request[Model], options: dict[str, Any]) -> None:
-        """`options` has those for symmetries and the cache. If this raises, nothing has changed."""
-        if (refusal := self.dispatcher.refusal) is not None:
-            raise type(refusal)(*refusal.args)
-        request.owns_data = True
-        if not options and self._core.cache is None:
-            self._core.start(request)
-            return
-        if "key" in options and len(options["key"]) != request.rows:
-            raise bad_keys(request.rows)
-        if request.rows <= request.model.target.chunk:
-            self._start_piece(request, options)
-            return
-        # Hashing or transforming all of a large request at once would hold up every other connection.
-        if options.get("symmetry") is not None:
-            rng = np.random.default_rng() if (seed := options.get("seed")) is None else seeded(seed)
-            transform = SymmetryTransform(request.model.network, options["symmetry"], request.rows, False, rng)
-            if seed is not None and options["symmetry"] == "random":
-                options = {**options, "symmetry": transform.transforms}
-
-        def start_piece(piece: Request[Model], rows: slice, _: None) -> None:
-            piece.owns_data = True
-            self._start_piece(piece, calls.options_for(rows, request.rows, options))
-
-        step = int(request.model.target.chunk)
-        start_in_pieces(self.dispatcher, request, step, start_piece, contextlib.nullcontext())
-
-    def _start_piece(self, request: Request[Model], options: dict[str, Any]) -> None:
-        self._core.apply_options(request, cast(RequestOptions, options))
-        self._core.start(request)
-
     async def swap(self, sources: Mapping[str, Source | Weights]) -> int:
-        version = await self._core.registry.swap(sources)
+        version = await self.core.registry.swap(sources)
         self._networks_changed()
         return version
 
@@ -185,7 +147,7 @@ class Service:
         """Returns its name, by default its digest. It stays until its holders have left, or for good with None."""
         name = name or await trio.to_thread.run_sync(transfer.digest, network)
         async with self._holding:
-            new = name not in self._core.registry.current
+            new = name not in self.core.registry.current
             await self.pool.add(name, network)
             if holder is None:
                 self._holders.pop(name, None)
@@ -214,7 +176,7 @@ class Service:
 
     def _networks_changed(self) -> None:
         self._layouts = {model: layout for model, layout in self._layouts.items() if model in self.dispatcher.models}
-        for model in self._core.registry.current.values():
+        for model in self.core.registry.current.values():
             self.layout(model)  # a client that reconnects may use its id at once
         self._greetings.clear()
         self.announce()

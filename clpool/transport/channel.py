@@ -1,14 +1,15 @@
 """Frames over a stream, for both ends. Frames queued in one turn of the event loop leave in one write."""
 
-import contextlib
 import math
 import os
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import trio
 
 from clpool.api.alarm import Alarm
-from clpool.ipc import segments, system
+from clpool.api.polling import Poller
+from clpool.ipc import system
 from clpool.protocol.frames import Frame, Parser
 
 BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError, EOFError, OSError)
@@ -29,46 +30,80 @@ class Channel:
         self.parser = Parser(limits)
         self.unsent = 0
         """Bytes."""
-        self.progressed: Callable[[], object] = tuple
-        """Called when some have left."""
-        self.make_room: Callable[[int], Awaitable[None]] | None = None
-        """Awaited before each read inside a frame, with the bytes that the frame may then take."""
+        self.progressed: Callable[[], object] = lambda: None
+        """Called when `write_forever` has sent some."""
+        self.poller: Poller | None = None
+        """Needed by `listen`."""
+        self.expects_file = False
+        self.files: deque[int] = deque()
+        """Those that have come while one was expected, for the owner to take or close."""
         self._socket = stream.socket if isinstance(stream, trio.SocketStream) else None
         self._stall_timeout = stall_timeout
         self._outbox: dict[Hashable, bytes | memoryview] = {}
         self._posted = Alarm()
 
     async def receive(self) -> Frame:
-        parser, reads = self.parser, 0
-        while (frame := parser.next_frame()) is None:
-            if not parser.inside_frame:
-                await self._read()
-            else:
-                if self.make_room is not None:
-                    await self.make_room(parser.capacity)
-                if reads != 1 or not self._read_now():  # the rest of a large frame has usually come with its start
-                    with trio.fail_after(self._stall_timeout):
-                        await self._read()
-            reads += 1
+        """For a greeting, with a time limit round it."""
+        while (frame := self.parser.next_frame()) is None:
+            self._feed(await self.stream.receive_some(_SMALL_BYTES))
         return frame
 
-    async def _read(self) -> None:
-        if self._socket is None:
-            self._feed(await self.stream.receive_some(_SMALL_BYTES))
-        else:
-            await trio.lowlevel.wait_readable(self._socket)
-            self._read_now()
+    @trio.lowlevel.enable_ki_protection
+    async def listen(self, take: Callable[[], bool]) -> None:
+        """Call `take` now and after each read, until it returns False. It should take what frames `parser` has."""
+        assert self.poller is not None
+        poller = self.poller
+        failure: Exception | None = None
+        stopped = inside = False
+
+        def received(read: Callable[[], bool]) -> None:
+            nonlocal failure, stopped, inside
+            try:
+                if stopped or not read():
+                    return
+                stopped = not take()
+                if self.parser.inside_frame and not stopped and self._read_now():  # the rest has usually come
+                    stopped = not take()
+            except Exception as error:  # this may be the poller's task
+                failure, stopped = error, True
+            if stopped:
+                scope.cancel()
+                poller.interrupt()
+            elif self.parser.inside_frame or inside:
+                inside = self.parser.inside_frame
+                scope.relative_deadline = self._stall_timeout if inside else math.inf
+
+        with trio.CancelScope() as scope:
+            received(lambda: True)
+            if self._socket is not None:
+                await poller.watch(self._socket, lambda: received(self._read_now))
+            while True:
+                self._feed(await self.stream.receive_some(_SMALL_BYTES))
+                received(lambda: True)
+        if failure is not None:
+            try:
+                raise failure
+            finally:
+                failure = None  # or it would keep this frame, and so the channel, until a garbage collection
+        if not stopped:
+            raise trio.TooSlowError
 
     def _read_now(self) -> bool:
         if self._socket is None:
             return False
+        number = self._socket.fileno()
         try:
+            if self.expects_file:
+                data, files = system.read_socket_with_files(number, _SMALL_BYTES)
+                self.files += files
+                self._feed(data)
+                return True
             if self.parser.inside_frame:
                 with self.parser.space() as space:
-                    if len(space) >= _SMALL_BYTES and (count := system.read_socket_into(self._socket.fileno(), space)):
+                    if len(space) >= _SMALL_BYTES and (count := system.read_socket_into(number, space)):
                         self.parser.filled(count)
                         return True
-            self._feed(system.read_socket(self._socket.fileno(), _SMALL_BYTES))
+            self._feed(system.read_socket(number, _SMALL_BYTES))
         except BlockingIOError:
             return False
         return True
@@ -86,40 +121,30 @@ class Channel:
             except OSError:
                 sent = 0  # full, or broken, which the writer will find too
             if sent == len(frame):
-                self.progressed()
                 return
             if sent:
                 frame, key = memoryview(frame)[sent:], None
         self._outbox[object() if key is None else key] = frame
         self.unsent += len(frame)
         self._posted.ring()
-
-    @property
-    def carries_files(self) -> bool:
-        return segments.AVAILABLE and self._socket is not None and self._socket.family.name == "AF_UNIX"
+        if self.poller is not None:
+            self.poller.woke_tasks = True
 
     def send_files(self, frame: bytes, files: Sequence[int]) -> bool:
         """Send a frame with open files attached, now or not at all."""
         if self.unsent or self._socket is None:
             return False
         try:
-            sent = segments.send_files(self._socket.fileno(), frame, files)
+            sent = system.write_socket_with_files(self._socket.fileno(), frame, files)
         except OSError:
             return False
         if sent < len(frame):
             self.send(frame[sent:])
         return True
 
-    async def receive_with_files(self, files: list[int], most: int) -> Frame:
-        """Adds the files that come meanwhile to `files`, for the caller to close."""
-        assert self._socket is not None
-        while (frame := self.parser.next_frame()) is None:
-            await trio.lowlevel.wait_readable(self._socket)
-            with contextlib.suppress(BlockingIOError):
-                data, received = segments.receive_files(self._socket.fileno(), _SMALL_BYTES, most)
-                files += received
-                self._feed(data)
-        return frame
+    def close_files(self) -> None:
+        while self.files:
+            os.close(self.files.pop())
 
     def close_in_fork(self) -> None:
         """Close a fork's copy of the socket, which would keep the connection open after its owner has gone."""

@@ -59,14 +59,14 @@ def random_load(net: clpool.Network, seconds: float) -> Load:
     return Load(planes, telltale(net.reference(planes)), seconds)
 
 
-async def tasks(pool: clpool.Pool, load: Load, count: int) -> float:
+async def tasks(pool: clpool.Pool, load: Load, count: int, **options: float) -> float:
     start = time.monotonic() + WARM_UP_SECONDS
     end, answers, last = start + load.seconds, 0, None
 
     async def call() -> None:
         nonlocal answers, last
         while True:
-            last = await pool.forward(load.planes)
+            last = await pool.forward(load.planes, **options)
             if (now := time.monotonic()) > end:
                 return
             answers += now > start
@@ -98,10 +98,15 @@ def processes(workers: multiprocessing.pool.Pool, client: clpool.BlockingClient,
     return sum(workers.starmap(call, [(client, load, time.monotonic() + 2 * WARM_UP_SECONDS)] * PROCESSES, 1))
 
 
-def c_threads(program: Path, address: str, load: Load, count: int, *options: str) -> float:
-    file = program.with_name("positions")
+def write_positions(folder: Path, load: Load) -> Path:
+    file = folder / "positions"
     file.write_bytes(b"".join(x.tobytes() + y.tobytes() for x, y in zip(load.planes, load.expected, strict=True)))
-    return float(subprocess.check_output([program, address, str(count), str(load.seconds), file, *options]))
+    return file
+
+
+def c_threads(program: Path, address: str, load: Load, count: int, *options: str) -> float:
+    file = write_positions(program.parent, load)
+    return float(subprocess.check_output([program, address, str(count), "1", str(load.seconds), file, *options]))
 
 
 def build(folder: str) -> Path:
@@ -116,17 +121,21 @@ def measure(
     """For each kind of caller: its name, its rate, and the ready-batched rate."""
     batched: dict[int, float] = {}
 
-    async def under_trio() -> list[float]:
+    async def under_trio() -> list[tuple[str, float, float]]:
         async with clpool.open_pool(net) as pool:
             await pool.wait_ready()
             for rows in (1, PROCESSES, 64, 256, 768, 1024):
                 brief = load._replace(seconds=load.seconds / 3)
                 splits = [count for count in (1, 2, 3, 4) if count <= rows]
                 batched[rows] = max([await tasks(pool, brief.of(rows // count), count) for count in splits])
-            return [await tasks(pool, load.of(rows), count) for count, rows in TASKS]
+            floats = load._replace(planes=load.planes.astype(np.float32))
+            return [
+                *[(f"{n} trio tasks x {m}", await tasks(pool, load.of(m), n), batched[n * m]) for n, m in TASKS],
+                ("1024 trio tasks x 1, with a timeout", await tasks(pool, load.of(1), 1024, timeout=60), batched[1024]),
+                ("3 trio tasks x 256, float32", await tasks(pool, floats.of(256), 3), batched[768]),
+            ]
 
-    for (count, rows), rate in zip(TASKS, trio.run(under_trio), strict=True):
-        yield f"{count} trio tasks x {rows}", rate, batched[count * rows]
+    yield from trio.run(under_trio)
     with clpool.BlockingPool(net) as pool:
         pool.wait_ready()
         for count, rows in ((1, 1), (64, 1), (3, 256)):

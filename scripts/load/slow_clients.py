@@ -4,13 +4,13 @@ import contextlib
 import itertools
 
 import trio
+from clpool.client.shared import Segment
 from served import Served, all_answered, conclude, describe, parser
 
 import clpool
 from clpool.bench.load import Clients
 from clpool.bench.traffic import random_plan
-from clpool.client.dialing import first_dial, route_to
-from clpool.client.shared import Segment
+from clpool.client.connect import first_dial, route_to
 from clpool.protocol import doorbell, infer
 from clpool.transport.channel import Channel
 

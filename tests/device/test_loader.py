@@ -14,7 +14,6 @@ from clpool.device.backend import NumpyExecutor, NumpyLoaded, NumpyRuntime
 from clpool.device.checks import Auditor
 from clpool.device.loader import Loader
 from clpool.device.messages import Load
-from clpool.ipc import system
 
 NET = clpool.Builder((4,), "x").dense(np.eye(4) * 2).output("y").build()
 X = {"x": np.ones((1, 4), np.float32)}
@@ -86,8 +85,7 @@ class Bench(NumpyRuntime):
         return [variant for variant in self.all if (variant.precision, variant.headroom) == (precision, headroom)]
 
     def install(self, key=0, max_batch=8, **fields):
-        with system.anonymous_file("slots") as file:
-            ready = self.loader.load(Load(key, "auto", max_batch, "auto", **fields), NET, file.fileno())
+        ready = self.loader.load(Load(key, "auto", max_batch, "auto", **fields), NET)
         self.loader.start_upgrade(key)
         return ready
 

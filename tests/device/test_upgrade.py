@@ -9,9 +9,8 @@ import trio
 import clpool
 from clpool.device.backend import open_backend
 from clpool.network.accuracy import TOLERANCE, worst_error
-from clpool.pool.opening import run_pool
 from clpool.pool.settings import read_settings
-from tests.pool.helpers import until, wait_until
+from tests.pool.helpers import run_pool, until, wait_until
 
 
 @pytest.fixture

@@ -13,12 +13,6 @@ from tests.serve.servers import ServerThread
 OPENERS = {"embedded": functools.partial(clpool.open_pool, devices="numpy")}
 BLOCKING_OPENERS = {"embedded": functools.partial(clpool.BlockingPool, devices="numpy")}
 
-# These count on the cache to take positions out of `outstanding`, but a client counts its own, and the cache is remote.
-EMBEDDED_ONLY = {
-    "test_identical_requests_in_flight_are_merged_yet_end_on_their_own",
-    "test_misses_wait_for_room_like_any_request",
-}
-
 
 @pytest.fixture
 def clock():
@@ -45,8 +39,6 @@ def open_pool(request, serve):
     """`open_pool(networks, **pool_options)` is an async context manager."""
     if request.param in OPENERS:
         return OPENERS[request.param]
-    if request.node.originalname in EMBEDDED_ONLY:
-        pytest.skip("a client cannot see into the server's cache")
     return lambda networks, **options: clpool.connect(serve(networks, **options, **TRANSPORTS[request.param]))
 
 

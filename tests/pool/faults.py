@@ -12,9 +12,8 @@ import numpy as np
 import clpool
 from clpool.device.backend import NumpyExecutor, NumpyLoaded, NumpyRuntime, NumpyVariant
 from clpool.device.queues import Queue
-from clpool.pool.opening import run_pool
 from clpool.pool.settings import read_settings
-from tests.pool.helpers import assert_scaled, numbered, wait_until
+from tests.pool.helpers import assert_scaled, numbered, run_pool, wait_until
 
 FOREVER = 10**6
 TIMEOUT = 1000.0

@@ -10,6 +10,8 @@ import numpy as np
 import trio
 
 import clpool
+from clpool.api.aio import open_in_any_loop
+from clpool.pool.opening import open_session
 
 WIDTH = 4
 
@@ -35,6 +37,11 @@ def numbered(first, rows=None):
 def assert_scaled(result, x, factor=2.0):
     np.testing.assert_allclose(result["y"], factor * np.asarray(x, np.float32), rtol=1e-5)
     assert result["y"].shape == np.shape(x)
+
+
+def run_pool(networks, settings, targets):
+    """As `open_pool`, on the devices given."""
+    return open_in_any_loop(open_session(networks, settings, targets), clpool.Pool)
 
 
 def pids(pool):

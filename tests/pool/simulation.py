@@ -7,9 +7,9 @@ import random
 from typing import NamedTuple
 from unittest import mock
 
-from clpool.api.request import Request
 from clpool.pool.batches import DeviceState, ModelQueue
 from clpool.pool.costs import CONNECTIONS, Costs, HostCosts
+from clpool.pool.request import Request
 from clpool.pool.scheduler import Scheduler
 
 MAX_BATCH = 256
@@ -48,7 +48,7 @@ class Outcome(NamedTuple):
 
 
 def request_for(queue, rows=1, priority=0, row_bytes=1, flow=None, now=0.0):
-    request = Request(queue, [], rows, row_bytes, False, b"", now)
+    request = Request(queue, rows, row_bytes, now)
     request.priority, request.flow = priority, flow
     return request
 
@@ -71,6 +71,7 @@ def answer(scheduler, batch):
     """Returns how many requests have ended."""
     for chunk in batch.chunks:
         scheduler.admission.answer(chunk.request, chunk.rows)
+        chunk.request.left -= chunk.rows
         chunk.request.ended = not chunk.request.left
     return len({chunk.request for chunk in batch.chunks if chunk.request.ended})
 

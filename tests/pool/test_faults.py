@@ -201,7 +201,7 @@ async def test_a_blocked_event_loop_is_not_taken_for_a_hung_device(device, clock
             await trio.testing.wait_all_tasks_blocked()
             clock.jump(TIMEOUT / 2)
             await trio.testing.wait_all_tasks_blocked()
-        select.select([pool._dispatcher.devices[0].workers[0].connection], [], [])
+        select.select([pool._session._dispatcher.devices[0].workers[0].connection], [], [])
         clock.jump(10 * TIMEOUT)
         assert_scaled(await ticket.result(), numbered(1))
         assert worker(pool).restarts == 0
@@ -238,7 +238,7 @@ async def test_other_tasks_run_between_the_pieces_of_a_lone_request_that_is_poll
 
     async def watch():
         while True:
-            seen.add(pool._dispatcher.history.batches)
+            seen.add(pool._session._dispatcher.history.batches)
             await trio.lowlevel.checkpoint()
 
     opening = open_faulty(scaler(), Faults(tmp_path, type="gpu"), spin=0.01, max_outstanding=1)

@@ -176,7 +176,7 @@ def test_a_default_socket_timeout_changes_nothing(host):
         socket.setdefaulttimeout(1e-6)
         with pool_and_client(scaler()) as (_, pools):
             for pool in pools:
-                for number in range(6):  # the later ones take the direct path
+                for number in range(6):
                     assert_scaled(pool.forward(numbered(number)), numbered(number))
                 pool.swap(scaled(3))
                 assert_scaled(pool.forward(numbered(0, 5000)), numbered(0, 5000), 3)

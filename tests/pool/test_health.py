@@ -5,7 +5,6 @@ import itertools
 
 import pytest
 
-from clpool.api.request import Request
 from clpool.pool.health import (
     CRASHES_TO_FAIL,
     LOAD_ATTEMPTS,
@@ -16,6 +15,7 @@ from clpool.pool.health import (
     blame_for_crash,
 )
 from clpool.pool.precision import FEWEST_OVERFLOWS, RECENT_SECONDS, PrecisionPolicy
+from clpool.pool.request import Request
 
 QUARANTINE = 300.0
 SERVING, NEW = Loading(1, "kind", "auto", required=True), Loading(2, "kind", "auto", required=False)

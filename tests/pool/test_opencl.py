@@ -11,9 +11,8 @@ import trio
 import clpool
 from clpool.device.backend import open_backend
 from clpool.network.accuracy import TOLERANCE, worst_error
-from clpool.pool.opening import run_pool
 from clpool.pool.settings import read_settings
-from tests.pool.helpers import assert_scaled, numbered, pids, scaled, scaler
+from tests.pool.helpers import assert_scaled, numbered, pids, run_pool, scaled, scaler
 from tests.runtimes import long_case
 from tests.shared import golden, network_path
 

@@ -120,7 +120,7 @@ def test_after_a_fork_the_pool_refuses_at_once_and_results_are_private():
             assert not y.flags.owndata  # it is lent shared memory
             reader, writer = os.pipe()
             if not (child := os.fork()):
-                for use in (pool.forward, pool.submit, pool._threads.bridge.pool.submit_nowait):
+                for use in (pool.forward, pool.submit, pool._threads.evaluator.submit_nowait):
                     try:
                         use(x)
                     except clpool.PoolClosed as error:

@@ -8,10 +8,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from clpool.api.deadlines import Deadlines
-from clpool.api.request import Flow
 from clpool.pool.batches import DeviceState, ModelQueue
 from clpool.pool.costs import CONNECTIONS, Costs, HostCosts, share_out
+from clpool.pool.request import Flow
 from clpool.pool.scheduler import Scheduler
 from tests.pool import simulation
 from tests.pool.simulation import DEVICES, THREADED, end, request_for, simulate
@@ -19,6 +18,11 @@ from tests.pool.simulation import DEVICES, THREADED, end, request_for, simulate
 
 def linear(fixed, per_row, max_batch):
     return Costs({rows: fixed + per_row * rows for rows in (1, max_batch)}, max_batch)
+
+
+def has_room(admission, rows, size):
+    fits = admission.rows + rows <= admission.max_rows and admission.bytes + rows * size <= admission.max_bytes
+    return not admission.waiting and (fits or (rows == 1 and not admission.rows))
 
 
 class Promises(RuleBasedStateMachine):
@@ -33,7 +37,6 @@ class Promises(RuleBasedStateMachine):
     )
     def open(self, max_rows, max_bytes, devices):
         self.scheduler = Scheduler(max_rows, max_bytes, lambda: self.now)
-        self.timers = Deadlines()
         self.queues = [ModelQueue(), ModelQueue()]
         self.devices = {DeviceState(depth=depth): (slowness, max_batch) for slowness, max_batch, depth in devices}
         self.now, self.down, self.flying = 0.0, list(self.devices), []
@@ -57,14 +60,13 @@ class Promises(RuleBasedStateMachine):
     )
     def submit(self, queue, rows, size, priority, timeout):
         request = request_for(self.queues[queue], rows, priority, size)
-        room = self.scheduler.admission.has_room(rows, size)
+        room = has_room(self.scheduler.admission, rows, size)
         self.scheduler.admission.submit(request)
         assert room == (request.admitted == rows)
         self.requests.append(request)
         self.answered[request] = []
         if timeout is not None:
             request.deadline = self.deadlines[request] = self.now + timeout
-            self.timers.add(request)
 
     @rule(more_coming=st.booleans())
     def poll(self, more_coming):
@@ -90,6 +92,7 @@ class Promises(RuleBasedStateMachine):
             if not request.ended:
                 self.answered[request] += range(first, first + rows)
                 self.scheduler.admission.answer(request, rows)
+                request.left -= rows
                 if not request.left:
                     assert sorted(self.answered[request]) == list(range(request.rows))
                     self.end(request)
@@ -102,10 +105,7 @@ class Promises(RuleBasedStateMachine):
     @rule(seconds=st.sampled_from([0.001, 0.3, 10]))
     def wait(self, seconds):
         self.now += seconds
-        due = {request for request in self.living() if self.deadlines.get(request, float("inf")) <= self.now}
-        expired = self.timers.pop_expired(self.now)
-        assert Counter(expired) == Counter(due)
-        for request in expired:
+        for request in [request for request in self.living() if self.deadlines.get(request, math.inf) <= self.now]:
             self.end(request)
 
     @precondition(lambda self: self.flying)
@@ -222,7 +222,7 @@ def test_a_flood_of_high_priority_starves_nobody():
     bench = Bench(linear(1e-3, 0, 1), max_rows=10)
     low, passed, flying = bench.submit(), 0, []
     while low.left:
-        while bench.scheduler.admission.has_room(1, 1):
+        while has_room(bench.scheduler.admission, 1, 1):
             bench.submit(priority=2)
         flying += bench.scheduler.poll(0)
         bench.finish(flying.pop(0))
@@ -254,14 +254,12 @@ def test_a_quiet_network_that_waits_for_company_keeps_its_turn():
 
 
 def test_ended_requests_do_not_pile_up_behind_a_stalled_one():
-    bench, deadlines = Bench(), Deadlines()
+    bench = Bench()
     for number in range(1000):
         request = bench.submit()
-        request.deadline = number
-        deadlines.add(request)
         if number:
             end(bench.scheduler, request)
-    assert len(bench.queue.chunks) + len(deadlines) < 50
+    assert len(bench.queue.chunks) < 50
 
 
 def served_order(bench, count):

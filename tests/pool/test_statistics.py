@@ -4,7 +4,7 @@ import pytest
 
 from clpool.pool.batches import Batch, DeviceState, ModelQueue
 from clpool.pool.costs import Costs
-from clpool.pool.history import History
+from clpool.pool.statistics import History
 
 
 def history_of(rows, busy, host):

@@ -8,7 +8,7 @@ import trio
 
 import clpool
 from clpool.pool import retries
-from clpool.pool.opening import open_core
+from clpool.pool.opening import open_session
 from clpool.pool.precision import FEWEST_OVERFLOWS
 from clpool.serve.listeners import open_listeners
 from clpool.serve.server import Server
@@ -51,8 +51,11 @@ async def served(device, **options):
     """The server's own pool, and its address."""
     settings = server_settings(listen=["tcp://127.0.0.1:0"])
     with open_listeners(settings) as listeners:
-        async with open_faulty(scaler(), device, opener=open_core, **options) as core, trio.open_nursery() as nursery:
-            server = Server(core, settings, listeners)
+        async with (
+            open_faulty(scaler(), device, opener=open_session, **options) as pool,
+            trio.open_nursery() as nursery,
+        ):
+            server = Server(pool, settings, listeners)
             nursery.start_soon(server.run)
             yield server.service.pool, str(*listeners.sockets)
             nursery.cancel_scope.cancel()
@@ -133,8 +136,8 @@ async def test_a_network_that_mostly_overflows_moves_to_fp32_for_a_while(gpu, cl
             retried = pool.statistics().retried
             await pool.forward(numbered(PAST_FP16))
             assert pool.statistics().retried == retried
-            await until(lambda: not pool._dispatcher.devices[0].loader.retired)
-            await pool._dispatcher.devices[0].wait_tested()
+            await until(lambda: not pool._session._dispatcher.devices[0].loader.retired)
+            await pool._session._dispatcher.devices[0].wait_tested()
             clock.jump(spell * TIMEOUT)
             await until(lambda: precision(pool) == "fp16")
     assert caplog.text.count("dropping_to_fp32") == 1
@@ -188,7 +191,7 @@ async def test_a_device_that_fails_its_self_test_in_fp16_is_demoted_and_earns_it
         gpu.arm("run16", "nan", FOREVER)
         assert_scaled(await pool.forward(numbered(3)), numbered(3))
         await until(lambda: precision(pool) == "fp32")
-        loader = pool._dispatcher.devices[0].loader
+        loader = pool._session._dispatcher.devices[0].loader
         await until(lambda: not loader.retired)
         demoted = loader.in_use()
         clock.jump(TIMEOUT)

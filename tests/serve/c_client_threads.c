@@ -85,7 +85,7 @@ int main(int argc, char **argv) {
     for (size_t i = 0; i < THREADS; i++) assert(!pthread_create(&threads[i], NULL, jobs[i % 4], (void *)i));
     for (size_t i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
     assert(sum_received == THREADS / 4 * ROUNDS * (ROUNDS - 1));
-    puts(shared.session_->segment ? "shared memory" : "socket");
+    puts(shared.session_->allocator.arena ? "shared memory" : "socket");
     fflush(stdout);
 
     /* Two forks and their parent all go on with the client, from several threads, and each gets its own rows. */

@@ -16,10 +16,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from clpool.protocol.doorbell import DECLINED, REQUEST
 
 import clpool
 from clpool.protocol import frames
-from clpool.protocol.doorbell import DECLINED, REQUEST
 from clpool.protocol.frames import HEADER, Kind
 from tests.pool.helpers import wait_until
 from tests.serve.servers import RawClient, ServerProcess, outcome

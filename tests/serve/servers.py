@@ -13,9 +13,11 @@ from concurrent.futures import Future
 
 import trio
 
-from clpool.pool.opening import open_core
+from clpool.api.record import Record
+from clpool.api.signature import Signature
+from clpool.pool.opening import open_session
 from clpool.pool.settings import read_settings
-from clpool.protocol import doorbell, frames, infer
+from clpool.protocol import frames, payloads
 from clpool.serve.listeners import open_listeners
 from clpool.serve.server import Server
 from clpool.serve.settings import ServerSettings, server_settings
@@ -48,8 +50,8 @@ class ServerThread:
             with self._scope, open_listeners(settings) as listeners:
                 self.addresses = list(map(str, listeners.sockets))
                 self.address = self.addresses[0]
-                async with open_core(networks, read_settings(options)) as core:
-                    self.server = Server(core, settings, listeners)
+                async with open_session(networks, read_settings(options)) as pool:
+                    self.server = Server(pool, settings, listeners)
                     self._started.set_result(None)
                     await self.server.run()
 
@@ -74,15 +76,15 @@ class ServerThread:
         """What the server keeps for its clients, where that is not zero."""
 
         def count():
-            service, shared = self.server.service, self.server._shared
+            service = self.server.service
             return {
                 "bytes": service.memory.held,
                 "connections": service.connections,
                 "requests": len(service.dispatcher.requests),
                 "positions": service.dispatcher.admission.rows + service.dispatcher.admission.backlog,
                 "users": sum(model.users for model in service.dispatcher.models),
-                "segments": len(shared.segments),
-                "shared bytes": shared.used,
+                "regions": len(service.core.gateway.regions),
+                "shared bytes": service.shared.used,
             }
 
         return {what: number for what, number in self.call(count).items() if number}
@@ -157,7 +159,7 @@ class RawClient:
             self.socket.close()
             raise
         self._parser = frames.Parser(dict.fromkeys(frames.Kind, 1 << 30))
-        self.segment = None
+        self.arenas = []
         if greet:
             self.greet()
 
@@ -169,23 +171,32 @@ class RawClient:
             raise frames.decode_error(payload)
         self.limits, self.layouts = frames.decode_greeting(payload)
 
-    def share_memory(self):
-        """A RawSegment, which closes with this client. None if the server refuses."""
-        self.socket.sendall(frames.encode_call(1, b'{"call": "negotiate", "features": ["shared_memory"]}'))
+    def share_memory(self, size=1 << 20):
+        """A RawArena, which closes with this client. None if the server refuses."""
+        self.socket.sendall(frames.encode_call(1, b'{"call": "negotiate", "features": ["arenas"]}'))
         assert self.receive()[0] == frames.Kind.REPLY
-        self.socket.sendall(frames.encode_call(1, b'{"call": "share_memory"}'))
-        data, files, _, _ = socket.recv_fds(self.socket, 1 << 16, 2)
+        self.socket.sendall(payloads.encode_map(size))
+        data, files, _, _ = socket.recv_fds(self.socket, 1 << 16, 1)
         self._parser.feed(data)
-        if self.receive()[0] == frames.Kind.REPLY:
-            self.segment = RawSegment(*files)
-        return self.segment
+        kind, base, _ = self.receive()
+        assert kind == frames.Kind.MAP
+        if not base:
+            return None
+        self.arenas.append(RawArena(self, base, *files))
+        return self.arenas[-1]
 
-    def head(self, rows, **parameters):
+    def record(self, rows):
+        """For all the outputs of the first network, whose input is in its own type."""
         layout = self.layouts[0]
-        return infer.make_head(layout, rows, b"\0" + b"\1" * len(layout.outputs), infer.Parameters(**parameters))
+        model = Signature(layout.inputs, layout.outputs)
+        return Record(model, model.region(b"\0" + model.all_outputs, rows), layout.outputs, False, {})
+
+    def encoded(self, rows, **parameters):
+        header = self.record(rows).region.header
+        return payloads.encode_record(self.layouts[0], rows, header, payloads.Parameters(**parameters))
 
     def infer(self, number, x, **parameters):
-        return frames.frame(frames.Kind.INFER, number, self.head(len(x), **parameters).encoded, x.tobytes())
+        return frames.frame(frames.Kind.INFER, number, self.encoded(len(x), **parameters), x.tobytes())
 
     def receive(self):
         """The next frame, or None at the end of the stream."""
@@ -205,42 +216,46 @@ class RawClient:
 
     def __exit__(self, *_):
         self.socket.close()
-        if self.segment is not None:
-            self.segment.close()
+        for arena in self.arenas:
+            arena.close()
 
 
-class RawSegment:
-    """A client's shared memory and doorbell, with none of a client's care."""
+class RawArena:
+    """A client's shared memory, with none of a client's care."""
 
-    def __init__(self, descriptor, bell):
-        self.descriptor = descriptor
+    def __init__(self, client, base, descriptor):
+        self.base, self.descriptor = base, descriptor
         self.memory = mmap.mmap(descriptor, 0)
-        self.bell = socket.socket(fileno=bell)
-        self.bell.settimeout(60)
-        self._sizes = {}
+        self._client = client
+        self._rows, self._errors = {}, {}
 
-    def place(self, offset, frame):
-        """Writes the payload of an INFER, and returns the notice for it."""
-        payload = frame[frames.HEADER.size :]
-        self.memory[offset : offset + len(payload)] = payload
-        self._sizes[offset] = len(payload)
-        return doorbell.REQUEST.pack(offset, len(payload))
+    def place(self, offset, x, **parameters):
+        """Writes a request's input, and returns the frame for it."""
+        self.memory[offset : offset + x.nbytes] = x.tobytes()
+        self._rows[offset] = len(x)
+        return frames.frame(frames.Kind.INFER_SHARED, self.base + offset, self._client.encoded(len(x), **parameters))
 
-    def notice(self):
-        """The server's next, or None once it has closed the doorbell."""
-        with contextlib.suppress(ConnectionResetError):
-            if data := self.bell.recv(doorbell.ANSWER.size):
-                return doorbell.ANSWER.unpack(data)[0]
-        return None
+    def outcomes(self, count):
+        """By offset and in the order of their DONEs, the Result or the Error of the next so many requests."""
+        found = {}
+        while len(found) < count:
+            kind, number, payload = self._client.receive()
+            if kind == frames.Kind.ERROR:
+                assert number not in self._errors
+                self._errors[number] = frames.decode_error(payload)
+                continue
+            version, addresses = payloads.decode_done(payload)
+            for address in addresses:
+                offset = address - self.base
+                assert offset not in found
+                found[offset] = self._errors.pop(address, None) or self._read(offset, version)
+        return found
 
-    def reply(self, offset):
-        """Its kind and its payload."""
-        start = doorbell.reply_offset(offset, self._sizes[offset]) + frames.HEADER.size
-        size, kind, _ = frames.HEADER.unpack_from(self.memory, start - frames.HEADER.size)
-        return kind, bytearray(self.memory[start : start + size])
+    def _read(self, offset, version):
+        with memoryview(self.memory) as memory:
+            return self._client.record(self._rows.get(offset, 1)).read(memory, offset, version)
 
     def close(self):
-        self.bell.close()
         self.memory.close()
         os.close(self.descriptor)
 
@@ -249,4 +264,4 @@ def outcome(client, kind, payload, rows=1):
     """The Result or the Error in an answer to `client.infer`."""
     if kind == frames.Kind.ERROR:
         return frames.decode_error(payload)
-    return infer.decode_result(payload, client.head(rows), single=False)
+    return payloads.decode_result(payload, client.record(rows))

@@ -10,11 +10,11 @@ import tracemalloc
 import numpy as np
 import pytest
 import trio.testing
+from clpool.protocol.doorbell import DECLINED
 
 import clpool
 from clpool.ipc import segments
 from clpool.protocol import calls, frames
-from clpool.protocol.doorbell import DECLINED
 from clpool.protocol.frames import Kind
 from clpool.serve import connection, json_tensors
 from tests.pool.helpers import frozen, numbered, scaled, scaler, wait_until

@@ -9,10 +9,10 @@ import sys
 
 import numpy as np
 import pytest
+from clpool.protocol.doorbell import DECLINED, ERROR_BYTES, REQUEST
 
 import clpool
 from clpool.ipc import segments
-from clpool.protocol.doorbell import DECLINED, ERROR_BYTES, REQUEST
 from clpool.protocol.frames import Kind
 from clpool.serve import shared
 from clpool.serve.service import Service

@@ -2,7 +2,13 @@
 
 enum {
     CLPOOL_HELLO_ = 1, CLPOOL_GREETING_, CLPOOL_INFER_, CLPOOL_RESULT_,
-    CLPOOL_ERROR_, CLPOOL_CANCEL_, CLPOOL_CALL_, CLPOOL_REPLY_
+    CLPOOL_ERROR_, CLPOOL_CANCEL_, CLPOOL_CALL_, CLPOOL_REPLY_,
+    CLPOOL_MAP_, CLPOOL_UNMAP_, CLPOOL_INFER_SHARED_, CLPOOL_DONE_
+};
+
+enum { /* a bit for each kind that a server sends */
+    CLPOOL_SERVER_KINDS_ = 1 << CLPOOL_GREETING_ | 1 << CLPOOL_RESULT_ | 1 << CLPOOL_ERROR_ | 1 << CLPOOL_REPLY_ |
+                           1 << CLPOOL_MAP_ | 1 << CLPOOL_DONE_
 };
 
 enum { CLPOOL_SECRET_BYTES_ = 32 }; /* what a client sends first to a "unix:" address on Windows */

@@ -13,22 +13,13 @@ static inline void clpool_free_added_(clpool_added_ *added) {
     free(added);
 }
 
-/* Sets `session->segment` if the server offers shared memory. */
-static inline int clpool_share_memory_(clpool_client *client, clpool_thread_ *thread, double deadline) {
-#ifdef __linux__
-    const char *json = "{\"call\":\"negotiate\",\"features\":[\"shared_memory\",\"single_greeting\"]}";
-    clpool_session_ *session = client->session_;
-    char *offer; /* it names the server */
-    int status = clpool_call_json_(client, thread, json, NULL, 0, deadline, &offer);
-    if (!status && strstr(offer, "\"shared_memory\"") && !(session->segment = clpool_join_segment_(offer, NULL)))
-        session->segment = clpool_join_segment_(offer, clpool_request_segment_(&session->channel, deadline));
-    free(offer);
-    if (status || !*session->channel.ended) return status;
-    return clpool_fail_(client, thread, clpool_dial_status_("", deadline), session->channel.ended, "");
-#else
-    (void)client, (void)thread, (void)deadline;
-    return CLPOOL_OK;
-#endif
+static inline int clpool_negotiate_(clpool_client *client, clpool_thread_ *thread, double deadline) {
+    const char *json = "{\"call\":\"negotiate\",\"features\":[\"arenas\"]}";
+    char *granted;
+    int status = clpool_call_json_(client, thread, json, NULL, 0, deadline, &granted);
+    client->session_->allocator.offered = !status && strstr(granted, "\"arenas\"");
+    free(granted);
+    return status;
 }
 
 static inline int clpool_greet_(clpool_client *client, clpool_thread_ *thread) {
@@ -38,7 +29,7 @@ static inline int clpool_greet_(clpool_client *client, clpool_thread_ *thread) {
     const char *address = (const char *)session->address.data, *why = "";
     double deadline = clpool_deadline_(session->timeout);
     clpool_call_ *call = NULL;
-    int status = clpool_open_(address, deadline, &session->channel.socket, &why);
+    int status = clpool_open_(address, deadline, &session->socket, &why);
     if (status) return clpool_fail_(client, thread, status, address, why);
     uint8_t *to = clpool_add_call_(session, thread, CLPOOL_HELLO_, 0, sizeof hello + token->size, deadline, &call);
     if (to) clpool_put_(clpool_put_(to, hello, sizeof hello), token->data, token->size);
@@ -50,23 +41,22 @@ static inline int clpool_greet_(clpool_client *client, clpool_thread_ *thread) {
         if (!clpool_decode_greeting_(client, &session->greeting, &session->max_swap_bytes))
             return clpool_fail_(client, thread, CLPOOL_CLOSED, "cannot read the server's greeting", "");
     }
-    return strncmp(address, "unix:", 5) ? CLPOOL_OK : clpool_share_memory_(client, thread, deadline);
+    return strncmp(address, "unix:", 5) ? CLPOOL_OK : clpool_negotiate_(client, thread, deadline);
 }
 
 /* Forgets the connection, and frees nothing: in a fork, a thread of the parent may have left any of it half changed. */
 static inline void clpool_reset_session_(clpool_session_ *session) {
     memset(session, 0, offsetof(clpool_session_, process));
-    clpool_mutex_init_(&session->own_lock);
-    session->channel.socket = CLPOOL_NO_SOCKET_;
-    session->channel.lock = &session->own_lock;
-    session->channel.read = clpool_read_frames_;
+    clpool_mutex_init_(&session->lock);
+    session->socket = CLPOOL_NO_SOCKET_;
+    session->file = -1;
 }
 
 /* After a fork, lets go of the parent's connection and returns true. clpool_own_ must follow. */
 static inline int clpool_leave_parent_(clpool_session_ *session) {
     if (!clpool_adopt_(&session->process)) return 0;
     int was_receiving = session->unreceived || session->parent_was_receiving;
-    if (session->channel.socket != CLPOOL_NO_SOCKET_) clpool_close_socket_(session->channel.socket);
+    if (session->socket != CLPOOL_NO_SOCKET_) clpool_close_socket_(session->socket);
     clpool_reset_session_(session);
     session->parent_was_receiving = was_receiving;
     return 1;
@@ -76,9 +66,8 @@ static inline int clpool_open_session_(clpool_client *client) {
     clpool_session_ *session = client->session_;
     clpool_thread_ *thread = clpool_lock_session_(client);
     int status = thread ? clpool_greet_(client, thread) : CLPOOL_CLOSED;
-    if (status) clpool_end_(&session->channel, "not connected: ", client->error);
+    if (status) clpool_end_(session, "not connected: ", client->error);
     if (thread) clpool_leave_(client, thread, status);
-    if (session->segment) session->channel.lock = &session->segment->lock;
     clpool_own_(&session->process);
     return status;
 }
@@ -114,26 +103,32 @@ static inline int clpool_connect(clpool_client *client, const char *address, con
     return clpool_connect_within(client, address, token, 30);
 }
 
+static inline void clpool_release_all_(clpool_session_ *session, clpool_call_ *call) {
+    for (clpool_call_ *next; call; call = next) {
+        next = call->next;
+        clpool_release_(session, call);
+    }
+}
+
 static inline void clpool_close_session_(clpool_session_ *session) {
     int cancel_state = clpool_defer_cancellation_();
     clpool_leave_parent_(session);
-    if (session->segment) {
-        clpool_lock_(session->channel.lock);
-        clpool_cancel_shared_(session, 0);
-        for (clpool_call_ *call; (call = session->inbox); clpool_release_(session->segment, call))
-            session->inbox = call->next;
-        clpool_unlock_(session->channel.lock);
-        clpool_leave_segment_(session->segment);
-    }
-    clpool_free_calls_(session->inbox);
-    clpool_close_channel_(&session->channel);
+    if (session->socket != CLPOOL_NO_SOCKET_) clpool_shut_down_(session->socket, 1); /* a fork may still have it open */
+    clpool_release_all_(session, session->inbox);
+    for (int i = 0; i < CLPOOL_BUCKETS_; i++) clpool_release_all_(session, session->pending[i]);
+    if (session->allocator.arena) clpool_close_arena_(session->allocator.arena);
+    if (session->socket != CLPOOL_NO_SOCKET_) clpool_close_socket_(session->socket);
+    clpool_close_file_(&session->file);
+    free(session->unsent.data);
+    free(session->sending.data);
+    free(session->payload.data);
     for (int i = 0; i < CLPOOL_BUCKETS_; i++)
         for (clpool_thread_ *thread; (thread = session->threads[i]); free(thread)) {
             session->threads[i] = thread->next_in_bucket;
             clpool_event_free_(&thread->woken);
             free(thread->payload.data);
         }
-    clpool_mutex_free_(&session->own_lock);
+    clpool_mutex_free_(&session->lock);
     for (clpool_added_ *added; (added = session->added); clpool_free_added_(added)) session->added = added->next;
     free(session->address.data);
     free(session->token.data);

@@ -3,11 +3,11 @@
  * Include it anywhere; there is nothing to link. In strict ISO mode, define _POSIX_C_SOURCE as 200809L first.
  * On Windows, include it before windows.h, and with MinGW link with -lws2_32.
  *
- * Calls block. Any number of threads may share a client, or each may have its own; the server batches them together
- * either way. Only clpool_connect and clpool_close must not overlap with other calls on the same client.
+ * Calls block. Any number of threads may share a client. Each may also have its own, which costs the server more.
+ * Only clpool_connect and clpool_close must not overlap with other calls on the same client.
  * Every function that returns an int returns a clpool_status, and clpool_error gives the message.
  *
- * On Linux, requests to a "unix:" address go through shared memory if the server offers it.
+ * On Linux and Windows, requests to a "unix:" address go through shared memory if the server offers it.
  * There is no TLS, and no reconnection: after CLPOOL_CLOSED, call clpool_close and clpool_connect again.
  * A forked child may go on using a client. Its first call opens a connection of its own.
  */
@@ -36,8 +36,10 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <spawn.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <sys/wait.h>
@@ -46,8 +48,6 @@
 #endif
 #ifdef __linux__
 #include <semaphore.h>
-#include <sys/eventfd.h>
-#include <sys/mman.h>
 #endif
 
 #include "interface.h"
@@ -71,11 +71,11 @@
 
 #include "infer.h"
 
+#include "arenas.h"
+
 #include "channel.h"
 
 #include "frames.h"
-
-#include "shared_memory.h"
 
 #include "calls.h"
 

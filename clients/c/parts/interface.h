@@ -61,7 +61,7 @@ typedef struct {
     /* The window. With more positions, or bytes of inputs and outputs, unanswered, clpool_send may wait for replies. */
     uint32_t max_rows, max_bytes;
     uint32_t max_request_bytes;
-    char error[512]; /* the last message of any thread. Where threads share the client, use clpool_error */
+    char error[2048]; /* the last message of any thread. Where threads share the client, use clpool_error */
     struct clpool_session_ *session_;
 } clpool_client;
 

@@ -1,24 +1,52 @@
-/* ---- Forward requests, over either transport. ---- */
+/* ---- Forward requests. ---- */
 
-/* Fills in the reply from an answered INFER. One that was declined in shared memory first goes by the socket. */
+/* Fills in the reply from an answered request. */
 static inline int clpool_finish_(clpool_client *client, clpool_thread_ *thread, clpool_call_ *call,
                                  clpool_reply *reply) {
-    clpool_session_ *session = client->session_;
     int status;
-    if (!call->kind) {
-        clpool_call_ *again = NULL;
-        uint8_t *to = clpool_add_call_(session, thread, CLPOOL_INFER_, call->id, call->size, call->deadline, &again);
-        if (to) clpool_put_(to, session->segment->memory + call->key, call->size);
-        clpool_release_(session->segment, call);
-        if ((status = clpool_complete_(client, thread, call = again))) return status;
-    }
     reply->id = call->id;
     if ((status = clpool_take_(client, thread, call, CLPOOL_RESULT_))) return status;
     if (clpool_decode_result_(reply, &thread->payload)) return CLPOOL_OK;
     return clpool_fail_(client, thread, CLPOOL_CLOSED, "cannot read the server's result", "");
 }
 
-/* Checks a request and adds it to a channel's `unsent`, as `*call`, for this thread to wait for. */
+/* Adds a request to `unsent`, as `*call`. Its inputs go in the arena if that has room, and otherwise in its frame. */
+static inline void clpool_add_request_(clpool_session_ *session, clpool_thread_ *thread, const clpool_request *request,
+                                       clpool_call_ **call) {
+    clpool_region_ region = clpool_allocate_(&session->allocator, clpool_region_size_(request));
+    clpool_buffer_ result = {NULL, 0, 0};
+    double deadline = clpool_deadline_(request->timeout);
+    uint64_t id = ++session->last_id;
+    uint32_t wanted = clpool_wanted_size_(&session->allocator, !region.arena);
+    size_t size = clpool_record_size_(request);
+    uint8_t *to = wanted ? clpool_add_frame_(session, CLPOOL_MAP_, 0, 4) : NULL;
+    if (to) clpool_put_word_(to, wanted), session->allocator.asking = 1;
+    *call = NULL;
+    if (region.arena) {
+        uint64_t address = region.arena->base + region.offset;
+        clpool_unlock_(&session->lock);
+        clpool_encode_inputs_(request, region.arena->memory + region.offset, CLPOOL_REGION_ALIGNMENT_);
+        int begun = clpool_begin_result_(request, &result);
+        clpool_lock_(&session->lock);
+        to = begun ? clpool_add_call_(session, thread, CLPOOL_INFER_SHARED_, address, size, deadline, call) : NULL;
+        if (to) clpool_encode_record_(request, to);
+    } else {
+        size += (size_t)clpool_inputs_size_(request, CLPOOL_FRAME_ALIGNMENT_);
+        to = clpool_add_call_(session, thread, CLPOOL_INFER_, CLPOOL_SOCKET_KEY_ + id, size, deadline, call);
+        if (to) clpool_encode_inputs_(request, clpool_encode_record_(request, to), CLPOOL_FRAME_ALIGNMENT_);
+    }
+    if (*call) {
+        (*call)->id = id;
+        (*call)->region = region;
+        (*call)->payload = result;
+        (*call)->outputs_offset = (size_t)clpool_inputs_size_(request, CLPOOL_REGION_ALIGNMENT_);
+    } else {
+        clpool_retire_(session, clpool_free_region_(&session->allocator, region));
+        free(result.data);
+    }
+}
+
+/* Checks a request and adds it to `unsent`, as `*call`, for this thread to wait for. */
 static inline int clpool_start_(clpool_client *client, clpool_thread_ *thread, const clpool_request *request,
                                 clpool_call_ **call) {
     clpool_session_ *session = client->session_;
@@ -32,24 +60,13 @@ static inline int clpool_start_(clpool_client *client, clpool_thread_ *thread, c
             return clpool_fail_(client, thread, CLPOOL_BAD_REQUEST, "this input cannot be sent in that type",
                                 input->name);
     }
-    uint64_t size = clpool_infer_size_(request);
+    uint64_t size = clpool_record_size_(request) + clpool_inputs_size_(request, CLPOOL_FRAME_ALIGNMENT_);
     if (size > client->max_request_bytes)
         return clpool_fail_(client, thread, CLPOOL_BAD_REQUEST, "the request is past the server's max_request_bytes",
                             "");
-    const char *ended = session->segment ? session->segment->doorbell.ended : session->channel.ended;
-    if (*ended) return clpool_fail_(client, thread, CLPOOL_CLOSED, ended, "");
-
-    uint64_t id = ++session->last_id;
-    if (session->segment && (*call = clpool_add_shared_(session, request, size))) {
-        (*call)->id = id;
-        (*call)->thread = thread;
-        return CLPOOL_OK;
-    }
-    double deadline = clpool_deadline_(request->timeout);
-    uint8_t *to = clpool_add_call_(session, thread, CLPOOL_INFER_, id, (size_t)size, deadline, call);
-    if (!to) return clpool_fail_(client, thread, CLPOOL_CLOSED, "out of memory", "");
-    clpool_encode_infer_(request, to);
-    return CLPOOL_OK;
+    if (*session->ended) return clpool_fail_(client, thread, CLPOOL_CLOSED, session->ended, "");
+    clpool_add_request_(session, thread, request, call);
+    return *call ? CLPOOL_OK : clpool_fail_(client, thread, CLPOOL_CLOSED, "out of memory", "");
 }
 
 static inline int clpool_forward(clpool_client *client, const clpool_request *request, clpool_reply *reply) {
@@ -73,20 +90,10 @@ static inline int clpool_send(clpool_client *client, const clpool_request *reque
     *id = call->id;
     session->unreceived++;
     session->parent_was_receiving = 0;
-    clpool_channel_ *channel = session->segment ? &session->segment->doorbell : &session->channel;
-    if (session->segment && !call->size_class) {
-        /* Shared memory is full. Receivers watch only the doorbell, so this thread reads the reply for them. */
-        if ((status = clpool_complete_(client, thread, call))) return clpool_leave_(client, thread, status);
-        call->thread = NULL;
-        clpool_deliver_(channel, call);
-        clpool_interrupt_(session->segment);
-    } else {
-        call->thread = NULL;
-        clpool_drain_(channel, thread, call->deadline);
-        if (channel->write_problem)
-            status = clpool_fail_(client, thread, CLPOOL_CLOSED, "cannot send", channel->write_problem);
-    }
-    clpool_wake_(channel);
+    call->thread = NULL;
+    clpool_drain_(session, thread, call->deadline);
+    if (session->write_problem)
+        status = clpool_fail_(client, thread, CLPOOL_CLOSED, "cannot send", session->write_problem);
     return clpool_leave_(client, thread, status);
 }
 
@@ -99,16 +106,15 @@ static inline int clpool_receive(clpool_client *client, clpool_reply *reply) {
         const char *why = "the replies to what was sent before the fork go to the parent";
         return clpool_leave_(client, thread, clpool_fail_(client, thread, CLPOOL_CLOSED, why, ""));
     }
-    clpool_channel_ *channel = session->segment ? &session->segment->doorbell : &session->channel;
     thread->next_receiver = session->receivers;
     session->receivers = thread;
-    clpool_call_ *call = clpool_wait_(channel, session, thread, NULL) ? session->inbox : NULL;
+    clpool_call_ *call = clpool_wait_(session, thread, NULL) ? session->inbox : NULL;
     if (call) session->inbox = call->next, session->unreceived--;
     clpool_thread_ **place = &session->receivers;
     while (*place != thread) place = &(*place)->next_receiver;
     *place = thread->next_receiver;
-    clpool_wake_(channel);
-    if (!call) return clpool_leave_(client, thread, clpool_fail_(client, thread, CLPOOL_CLOSED, channel->ended, ""));
+    clpool_wake_(session);
+    if (!call) return clpool_leave_(client, thread, clpool_fail_(client, thread, CLPOOL_CLOSED, session->ended, ""));
     return clpool_leave_(client, thread, clpool_finish_(client, thread, call, reply));
 }
 
@@ -116,11 +122,12 @@ static inline int clpool_cancel(clpool_client *client, uint64_t id) {
     clpool_session_ *session = client->session_;
     clpool_thread_ *thread = clpool_enter_(client);
     if (!thread) return CLPOOL_CLOSED;
-    clpool_channel_ *channel = &session->channel;
-    if (session->segment && id) clpool_cancel_shared_(session, id);
-    const char *problem = clpool_add_frame_(channel, CLPOOL_CANCEL_, id, 0) ? NULL : "out of memory";
-    clpool_flush_(channel);
-    if (!problem) problem = channel->write_problem;
+    for (int i = 0; i < CLPOOL_BUCKETS_; i++)
+        for (const clpool_call_ *call = session->pending[i]; call; call = call->next)
+            if (id && call->id == id) clpool_add_frame_(session, CLPOOL_CANCEL_, call->key, 0);
+    clpool_flush_(session);
+    clpool_wake_(session);
+    const char *problem = session->write_problem;
     int status = problem ? clpool_fail_(client, thread, CLPOOL_CLOSED, "cannot send", problem) : CLPOOL_OK;
     return clpool_leave_(client, thread, status);
 }

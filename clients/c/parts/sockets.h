@@ -16,10 +16,11 @@ static inline const char *clpool_write_(clpool_socket_ socket, const void *data,
     return NULL;
 }
 
-/* Goes on from `*done`, until all is read or nothing has come for so many milliseconds. */
-static inline const char *clpool_read_(clpool_socket_ socket, void *into, size_t size, size_t *done, int patience) {
+/* Goes on from `*done`, until all is read or nothing has come for so many milliseconds. Sets `*file` if one comes. */
+static inline const char *clpool_read_(clpool_socket_ socket, void *into, size_t size, size_t *done, int *file,
+                                       int patience) {
     while (*done < size) {
-        ptrdiff_t count = clpool_receive_some_(socket, (uint8_t *)into + *done, size - *done);
+        ptrdiff_t count = clpool_receive_some_(socket, (uint8_t *)into + *done, size - *done, file);
         if (count > 0) *done += (size_t)count;
         else if (count == 0) return "the server closed the connection";
         else if (!clpool_would_block_()) return clpool_socket_problem_();

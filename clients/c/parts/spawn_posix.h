@@ -35,7 +35,8 @@ static inline const char *clpool_spawn_(clpool_process_ *process, const char **w
 
 /* Reads one byte of its output, if that comes within a tick. Returns 0 at the end of the output. */
 static inline int clpool_read_output_(clpool_process_ *process, char *text, size_t *size) {
-    return !clpool_read_(process->socket, text, *size + 1, size, CLPOOL_TICK_MS_);
+    int file = -1; /* none comes */
+    return !clpool_read_(process->socket, text, *size + 1, size, &file, CLPOOL_TICK_MS_);
 }
 
 static inline void clpool_end_process_(clpool_process_ *process, double grace) {

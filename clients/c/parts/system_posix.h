@@ -1,4 +1,4 @@
-/* ---- POSIX: locks, clocks and sockets. ---- */
+/* ---- POSIX: locks, clocks, sockets and shared memory. ---- */
 
 typedef int clpool_socket_;
 #define CLPOOL_NO_SOCKET_ (-1)
@@ -13,8 +13,16 @@ typedef pthread_mutex_t clpool_mutex_;
 
 static inline void clpool_mutex_init_(clpool_mutex_ *mutex) { pthread_mutex_init(mutex, NULL); }
 static inline void clpool_mutex_free_(clpool_mutex_ *mutex) { pthread_mutex_destroy(mutex); }
-static inline void clpool_lock_(clpool_mutex_ *mutex) { pthread_mutex_lock(mutex); }
 static inline void clpool_unlock_(clpool_mutex_ *mutex) { pthread_mutex_unlock(mutex); }
+
+/* It is held for far less time than a sleep takes. */
+static inline void clpool_lock_(clpool_mutex_ *mutex) {
+    for (int tries = 0; tries < 64; tries++) {
+        if (!pthread_mutex_trylock(mutex)) return;
+        for (int pause = 0; pause < 64; pause++) __asm__ __volatile__("");
+    }
+    pthread_mutex_lock(mutex);
+}
 
 #ifdef __linux__ /* a semaphore wakes its thread in one system call, but macOS has none without a name */
 
@@ -69,6 +77,7 @@ static inline double clpool_now_(void) {
 }
 
 static inline void clpool_pause_(void) { poll(NULL, 0, 2); }
+static inline void clpool_yield_(void) { sched_yield(); }
 
 /* Whether `*owner` is another process, whose fork this is. That is true for one thread, and the others wait here until
  * it has called clpool_own_. A lock would not do: the parent may have held it at the fork. */
@@ -95,9 +104,45 @@ static inline ptrdiff_t clpool_send_some_(clpool_socket_ socket, const void *dat
     return send(socket, data, size, CLPOOL_SEND_FLAGS_);
 }
 
-static inline ptrdiff_t clpool_receive_some_(clpool_socket_ socket, void *into, size_t size) {
-    return recv(socket, into, size, 0);
+static inline void clpool_close_file_(int *file) {
+    if (*file >= 0) close(*file);
+    *file = -1;
 }
+
+static inline ptrdiff_t clpool_receive_some_(clpool_socket_ socket, void *into, size_t size, int *file) {
+#ifdef __linux__
+    union {
+        size_t alignment;
+        char bytes[CMSG_SPACE(sizeof *file)];
+    } control;
+    struct iovec space = {into, size};
+    struct msghdr message;
+    memset(&message, 0, sizeof message);
+    message.msg_iov = &space;
+    message.msg_iovlen = 1;
+    message.msg_control = control.bytes;
+    message.msg_controllen = CMSG_LEN(sizeof *file);
+    ssize_t count = recvmsg(socket, &message, MSG_CMSG_CLOEXEC);
+    struct cmsghdr *rights = count > 0 ? CMSG_FIRSTHDR(&message) : NULL;
+    if (rights && rights->cmsg_type == SCM_RIGHTS) {
+        clpool_close_file_(file);
+        memcpy(file, CMSG_DATA(rights), sizeof *file);
+    }
+    return count;
+#else
+    (void)file; /* no server here shares memory */
+    return recv(socket, into, size, 0);
+#endif
+}
+
+/* The shared memory that a server has sent, or NULL. */
+static inline uint8_t *clpool_map_(const char *name, int file, size_t size) {
+    void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    (void)name;
+    return memory == MAP_FAILED ? NULL : (uint8_t *)memory;
+}
+
+static inline void clpool_unmap_(uint8_t *memory, size_t size) { munmap(memory, size); }
 
 static inline const char *clpool_socket_problem_(void) { return strerror(errno); }
 static inline int clpool_would_block_(void) { return errno == EAGAIN || errno == EINTR; }

@@ -1,4 +1,4 @@
-/* ---- Windows: locks, clocks and sockets. ---- */
+/* ---- Windows: locks, clocks, sockets and shared memory. ---- */
 
 typedef SOCKET clpool_socket_;
 #define CLPOOL_NO_SOCKET_ INVALID_SOCKET
@@ -37,8 +37,15 @@ static inline void clpool_event_wait_(clpool_event_ *event) {
     clpool_unlock_(&event->mutex);
 }
 
-static inline double clpool_now_(void) { return 1 + (double)GetTickCount64() / 1000; }
+static inline double clpool_now_(void) {
+    LARGE_INTEGER ticks, rate;
+    QueryPerformanceCounter(&ticks);
+    QueryPerformanceFrequency(&rate);
+    return 1 + (double)ticks.QuadPart / (double)rate.QuadPart;
+}
+
 static inline void clpool_pause_(void) { Sleep(2); }
+static inline void clpool_yield_(void) { SwitchToThread(); }
 
 /* Windows has no fork, so a process owns all that it has. */
 static inline int clpool_adopt_(long *owner) { return (void)owner, 0; }
@@ -70,9 +77,24 @@ static inline ptrdiff_t clpool_send_some_(clpool_socket_ socket, const void *dat
     return send(socket, (const char *)data, clpool_at_most_(size), 0);
 }
 
-static inline ptrdiff_t clpool_receive_some_(clpool_socket_ socket, void *into, size_t size) {
+/* Shared memory goes by its name here, so no file ever comes. */
+static inline void clpool_close_file_(int *file) { (void)file; }
+
+static inline ptrdiff_t clpool_receive_some_(clpool_socket_ socket, void *into, size_t size, int *file) {
+    (void)file;
     return recv(socket, (char *)into, clpool_at_most_(size), 0);
 }
+
+/* The shared memory that a server has named, or NULL. */
+static inline uint8_t *clpool_map_(const char *name, int file, size_t size) {
+    HANDLE mapping = OpenFileMappingA(FILE_MAP_WRITE, FALSE, name);
+    void *memory = mapping ? MapViewOfFile(mapping, FILE_MAP_WRITE, 0, 0, size) : NULL;
+    (void)file;
+    if (mapping) CloseHandle(mapping);
+    return (uint8_t *)memory;
+}
+
+static inline void clpool_unmap_(uint8_t *memory, size_t size) { (void)size, UnmapViewOfFile(memory); }
 
 static inline int clpool_would_block_(void) { return WSAGetLastError() == WSAEWOULDBLOCK; }
 static inline int clpool_connecting_(void) { return clpool_would_block_(); }

@@ -1,20 +1,18 @@
 """What a client knows of a served network."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
-from clpool.api.request import Destination
+from clpool.api.record import Record
 from clpool.api.signature import Signature
 from clpool.errors import RequestError
 from clpool.network.graph import TensorSpec
-from clpool.protocol import infer
+from clpool.protocol import payloads
 from clpool.protocol.frames import Layout
-from clpool.protocol.infer import Head, Parameters
-
-_MAX_REMEMBERED = 1024
-_MAX_REMEMBERED_BYTES = 64
+from clpool.protocol.payloads import Parameters
 
 
 @dataclass(frozen=True)
@@ -31,20 +29,18 @@ class ServedNetwork:
         return MappingProxyType(self._metadata)
 
 
-class Served(Destination, Signature):
+class RemoteModel(Signature):
     def __init__(self, layout: Layout) -> None:
-        Destination.__init__(self)
-        Signature.__init__(self, layout.inputs, layout.outputs)
+        super().__init__(layout.inputs, layout.outputs)
         self.layout = layout
         self.lost: Layout | None = None
         """What was served in its place until the server restarted, if the restart has undone a swap."""
-        self._heads: dict[tuple[int, bytes, Parameters], Head] = {}
 
     def describe(self) -> ServedNetwork:
         layout = self.layout
         return ServedNetwork(dict(layout.inputs), dict(layout.outputs), layout.description, dict(layout.metadata))
 
-    def succeed(self, before: "Served") -> None:
+    def succeed(self, before: "RemoteModel") -> None:
         """A restarted server reads its files again, and so loses what clients had sent to it."""
         old, new = before.lost or before.layout, self.layout
         if new.version == 1 and old.version > 1 and old.digest not in ("", new.digest):
@@ -57,11 +53,17 @@ class Served(Destination, Signature):
             f" {self.lost.version} of {self.lost.name!r}; swap them in again, or open a new client"
         )
 
-    def head(self, rows: int, header: bytes, parameters: Parameters) -> Head:
-        if (head := self._heads.get((rows, header, parameters))) is None:
-            head = infer.make_head(self.layout, rows, header, parameters)
-            if len(self._heads) >= _MAX_REMEMBERED:
-                self._heads.clear()
-            if len(parameters.options) <= _MAX_REMEMBERED_BYTES:
-                self._heads[rows, header, parameters] = head
-        return head
+
+class WireRecord(Record):
+    parameters = Parameters()
+    _encoded = b""
+
+    def encode(self, timeout: float) -> bytes:
+        """With the seconds that the request has left, or 0 for no limit."""
+        # In whole milliseconds, so that requests with the same timeout have the same record.
+        timeout = timeout and max(1, math.ceil(1000 * timeout)) / 1000
+        if not self._encoded or timeout != self.parameters.timeout:
+            self.parameters = self.parameters._replace(timeout=timeout)
+            region = self.region
+            self._encoded = payloads.encode_record(self.model.layout, region.rows, region.header, self.parameters)
+        return self._encoded

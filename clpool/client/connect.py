@@ -1,9 +1,5 @@
 """How a client reaches a server: its options, the greeting, and the one call that needs no session."""
 
-import contextlib
-import mmap
-import os
-import socket
 import ssl
 from collections.abc import Sequence
 from typing import NamedTuple, TypedDict, Unpack
@@ -12,7 +8,6 @@ import msgspec
 import trio
 
 from clpool.api.statistics import ServerStatistics
-from clpool.client.shared import Segment
 from clpool.errors import PoolClosed, RequestError
 from clpool.protocol import calls, frames
 from clpool.protocol.calls import Call
@@ -23,13 +18,15 @@ from clpool.transport.channel import BROKEN, Channel
 
 GREETING_SECONDS = 30.0
 
-_FEATURES = [calls.METADATA, calls.SHARED_MEMORY, calls.VERSIONS, calls.WAIT_READY]
+_FEATURES = [calls.ARENAS, calls.METADATA, calls.VERSIONS, calls.WAIT_READY]
 _STATISTICS_SECONDS = 30.0
 _SERVER_LIMITS: dict[int, int] = {
     Kind.GREETING: 1 << 24,
     Kind.RESULT: (1 << 32) - 1,
     Kind.ERROR: 1 << 16,
     Kind.REPLY: (1 << 32) - 1,
+    Kind.MAP: 1 << 16,
+    Kind.DONE: 1 << 24,
 }
 
 
@@ -76,17 +73,10 @@ class Link(NamedTuple):
     layouts: list[Layout]
     features: Sequence[str] = ()
     """The extensions that both ends know."""
-    segment: Segment | None = None
 
     async def aclose(self) -> None:
-        if self.segment is not None:
-            self.segment.close()
+        self.channel.close_files()
         await trio.aclose_forcefully(self.channel.stream)
-
-    def close_in_fork(self) -> None:
-        if self.segment is not None:
-            self.segment.close()
-        self.channel.close_in_fork()
 
 
 async def dial(route: Route, seconds: float, negotiate: bool = True) -> Link:
@@ -125,40 +115,16 @@ async def dial(route: Route, seconds: float, negotiate: bool = True) -> Link:
 
 
 class _Negotiated(msgspec.Struct):
-    features: list[str] = []
-    size: int = 0
+    features: list[str]
 
 
 async def _negotiate(link: Link) -> Link:
-    """A server that does not know a call answers it with an ERROR, and the connection goes on without the extension."""
-    channel = link.channel
-    files: list[int] = []
-
-    async def ask(call: Call) -> _Negotiated:
-        nonlocal link
-        await channel.write_all(frames.encode_call(1, msgspec.json.encode(call)))
-        while True:
-            receiving = channel.receive_with_files(files, 2) if call.call == "share_memory" else channel.receive()
-            kind, number, payload = await receiving
-            if kind == Kind.GREETING:
-                link = link._replace(layouts=frames.decode_greeting(payload)[1])
-            elif not number:
-                raise EOFError(str(frames.decode_error(payload)))
-            else:
-                return calls.decode(payload, _Negotiated, "the REPLY") if kind == Kind.REPLY else _Negotiated()
-
-    features = (await ask(Call("negotiate", features=_FEATURES))).features
-    segment = None
-    try:
-        if calls.SHARED_MEMORY in features and channel.carries_files:
-            size = (await ask(Call("share_memory"))).size
-            with contextlib.suppress(OSError, ValueError):  # short of files or address space, it uses the socket
-                if len(files) == 2:
-                    segment = Segment(mmap.mmap(files[0], size), socket.socket(fileno=files.pop()))
-    finally:
-        for file in files:
-            os.close(file)
-    return link._replace(features=features, segment=segment)
+    await link.channel.write_all(frames.encode_call(1, msgspec.json.encode(Call("negotiate", features=_FEATURES))))
+    while (frame := await link.channel.receive())[0] == Kind.GREETING:
+        link = link._replace(layouts=frames.decode_greeting(frame[2])[1])
+    if frame[0] != Kind.REPLY:
+        raise EOFError(str(frames.decode_error(frame[2])))
+    return link._replace(features=calls.decode(frame[2], _Negotiated, "the REPLY").features)
 
 
 async def first_dial(route: Route, negotiate: bool = True) -> Link:

@@ -12,8 +12,7 @@ import math
 from collections.abc import Callable
 from typing import Generic
 
-from clpool.api.request import Flow, M, Request
-from clpool.errors import PoolFull
+from clpool.pool.request import Flow, M, Request
 
 _CREDIT_SECONDS = 0.05  # of device time, which a flow may make up after a pause between its requests
 _DRIFT = 0.1  # virtual time moves by this much of any work, or a stream of new connections could hold it still
@@ -23,10 +22,7 @@ _TRANSIT = 0.25  # the part of a timeout that is kept for the way to and from th
 
 
 class Admission(Generic[M]):
-    """`start(request, first, rows, rank)` is given each admitted chunk. A lower rank should run sooner.
-
-    With `splits`, a request larger than the limits is admitted in chunks. Without, it is admitted whole and alone.
-    """
+    """`start(request, first, rows, rank)` is given each admitted chunk. A lower rank should run sooner."""
 
     def __init__(
         self,
@@ -34,7 +30,6 @@ class Admission(Generic[M]):
         max_bytes: int,
         start: Callable[[Request[M], int, int, float], object],
         clock: Callable[[], float],
-        splits: bool = True,
     ) -> None:
         self.max_rows = max_rows
         self.max_bytes = max_bytes
@@ -50,23 +45,11 @@ class Admission(Generic[M]):
         """Whether a server's waiting requests are close to filling its memory."""
         self._start = start
         self._clock = clock
-        self._splits = splits
         self._local = Flow()
         self._flows: list[tuple[float, int, Flow]] = []
         self._serial = itertools.count()
         self._virtual_time = 0.0
         self._stay = 0.0
-        self._admitting = False
-
-    def has_room(self, rows: int, row_bytes: int) -> bool:
-        """Whether such a request of a caller in this process would be admitted whole, now."""
-        return not rows or (not self.waiting and rows <= self._room(row_bytes))
-
-    def full(self, rows: int) -> PoolFull:
-        return PoolFull(
-            f"no room for {rows} more: {self.rows} of {self.max_rows} positions and {self.bytes:,} of"
-            f" {self.max_bytes:,} bytes are outstanding, and {len(self.waiting)} requests wait for room"
-        )
 
     def submit(self, request: Request[M]) -> None:
         """The request is admitted at once, or joins `waiting`."""
@@ -85,7 +68,7 @@ class Admission(Generic[M]):
                 self._admit(request, rows)
                 return
             rank = flow.rows_ever - request.priority * self.max_rows
-            if flow.waiting and self._is_too_far_back(request, min(flow.backlog, rank - flow.heap[0][0])):
+            if self.is_too_far_back(flow, request.model, request.priority, request.deadline - request.arrived):
                 self.shed.append(request)
                 return
         if len(flow.heap) > 2 * flow.waiting + 16:
@@ -102,10 +85,10 @@ class Admission(Generic[M]):
         self._admit_waiting()
 
     def answer(self, request: Request[M], rows: int) -> None:
-        """So many rows of a request have their results."""
-        request.left -= rows
+        """So many rows of a request give their room back."""
+        callers = min(request.callers, request.held) - min(request.callers, request.held - rows)
         request.held -= rows
-        self.release(request.model, rows, rows * request.row_bytes, 0 if request.held else request.callers)
+        self.release(request.model, rows, rows * request.row_bytes, callers)
 
     def withdraw(self, request: Request[M]) -> None:
         """The request has ended, at whatever stage."""
@@ -114,7 +97,7 @@ class Admission(Generic[M]):
         rows, request.held = request.held, 0
         if rows and request.admitted_at is not None and request.deadline <= (now := self._clock()):
             self.observe_stay(now - request.admitted_at)  # or a device that slows down would only ever run too late
-        self.release(request.model, rows, rows * request.row_bytes, request.callers if rows else 0)
+        self.release(request.model, rows, rows * request.row_bytes, min(request.callers, rows))
 
     def release(self, model: M, rows: int, size: int, callers: int) -> None:
         """Give back the room of any number of requests for one network, whose `held` has been lowered."""
@@ -125,10 +108,6 @@ class Admission(Generic[M]):
         self.bytes -= size
         if self.waiting:
             self._admit_waiting()
-
-    def resize(self, max_rows: int, max_bytes: int) -> None:
-        self.max_rows, self.max_bytes = max_rows, max_bytes
-        self._admit_waiting()
 
     def observe_stay(self, seconds: float) -> None:
         """A request was answered, or expired, so long after its admission."""
@@ -147,15 +126,13 @@ class Admission(Generic[M]):
             if model.rows >= model.target.rows * (2 if flow.clock < self._virtual_time else 1):
                 return 0
             return int(min(wanted, room, model.target.chunk))
-        if wanted <= room or not (self._splits or self.rows):
+        if wanted <= room:
             return wanted
         oversized = request.rows > self.max_rows or request.rows * request.row_bytes > self.max_bytes
-        return room if oversized and self._splits else 0
+        return room if oversized else 0
 
     def _admit_waiting(self) -> None:
-        if self._admitting:  # `on_admission` may end or submit requests
-            return
-        self._admitting, flows = True, self._flows
+        flows = self._flows
         while flows:
             flow = flows[0][2]
             if not flow.waiting:
@@ -179,22 +156,22 @@ class Admission(Generic[M]):
                 self._admit(request, rows)
                 if request.admitted == request.rows:
                     self._stop_waiting(request)
-                    request.notify_admitted()
-        self._admitting = False
 
     def _is_overloaded(self, request: Request[M]) -> bool:
         """Whether more work waits in a server than could be done within this request's whole timeout."""
         timeout = request.deadline - request.arrived
         return request.flow is not None and self.backlog * request.model.target.row_seconds > timeout
 
-    def _is_too_far_back(self, request: Request[M], rows_ahead: int) -> bool:
-        """Whether its flow, at a fair share, needs all of a new request's timeout for the rows ahead of it.
+    def is_too_far_back(self, flow: Flow, model: M, priority: int, timeout: float) -> bool:
+        """Whether a flow, at a fair share, needs all of a new request's timeout for the rows ahead of it.
 
         Keeping such requests would fill the server, which then stops reading. Later ones would use up their timeouts
         unseen in their sockets, and the devices would work for callers that have given up.
         """
-        seconds = rows_ahead * len(self._flows) * request.model.target.row_seconds
-        return seconds > request.deadline - request.arrived and self._is_overloaded(request) and self.short_of_memory()
+        if not flow.waiting or self.backlog * model.target.row_seconds <= timeout:
+            return False
+        rows_ahead = min(flow.backlog, flow.rows_ever - priority * self.max_rows - flow.heap[0][0])
+        return rows_ahead * len(self._flows) * model.target.row_seconds > timeout and self.short_of_memory()
 
     def _is_hopeless(self, request: Request[M]) -> bool:
         """Under overload, every request would otherwise be admitted just in time to expire."""
@@ -227,8 +204,7 @@ class Admission(Generic[M]):
         self.bytes += size
         model.rows += rows
         model.bytes += size
-        if not request.held:
-            model.callers += request.callers
+        model.callers += min(request.callers, request.held + rows) - min(request.callers, request.held)
         first = request.admitted
         request.admitted += rows
         request.held += rows

@@ -1,0 +1,136 @@
+"""Polling on trio's thread, for devices and callers that should be heard from sooner than a sleep would end."""
+
+import contextlib
+import math
+import selectors
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import NoReturn, Protocol
+
+import trio
+
+from clpool.api.alarm import Alarm
+from clpool.ipc import system
+
+_SLICE_SECONDS = 500e-6  # of polling, between two passes of the event loop
+_BUSY_PASS_SECONDS = 150e-6  # a pass that takes so long has had other tasks' work in it
+_TIMER_SECONDS = 1e-3  # trio's timers are no finer than this
+_NAP_SECONDS = 1e-4
+_SLOW_YIELD_SECONDS = 1e-3  # another program has had a whole time slice, so the machine has no core to spare
+_CROWDED_SECONDS = 0.1
+_MOST_SOCKETS = 500 if sys.platform == "win32" else math.inf  # for its `select`. The others are only waited for
+
+
+class Readable(Protocol):
+    def fileno(self) -> int: ...
+
+
+class Poller:
+    """Each socket has a task that sleeps until it is readable. While they sleep, `run` may poll for them all.
+
+    Its times are from `time.perf_counter`, since trio's clock may be a mock that moves only while tasks sleep.
+    """
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+        self.woke_tasks = False
+        """Set this after making a task runnable. Polling then stops until that task has had its turn."""
+        self.wanted = False
+        self._selector = selectors.DefaultSelector()
+        self._sockets = 0
+        self._alarm = Alarm()
+        self._until = self._crowded_until = -math.inf
+
+    @contextlib.contextmanager
+    def including(self, connection: Readable, ready: Callable[[], object]) -> Iterator[None]:
+        """Within the block, a poll calls `ready` when the socket is readable. That must not raise or block."""
+        with contextlib.ExitStack() as stack:
+            if self._sockets < _MOST_SOCKETS:
+                number = connection.fileno()
+                self._selector.register(number, selectors.EVENT_READ, ready)
+                stack.callback(self._selector.unregister, number)
+            self._sockets += 1
+            try:
+                yield
+            finally:
+                self._sockets -= 1
+
+    @trio.lowlevel.enable_ki_protection
+    async def watch(self, connection: Readable, ready: Callable[[], object]) -> NoReturn:
+        """Call `ready` whenever the socket is readable. It may find that a poll has come first."""
+        with self.including(connection, ready):
+            while True:
+                await trio.lowlevel.wait_readable(connection)
+                ready()
+
+    def expect(self, seconds: float) -> None:
+        """Poll for the next so many seconds."""
+        if self.enabled and (until := time.perf_counter() + seconds) > self._until:
+            self._until = until
+            self._alarm.ring()
+
+    @property
+    def active(self) -> bool:
+        return self._crowded_until < time.perf_counter() < self._until
+
+    def wake(self) -> None:
+        """Have `run` call its step, once the tasks that can run have had their turn."""
+        self.wanted = True
+        self._alarm.ring()
+
+    def interrupt(self) -> None:
+        self.woke_tasks = True
+
+    @trio.lowlevel.enable_ki_protection
+    async def run(self, step: Callable[[], float] = lambda: math.inf) -> NoReturn:
+        """`step` does what is due, and returns the seconds until it should be called again."""
+        due = math.inf
+        while True:
+            slice_seconds = await self._pass(due)
+            if self.woke_tasks:  # they run in this same pass of the event loop, and some of them after this task
+                self.woke_tasks = False
+                await trio.lowlevel.checkpoint()
+                self.woke_tasks = False
+            slice_end = time.perf_counter() + slice_seconds
+            while True:
+                now = time.perf_counter()
+                if self.wanted or now >= due:
+                    self.wanted = False
+                    if (due := now + step()) - now < 2 * _TIMER_SECONDS:
+                        self.expect(due - now)
+                if self.woke_tasks or not (self._crowded_until < now < self._until and self._sockets):
+                    break
+                self._poll(now)
+                if self.woke_tasks or now > slice_end:
+                    break
+
+    async def _pass(self, due: float) -> float:
+        """Let the event loop run, for as long as there is nothing to do. Returns how long to poll after that."""
+        started = time.perf_counter()
+        if self.wanted or self.active:
+            await trio.lowlevel.checkpoint()
+            return _SLICE_SECONDS if time.perf_counter() - started < _BUSY_PASS_SECONDS else 0
+        if due == math.inf:
+            await self._alarm.wait()
+        elif due - started > 2 * _TIMER_SECONDS:
+            with trio.move_on_after(due - started - _TIMER_SECONDS):
+                await self._alarm.wait()
+            self.wanted = True
+        else:
+            time.sleep(_NAP_SECONDS)  # which lets go of the GIL
+            await trio.lowlevel.checkpoint()
+        return 0
+
+    def _poll(self, now: float) -> None:
+        """Serve the readable sockets, or else give other threads this core."""
+        if events := self._selector.select(0):
+            for key, _ in events:
+                key.data()
+            return
+        system.yield_core()
+        if (after := time.perf_counter()) - now > _SLOW_YIELD_SECONDS:  # a thread that sleeps gets its core back sooner
+            self._crowded_until = after + _CROWDED_SECONDS
+
+    def close(self) -> None:
+        self._selector.close()

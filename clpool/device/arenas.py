@@ -1,0 +1,72 @@
+"""The callers' arenas, as a device process has them mapped."""
+
+import contextlib
+import os
+import queue
+import threading
+
+import numpy as np
+
+from clpool.device.backend import Backend, Pin
+from clpool.device.messages import Attach, Detach
+from clpool.ipc.arena import Arena
+from clpool.ipc.child import Channel
+
+_MOST_PINNED_BYTES = 512 << 20
+
+
+class Arenas:
+    """`listen` and `pin_forever` each want a thread. Any thread may call the others."""
+
+    def __init__(self, backend: Backend, out_of_memory: type[Exception]) -> None:
+        self.mapped: dict[int, Arena] = {}
+        self.pinned: dict[Arena, Pin] = {}
+        self._backend = backend
+        self._out_of_memory = out_of_memory
+        self._attached = threading.Condition()
+        self._asked: set[Arena] = set()
+        self._changes: queue.SimpleQueue[Arena] = queue.SimpleQueue()
+
+    def wait_for(self, number: int) -> Arena:
+        """A batch can overtake the news of its arenas, which come on a socket of their own."""
+        with self._attached:
+            self._attached.wait_for(lambda: number in self.mapped)
+            return self.mapped[number]
+
+    def are_pinned(self, arenas: set[Arena]) -> bool:
+        """Whether they are all page-locked. If not they soon will be. That takes milliseconds, so no batch waits."""
+        for arena in arenas - self._asked:
+            self._asked.add(arena)
+            self._changes.put(arena)
+        return arenas <= self.pinned.keys()
+
+    def listen(self, channel: Channel) -> None:
+        while True:
+            self._obey(*channel.receive_with_files())
+
+    def _obey(self, messages: list[Attach | Detach], files: list[int]) -> None:
+        descriptors = iter(files)
+        for message in messages:
+            if isinstance(message, Detach):
+                self._changes.put(self.mapped.pop(message.number))
+                continue
+            arena = Arena(message.number, message.size, message.name, next(descriptors, None))
+            arena.trusted = message.trusted
+            with self._attached:
+                self.mapped[arena.number] = arena
+                self._attached.notify_all()
+        for file in files:
+            os.close(file)
+
+    def pin_forever(self) -> None:
+        while True:
+            self._change(self._changes.get())
+
+    def _change(self, arena: Arena) -> None:
+        if arena.number not in self.mapped:
+            self._asked.discard(arena)
+            if (pin := self.pinned.pop(arena, None)) is not None:
+                pin.release()
+        elif arena.size + sum(other.size for other in self.pinned) <= _MOST_PINNED_BYTES:
+            with contextlib.suppress(self._out_of_memory):  # its rows are then copied, as before
+                self.pinned[arena] = self._backend.pin(np.frombuffer(arena.memory, np.uint8))

@@ -1,0 +1,128 @@
+"""Where a request's tensors lie in its region of an arena. Callers, pools and device processes all work it out alike.
+
+A region holds each input, and then each output that is wanted, in C order with the rows first. Each begins at a
+multiple of ALIGNMENT. A *header* says which: it has a byte for each input, its place in WIRE_DTYPES (0 for an input
+that is not a float), and then a byte for each output, 1 if it is wanted.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from clpool.ipc.arena import OFFSET_MASK
+from clpool.network.arrays import WIRE_DTYPES
+from clpool.network.graph import FLOAT, Array, DType, Shape, TensorSpec
+
+ALIGNMENT = 64
+
+_MAX_REMEMBERED = 1024
+_SCATTERED_REGIONS = 12  # from so many on, NumPy writes to them faster than a loop
+
+
+class Field(NamedTuple):
+    """One tensor of a region."""
+
+    name: str
+    shape: Shape
+    """Of one position."""
+    dtype: DType
+    row_bytes: int
+    start: int
+    end: int
+
+    def view(self, memory: memoryview, offset: int, first: int, rows: int) -> Array:
+        """Some of its rows, for the region at `offset`."""
+        return np.ndarray((rows, *self.shape), self.dtype, memory, offset + self.start + first * self.row_bytes)
+
+
+class Region(NamedTuple):
+    rows: int
+    header: bytes
+    inputs: list[Field]
+    outputs: dict[str, Field]
+    """Those that are wanted."""
+    size: int
+
+
+class Regions:
+    """Lays out the requests for one network."""
+
+    def __init__(self, inputs: Mapping[str, TensorSpec], outputs: Mapping[str, TensorSpec]) -> None:
+        self.inputs = inputs
+        self.outputs = outputs
+        self.all_outputs = bytes([1] * len(outputs))
+        """The end of a header that wants them all."""
+        self._regions: dict[tuple[bytes, int], Region] = {}
+
+    def region(self, header: bytes, rows: int) -> Region:
+        if (region := self._regions.get((header, rows))) is None:
+            if len(self._regions) >= _MAX_REMEMBERED:
+                self._regions.clear()
+            region = self._regions[header, rows] = self._lay_out(header, rows)
+        return region
+
+    def _lay_out(self, header: bytes, rows: int) -> Region:
+        size = 0
+
+        def field(name: str, spec: TensorSpec, dtype: DType) -> Field:
+            nonlocal size
+            start, row_bytes = size, spec.size * dtype.itemsize
+            end = start + rows * row_bytes
+            size = end + -end % ALIGNMENT
+            return Field(name, spec.shape, dtype, row_bytes, start, end)
+
+        inputs = [
+            field(name, spec, WIRE_DTYPES[code] if spec.dtype == FLOAT else spec.dtype)
+            for (name, spec), code in zip(self.inputs.items(), header, strict=False)
+        ]
+        wanted = zip(self.outputs.items(), header[len(inputs) :], strict=True)
+        outputs = {name: field(name, spec, spec.dtype) for (name, spec), want in wanted if want}
+        return Region(rows, header, inputs, outputs, max(size, ALIGNMENT))
+
+
+class Run(NamedTuple):
+    """The same rows of one or more regions, which are alike and lie in one arena.
+
+    Copies go through memoryviews. NumPy's let go of the GIL, which a busy thread then keeps for 5 ms.
+    """
+
+    memory: memoryview
+    addresses: Sequence[int]
+    region: Region
+    first: int
+    rows: int
+    """In each region."""
+
+    def views(self, field: Field) -> list[Array]:
+        return [field.view(self.memory, address & OFFSET_MASK, self.first, self.rows) for address in self.addresses]
+
+    def gather(self, field: Field, target: memoryview, at: int) -> int:
+        """Copy one tensor's rows to `target`, end to end from byte `at`. Returns where they end."""
+        memory, skip, size = self.memory, field.start + self.first * field.row_bytes, self.rows * field.row_bytes
+        for address in self.addresses:
+            start = (address & OFFSET_MASK) + skip
+            target[at : at + size] = memory[start : start + size]
+            at += size
+        return at
+
+    def scatter(self, field: Field, source: memoryview, at: int) -> None:
+        """The reverse of `gather`."""
+        memory, skip, size = self.memory, field.start + self.first * field.row_bytes, self.rows * field.row_bytes
+        if len(self.addresses) < _SCATTERED_REGIONS or not size:
+            for address in self.addresses:
+                start = (address & OFFSET_MASK) + skip
+                memory[start : start + size] = source[at : at + size]
+                at += size
+            return
+        places = (len(memory) - skip - size) // ALIGNMENT + 1  # an item for each place at which a region could begin
+        items: Array = np.ndarray(places, f"V{size}", memory, skip, (ALIGNMENT,))
+        chosen = (np.array(self.addresses, np.uint64) & OFFSET_MASK) // ALIGNMENT
+        items[chosen] = np.frombuffer(source, items.dtype, len(chosen), at)
+
+    def read(self, field: Field) -> Array:
+        """A copy of one tensor's rows."""
+        rows = len(self.addresses) * self.rows
+        data = bytearray(rows * field.row_bytes)
+        self.gather(field, memoryview(data), 0)
+        return np.ndarray((rows, *field.shape), field.dtype, data)

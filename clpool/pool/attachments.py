@@ -1,0 +1,48 @@
+"""Keeps a device process told of the arenas that its batches lie in."""
+
+import socket
+from collections.abc import Callable
+
+import trio
+
+from clpool.api.alarm import Alarm
+from clpool.device.messages import Attach, Detach
+from clpool.ipc.arena import Arena
+from clpool.ipc.child import Channel
+
+_AT_A_TIME = 32  # so that a message has few enough files, and fits in any socket that is writable
+_SEND_SECONDS = 5
+
+
+class Attachments:
+    """An arena is attached just before the first batch that needs it, so a device maps only what it uses."""
+
+    def __init__(self) -> None:
+        self.attached: set[Arena] = set()
+        self._unsent: list[tuple[Attach | Detach, list[int]]] = []
+        self._added = Alarm()
+
+    def attach(self, arena: Arena) -> None:
+        self.attached.add(arena)
+        self._unsent.append((Attach(arena.number, arena.size, arena.name, arena.trusted), arena.files))
+        self._added.ring()
+
+    def detach(self, arena: Arena) -> None:
+        if arena in self.attached:
+            self.attached.remove(arena)
+            self._unsent.append((Detach(arena.number), []))
+            self._added.ring()
+
+    @trio.lowlevel.enable_ki_protection
+    async def send_forever(self, connection: socket.socket, pid: int, broken: Callable[[], object]) -> None:
+        connection.settimeout(_SEND_SECONDS)
+        channel = Channel(connection, pid)
+        while True:
+            while not self._unsent:
+                await self._added.wait()
+            await trio.lowlevel.wait_writable(connection)
+            now, self._unsent = self._unsent[:_AT_A_TIME], self._unsent[_AT_A_TIME:]
+            try:
+                channel.send([message for message, _ in now], [file for _, files in now for file in files])
+            except OSError:
+                broken()

@@ -1,0 +1,106 @@
+"""The pool's own arena, for the requests whose tensors are in this process: its callers', the sockets', the cache's."""
+
+import functools
+import itertools
+import mmap
+from collections.abc import Callable
+
+import numpy as np
+
+from clpool.api.allocator import SMALLEST_ARENA, Allocator
+from clpool.api.record import Outcome
+from clpool.api.result import Result, out_of_memory
+from clpool.errors import Error, RequestError
+from clpool.ipc.arena import OFFSET_MASK, Arena
+from clpool.pool.lifecycle import Lifecycle
+from clpool.pool.request import Caller, PoolRecord
+from clpool.pool.zero_copy import lend
+
+_ZERO_COPY_BYTES = 1 << 17  # an output smaller than this is cheaper to copy
+
+OnEnd = Callable[[Outcome], object]
+
+
+class Gateway(Caller):
+    def __init__(self, lifecycle: Lifecycle) -> None:
+        super().__init__()
+        self.arena_numbers = itertools.count(1)
+        """For all of the pool's arenas."""
+        self._lifecycle = lifecycle
+        self._waiters: dict[int, tuple[PoolRecord, OnEnd | None]] = {}
+        self._allocator = Allocator(lifecycle.close_arena)
+        self._resize(SMALLEST_ARENA)
+        lifecycle.nursery.start_soon(self._allocator.shrink_forever, SMALLEST_ARENA, self._resize)
+
+    def submit(self, record: PoolRecord, data: list[memoryview], on_end: OnEnd) -> int:
+        """Copy the bytes of each input, and hand the request in. Returns its address. `on_end` comes later, once."""
+        allocator, size = self._allocator, record.region.size
+        if not (address := allocator.allocate(size)):
+            self._resize(allocator.size_to_fit(size))
+            if not (address := allocator.allocate(size)):
+                raise RequestError(f"there is no memory for {record.region.rows:,} positions; ask for fewer at a time")
+        arena: Arena = allocator.arena  # type: ignore[assignment]
+        record.write(data, arena.memory, address & OFFSET_MASK)
+        self._waiters[address] = record, on_end
+        self._lifecycle.add(self, record, arena, [address])
+        return address
+
+    def cancel(self, address: int, error: Error) -> None:
+        """For a request whose `on_end` has not been called. That is called now."""
+        self._lifecycle.fail(self, address, error)
+
+    def on_error(self, address: int, error: Error) -> None:
+        record, on_end = self._waiters[address]
+        self._waiters[address] = record, None
+        assert on_end is not None
+        on_end(error)
+
+    def on_done(self, addresses: list[int], version: int) -> None:
+        allocator, waiters = self._allocator, self._waiters
+        for address in addresses:
+            record, on_end = waiters.pop(address)
+            size = record.region.size
+            if on_end is None:
+                allocator.free(address, size)
+                continue
+            outcome: Outcome | None = None
+            try:
+                if size < _ZERO_COPY_BYTES or (outcome := self._lend(record, address, version)) is None:
+                    outcome = record.read(allocator.memory(address), address & OFFSET_MASK, version)
+                    allocator.free(address, size)
+            except MemoryError:
+                outcome = out_of_memory(record.region.rows)
+                allocator.free(address, size)
+            on_end(outcome)
+
+    def _lend(self, record: PoolRecord, address: int, version: int) -> Result | None:
+        """A result whose large outputs are the region's own memory. None if it has none, or too much is on loan."""
+        if all(end - start < _ZERO_COPY_BYTES for *_, start, end in record.results):
+            return None
+        allocator, size = self._allocator, record.region.size
+        offset = address & OFFSET_MASK
+        skip, stop = offset % mmap.PAGESIZE, offset + size
+        pages = allocator.memory(address)[offset - skip : stop + -stop % mmap.PAGESIZE]
+        copies = {
+            name: np.ndarray(shape, dtype, bytearray(pages[skip + start : skip + end]))
+            for name, shape, dtype, start, end in record.results
+            if end - start < _ZERO_COPY_BYTES
+        }
+        if (loan := lend(pages, functools.partial(allocator.returned.append, (address, size)))) is None:
+            return None
+        result = Result()
+        result.version = version
+        for name, shape, dtype, start, _ in record.results:
+            result[name] = copies[name] if name in copies else np.ndarray(shape, dtype, loan, skip + start)
+        allocator.free(address, size, lent=True)
+        return result
+
+    def _resize(self, size: int) -> None:
+        try:
+            self._allocator.switch(Arena.create(next(self.arena_numbers), size, "arena"))
+        except OSError:  # the present one goes on serving the requests that fit
+            if self._allocator.arena is None:
+                raise
+
+    def close(self) -> None:
+        self._allocator.close()
