@@ -1,6 +1,5 @@
 """from_torch's names, its care for the module, and its errors."""
 
-import functools
 import re
 import subprocess
 import sys
@@ -219,12 +218,13 @@ def test_what_is_not_a_finished_module():
         clpool.from_torch(nn.Sequential(torch.jit.script(nn.Linear(4, 4))), X)
 
 
-def test_the_manuals_example_runs(monkeypatch, capsys):
+def test_the_manuals_program_runs_both_ways(tmp_path):
     page = (Path(__file__).resolve().parents[2] / "docs" / "pytorch.md").read_text()
-    page = page.replace("range(200)", "range(10)")  # fewer games in a round
-    monkeypatch.setattr(clpool, "open_pool", functools.partial(clpool.open_pool, devices="numpy"))
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {"__name__": "example"})
-    assert [int(line.split()[-1]) for line in capsys.readouterr().out.splitlines()] == list(range(2, 17))
+    serial, parallel, *_ = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    program = serial + parallel.replace("(1, 9))", '(1, 9), devices="numpy")').replace("Pool(8)", "Pool(2)")
+    (path := tmp_path / "example.py").write_text(program.replace("200", "4").replace("range(15)", "range(2)"))
+    done = subprocess.run([sys.executable, path], capture_output=True, text=True, timeout=200)
+    assert done.stdout.count("of the games were drawn") == 4, done.stderr
 
 
 def test_clpool_does_not_import_torch():

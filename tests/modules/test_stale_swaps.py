@@ -218,9 +218,12 @@ class FromWeights(nn.Linear):
     def power(self, x):
         return x.abs() ** self.bias[0]
 
+    def scaled(self, x):
+        return x * (1 / self.bias[0].exp().item())
 
-@pytest.mark.parametrize("method", ["sparse", "chosen", "power"])
-def test_indices_and_exponents_follow_the_weights(method):
+
+@pytest.mark.parametrize("method", ["sparse", "chosen", "power", "scaled"])
+def test_indices_exponents_and_numbers_follow_the_weights(method):
     module = FromWeights(4, 3)
     module.load_state_dict({"weight": torch.arange(1.0, 13).view(3, 4), "bias": torch.full((3,), 2.0)})
     net = clpool.from_torch(module, X, method=method)

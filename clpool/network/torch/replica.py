@@ -123,7 +123,7 @@ class _Copier:
         return made
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        alias = tensor.data
+        alias = tensor.clone() if tensor.is_inference() else tensor.data  # an inference tensor is read-only here
         if isinstance(tensor, nn.Parameter):
             alias = torch.Tensor._make_subclass(type(tensor), alias, tensor.requires_grad)
         vars(alias).update(vars(tensor))

@@ -8,7 +8,7 @@ do the module's device and floating-point type, or operations that lead to no re
 import hashlib
 import traceback
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -44,6 +44,8 @@ class _Step:
     """The name of a tensor from outside the run."""
     operation: str = ""
     frame: traceback.FrameSummary | None = None
+    of_state: bool = False
+    """Whether it follows from parameters and buffers alone."""
 
 
 @dataclass
@@ -59,7 +61,7 @@ def trace(call: Call, inputs: Tensors, paths: Sequence[Path], outputs: Collectio
     """Of all the paths, whichever one the inputs take."""
     registered = named_tensors(call.module)
     answers = {answer for path in paths for answer in path.items()}
-    recorder, ends = _Recorder(), []
+    recorder, ends = _Recorder(registered), []
     for path in sorted(paths, key=lambda path: list(path.values())):
         with call.isolated() as (own, copies):
             recorder.names = held_tensors(own.module) | {id(x): f"input {name}" for name, x in inputs.items()}
@@ -89,8 +91,9 @@ def _digest(parts: object) -> str:
 
 
 class _Recorder(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self) -> None:
+    def __init__(self, registered: Container[str]) -> None:
         super().__init__()
+        self._registered = registered
         self.steps: list[_Step] = []
         self.sources: Tensors = {}
         self.names: dict[int, str] = {}
@@ -106,6 +109,9 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
         with torch._C.DisableTorchFunction():  # other modes need not see what is only read here
             operands, versions = [self.step_of(x) for x in tensors], list(map(_version, tensors))
         result = function(*args, **kwargs)
+        if function is torch.Tensor.item and isinstance(result, float) and operands[0].of_state:
+            # An export follows this number, so it counts by its steps, and may change with the weights.
+            return 1 - int(operands[0].digest, 16) / 16 ** len(operands[0].digest) / 2
         with torch._C.DisableTorchFunction():
             written = [x for x, version in zip(tensors, versions, strict=True) if _version(x) != version]
             if (results := tensors_in([result])) or written:
@@ -141,7 +147,9 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
         self._known[id(tensor)] = tensor, step, len(self._writes[_memory(tensor)])
 
     def _add(self, what: object, operands: Sequence[_Step], **details: Any) -> _Step:
-        self.steps.append(step := _Step(_digest([what, [x.digest for x in operands]]), operands, **details))
+        step = _Step(_digest([what, [x.digest for x in operands]]), operands, **details)
+        step.of_state = step.source in self._registered if step.source else all(x.of_state for x in operands)
+        self.steps.append(step)
         return step
 
 
