@@ -141,7 +141,7 @@ def _report(path: Path, networks: Mapping[str, Network], wanted: Settings, as_js
     else:
         show(table([">device", "network", "precision", "variant", ">positions/s", "result"], rows))
         if held := [_contest_row(device, *item) for device, verdicts in contests.items() for item in verdicts.items()]:
-            show("", table([">device", "network", "instruction", "probe", "matrix against portable"], held))
+            show("", table([">device", "network", "matrix unit", "probe", "matrix against portable"], held))
     if failed := sum(not trial.ok for trials in tried.values() for trial in trials):
         raise DeviceError(f"{failed} of {len(rows)} trials failed; {path} has the details")
 
@@ -186,7 +186,7 @@ def _contest_row(device: DeviceInfo, network: str, verdict: contest.Verdict) -> 
         result = plain(f"FAILED: {verdict.problem.splitlines()[0]}", "red")
     else:
         result = plain("right and faster" if verdict.won else "right, but no faster", "green")
-    return [device.index, network, verdict.instruction, "ok" if verdict.probe_passed else "FAILED", result]
+    return [device.index, network, verdict.matrix_unit, "ok" if verdict.probe_passed else "FAILED", result]
 
 
 def _judge(

@@ -7,6 +7,7 @@ compiler or a kernel that crashes or hangs takes only that process with it. The 
 import contextlib
 import math
 import statistics
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -14,7 +15,7 @@ import msgspec
 
 from clpool.compiler.plan import DeviceCaps
 from clpool.device import trials
-from clpool.device.backend import Variant
+from clpool.device.backend import Backend, Variant
 from clpool.device.discovery import Address
 from clpool.device.drivers import start_driver_process
 from clpool.device.instance import Deployment
@@ -25,20 +26,23 @@ from clpool.network.network import Network
 
 if TYPE_CHECKING:
     from clpool.device.programs import Programs
-    from clpool.device.runtime import Runtime
 
 ENTRY = f"{__name__}:main"
-_PROBE_SECONDS = 120.0
-_NETWORK_SECONDS = 600.0
+_STEP_SECONDS = 120.0
+_BUILD_SECONDS = 600.0
+_MOST_UNFINISHED = 2  # once may be a user's Ctrl-C
 _ROUNDS = 3
 _LEAST_GAIN = 1.03  # within the noise of a device that is serving, the usual kernels stay
+
+_Guard = contextlib.AbstractContextManager[None]
+_UNGUARDED = contextlib.nullcontext()
 
 
 class Verdict(msgspec.Struct, frozen=True):
     """As far as the contest got."""
 
     version: Literal[1]
-    instruction: str
+    matrix_unit: str
     probe_passed: bool = False
     problem: str | None = None
     batch_seconds: dict[str, dict[int, float]] = {}
@@ -67,30 +71,49 @@ class CachedContest:
     network_key: str
 
     def won(self) -> bool | None:
-        for key in (self.device_key, self.network_key):
+        keys = self.device_key, self.network_key
+        for key in keys:
             with contextlib.suppress(msgspec.DecodeError):
                 return msgspec.json.decode(self.programs.recall(key) or b"", type=Verdict).won
-        return None
+        return False if any(len(self._unfinished(key)) >= _MOST_UNFINISHED for key in keys) else None
 
     def hold(self) -> bool:
         if (known := self.won()) is not None:
             return known
-        verdict = hold(self.job, self.network)
+        verdict = hold(self.job, self.network, self._counted(self.device_key), self._counted(self.network_key))
         key = self.network_key if verdict.probe_passed else self.device_key
         self.programs.remember(key, msgspec.json.encode(verdict))
         if verdict.problem:
             raise DeviceError(verdict.problem)
         return verdict.won
 
+    def _unfinished(self, key: str) -> bytes:
+        """A byte for each time in a row that this process ended while the new kernels ran."""
+        return self.programs.recall(f"unfinished {key}") or b""
 
-def hold(job: Job, network: Network) -> Verdict:
-    """Raises DeviceError where there is no verdict: the device could not be opened, or has too little memory now."""
+    @contextlib.contextmanager
+    def _counted(self, key: str) -> Iterator[None]:
+        """A kernel that hangs the device ends this process too, and its successor must not try for ever."""
+        self.programs.remember(f"unfinished {key}", self._unfinished(key) + b".")
+        try:
+            yield
+        finally:
+            self.programs.remember(f"unfinished {key}")
+
+
+def hold(job: Job, network: Network, probing: _Guard = _UNGUARDED, racing: _Guard = _UNGUARDED) -> Verdict:
+    """The guards go round the two steps that launch the new kernels.
+
+    Raises DeviceError where there is no verdict: the device could not be opened, or has too little memory now.
+    """
     with pack(network) as packed, start_driver_process(ENTRY) as child:
         child.send(job, [packed.fileno()])
-        verdict: Verdict = child.receive(_PROBE_SECONDS)
-        for seconds in (_PROBE_SECONDS, _NETWORK_SECONDS):
+        verdict: Verdict = child.receive(_STEP_SECONDS)
+        for seconds, guard in ((_STEP_SECONDS, probing), (_BUILD_SECONDS, _UNGUARDED), (_STEP_SECONDS, racing)):
             try:
-                reply: Verdict | DeviceError = child.receive(seconds)
+                with guard:
+                    child.send("go on")
+                    reply: Verdict | DeviceError = child.receive(seconds)
             except DeviceError as error:
                 reply = msgspec.structs.replace(verdict, problem=str(error))
             if isinstance(reply, DeviceError):
@@ -101,19 +124,29 @@ def hold(job: Job, network: Network) -> Verdict:
 
 
 def main(channel: Channel) -> None:
-    """Sends the verdict as it stands once the device is open, after the probe, and at the end."""
+    """Sends the verdict as it stands once the device is open, after the probe, after the builds, and at the end."""
     from clpool.device.enumeration import find
     from clpool.device.probe import check_product
     from clpool.device.runtime import OutOfMemory, Runtime  # pyopencl is imported only where it is used
 
+    def report(verdict: Verdict) -> Verdict:
+        channel.send(verdict)
+        channel.receive()
+        return verdict
+
     job, (file,) = channel.receive_with_files()
-    runtime = Runtime(find(job.address), job.caps)
+    runtime, network = Runtime(find(job.address), job.caps), unpack(file)
     assert runtime.caps.matrix_unit is not None
-    channel.send(verdict := Verdict(1, runtime.caps.matrix_unit.instruction))
+    verdict = report(Verdict(1, runtime.caps.matrix_unit.instruction))
     try:
         check_product(runtime.context, runtime.programs, runtime.caps, job.target)
-        channel.send(verdict := msgspec.structs.replace(verdict, probe_passed=True))
-        timings = _race(runtime, job, unpack(file))
+        verdict = report(msgspec.structs.replace(verdict, probe_passed=True))
+        rows, samples = job.max_batch or runtime.default_max_batch(network._graph), ReferenceSamples(network)
+        rivals = [runtime.variants(network._graph, "fp16", name, job.headroom)[0] for name in (job.target, "portable")]
+        for rival in rivals:
+            rival.build(rows, background=False)
+        report(verdict)
+        timings = _race(runtime, rivals, rows, samples)
         channel.send(msgspec.structs.replace(verdict, batch_seconds=timings, won=is_faster(*timings.values())))
     except OutOfMemory as error:
         channel.send(error)
@@ -127,18 +160,17 @@ def is_faster(new: dict[int, float], usual: dict[int, float]) -> bool:
     return min(gains[-1], statistics.geometric_mean(gains)) > _LEAST_GAIN
 
 
-def _race(runtime: "Runtime", job: Job, network: Network) -> dict[str, dict[int, float]]:
-    """The best times of the job's target and of the portable one. Raises DeviceError if the former fails its check."""
-    rows, timings = job.max_batch or runtime.default_max_batch(network._graph), dict[str, dict[int, float]]()
+def _race(
+    backend: Backend, variants: Sequence[Variant], rows: int, samples: ReferenceSamples
+) -> dict[str, dict[int, float]]:
+    """Each variant's best times, by its target. Raises DeviceError if the first fails its check."""
+    timings = {variant.family: dict[int, float]() for variant in variants}
     with contextlib.ExitStack() as stack:
-        rivals = []
-        for target in (job.target, "portable"):
-            variant = runtime.variants(network._graph, "fp16", target, job.headroom)[0]
-            rivals.append(stack.enter_context(contextlib.closing(Deployment(variant, rows, 1))))
+        rivals = [stack.enter_context(contextlib.closing(Deployment(variant, rows, 1))) for variant in variants]
         for rival in rivals * _ROUNDS:  # in turn, since the device may be serving meanwhile
-            best = timings.setdefault(rival.variant.family, {})
-            for size, seconds in trials.time_batches(runtime, rival.executors[0], network, rows).items():
+            best = timings[rival.variant.family]
+            for size, seconds in trials.time_batches(backend, rival.executors[0], samples.network, rows).items():
                 best[size] = min(best.get(size, math.inf), seconds)
-        rivals[0].loaded.rows_at_once = trials.safe_rows(timings[job.target], runtime.launch_seconds, rows)
-        rivals[0].check(ReferenceSamples(network))
+        rivals[0].loaded.rows_at_once = trials.safe_rows(timings[variants[0].family], backend.launch_seconds, rows)
+        rivals[0].check(samples)
     return timings

@@ -66,6 +66,8 @@ GPUS = {
     "sm_89": Gpu("GeForce RTX 40", compilers.nvidia, GEFORCE, ("nvidia",)),
     "sm_120": Gpu("GeForce RTX 50", compilers.nvidia, GEFORCE, ("nvidia",)),
 }
+SHORT_MATRIX = "transformer", "tower", "go-1x256"
+"""The graphs that --short compiles for the matrix target, which has only two templates."""
 
 
 def launches(graphs: list[Graph], caps: DeviceCaps, target: str, short: bool) -> list[Launch]:
@@ -105,14 +107,15 @@ def main() -> int:
     if unknown := set(options.gpus) - set(GPUS):
         parser.error(f"no such GPU: {', '.join(unknown)}")
 
-    graphs = [sheet(fill).network()._graph for fill in SHEETS]
-    graphs += [clpool.load(f"builtin:{name}")._graph for name in ("chess-2x64", "go-1x256")]
+    graphs = {fill.__name__: sheet(fill).network()._graph for fill in SHEETS}
+    graphs |= {name: clpool.load(f"builtin:{name}")._graph for name in ("chess-2x64", "go-1x256")}
     failures = 0
     print(f"{'GPU':8} {'such as':15} {'target':8} {'kernels':>7} {'most registers':>14} {'that spill':>10}")
     rows = [(name, target) for name in options.gpus for target in GPUS[name].targets]
     for name, target in rows:
         gpu = GPUS[name]
-        kernels = launches(graphs, gpu.caps, target, options.short)
+        chosen = SHORT_MATRIX if options.short and target == "matrix" else graphs
+        kernels = launches([graphs[key] for key in chosen], gpu.caps, target, options.short)
         with ThreadPoolExecutor(usable_cores()) as threads:
             results = list(threads.map(compile_one, [name] * len(kernels), kernels))
         usages = [usage for usage in results if isinstance(usage, Usage)]

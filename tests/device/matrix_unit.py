@@ -4,6 +4,7 @@ The test names the fault in $CLPOOL_TEST_FAULT, and each contest adds a line to 
 """
 
 import os
+import signal
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -34,10 +35,12 @@ def _install():
 
     programs.Programs.build, programs.Programs.restore = faulty_build, _built_here(programs.Programs.restore)
     runtime.probe = lambda *arguments: replace(probe(*arguments), **CAPS)
-    runtime.Builders.build = lambda *_, **__: None  # each program is then built where it is first needed
+    runtime.Builders.build = lambda self, sources, **_: [self._programs[source] for source in sources()]
     contest.ENTRY = f"{__name__}:contest_main"
     if fault == "hang":
-        contest._NETWORK_SECONDS = 1
+        contest._BUILD_SECONDS = 1
+    if fault == "device lost":
+        contest._race = lambda *_: os.kill(os.getppid(), signal.SIGKILL) or threading.Event().wait()
     if fault != "slower":  # as an emulation is
         contest.is_faster = lambda *_: True
 

@@ -10,9 +10,9 @@ import clpool
 from clpool.cli import check
 from clpool.device import contest, report
 from clpool.network.accuracy import TOLERANCE, worst_error
-from clpool.pool.opening import run_pool
 from clpool.pool.settings import read_settings
 from tests.device import matrix_unit
+from tests.pool.helpers import run_pool
 from tests.runtimes import PLATFORMS
 
 NET = clpool.Builder((16, 8), "x").dense(np.random.default_rng(0).normal(size=(24, 8))).output("y").build()
@@ -25,7 +25,7 @@ def device(monkeypatch, tmp_path):
     return found[0] if found else pytest.skip("needs Intel's CPU runtime (the cpu extra)")
 
 
-async def kernels_served(device):
+async def kernels_served(device, faults=False):
     """Requests are checked before the contest ends, and after."""
     settings, inputs = read_settings({"max_batch": 2, "precision": "fp16"}), NET.sample_inputs(2)
     async with run_pool(NET, settings, [(device, matrix_unit.opener)]) as pool:
@@ -34,7 +34,7 @@ async def kernels_served(device):
         results.append(await pool.forward(inputs))
         assert all(worst_error(result, NET.reference(inputs), "fp16")[0] <= TOLERANCE["fp16"] for result in results)
         worker = pool.statistics().workers[0]
-    assert worker.last_fault is None
+    assert (worker.last_fault is not None) == faults
     return worker.networks["default"].kernels
 
 
@@ -56,6 +56,13 @@ async def test_the_contest_is_held_once_and_can_cost_only_speed(device, monkeypa
     assert (tmp_path / "contests").read_text() == "held\n"
     reasons = [event["reason"] for event in events if event["event"] == "network_limited"]
     assert [warning in reason for reason in reasons] == ([True] if warning else [])
+
+
+@pytest.mark.long
+async def test_kernels_that_take_the_device_down_are_tried_twice(device, monkeypatch, tmp_path):
+    monkeypatch.setenv("CLPOOL_TEST_FAULT", "device lost")
+    assert await kernels_served(device, faults=True) == "cpu"
+    assert (tmp_path / "contests").read_text() == "held\n" * 2
 
 
 @pytest.mark.parametrize(

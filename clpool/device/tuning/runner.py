@@ -12,7 +12,7 @@ from clpool.ipc.child import Child, pack
 from clpool.network.accuracy import Precision
 from clpool.network.network import Network
 
-_START_SECONDS = 600
+_START_SECONDS = 1200  # longer than a contest can take
 
 
 @dataclass(frozen=True)
