@@ -12,6 +12,7 @@ import numpy as np
 import clpool
 from clpool.device.backend import NumpyExecutor, NumpyLoaded, NumpyRuntime, NumpyVariant
 from clpool.device.queues import Queue
+from clpool.network.marks import _MARK
 from clpool.pool.settings import read_settings
 from tests.pool.helpers import assert_scaled, numbered, run_pool, wait_until
 
@@ -151,12 +152,19 @@ class _Executor(NumpyExecutor):
         for output in outputs:
             if output is not None:
                 overflows = np.abs(x).max(1) >= (PAST_FP16 if precision == "fp16" else PAST_FP32)
-                output[overflows] = np.nan if output.dtype.kind == "f" else 0
+                output[overflows] = _mark(output)
                 if precision == "fp16":
                     output[(x == INEXACT).any(1)] *= 2
         for stage in "batch" if _serving() else "check", "run":
             self.loaded.faults.trip(stage, outputs)
             self.loaded.faults.trip(stage + precision[2:], outputs)
+
+
+def _mark(output):
+    """What a device writes for a position that has overflowed."""
+    if output.dtype.kind == "f":
+        return np.nan
+    return np.resize(_MARK, output[0].nbytes).view(output.dtype).reshape(output.shape[1:])
 
 
 def _serving():

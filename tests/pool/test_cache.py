@@ -63,14 +63,14 @@ async def test_identical_requests_in_flight_are_merged_yet_end_on_their_own(open
         with frozen(pool):
             first, hasty, patient = (pool.submit_nowait(numbered(1, 3), timeout=t) for t in (None, 0.01, None))
             abandoned = pool.submit_nowait(numbered(7))
-            assert pool.outstanding == 4
+            assert pool.outstanding == 10
             first.cancel()
             abandoned.cancel()
             with pytest.raises(clpool.DeadlineExceeded):
                 await hasty.result()
             assert pool.outstanding == 3
         assert_scaled(await patient.result(), numbered(1, 3))
-        assert pool.statistics().rows == 3
+        assert pool.statistics().rows in (3, 4)  # a server may start on the abandoned one before it hears of that
 
 
 async def test_a_failure_is_neither_stored_nor_shared(open_pool):
@@ -86,14 +86,15 @@ async def test_a_failure_is_neither_stored_nor_shared(open_pool):
         assert pool.statistics().cache.entries == 0
 
 
-async def test_misses_wait_for_room_like_any_request(open_pool):
+async def test_hits_need_no_device_and_wait_for_room_like_any_request(open_pool):
     async with open_pool(scaler(), cache_bytes=MEGABYTE, max_outstanding=4) as pool:
         await pool.forward(numbered(0, 30))
         with frozen(pool):
+            assert_scaled(await pool.forward(numbered(0, 30)), numbered(0, 30))
             pool.submit_nowait(numbered(30, 4))
-            assert_scaled(await pool.submit_nowait(numbered(0, 30)).result(), numbered(0, 30))
-            with pytest.raises(clpool.PoolFull):
-                pool.submit_nowait(numbered(40))
+            for x in numbered(0), numbered(40):
+                with pytest.raises(clpool.PoolFull):
+                    pool.submit_nowait(x)
             with trio.move_on_after(0.01) as scope:
                 await pool.submit(numbered(40))
             assert scope.cancelled_caught

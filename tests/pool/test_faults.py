@@ -57,7 +57,7 @@ async def test_a_fault_at_start_or_in_a_build_is_hidden(device, stage, action, c
             assert worker(pool).restarts == 1
 
 
-async def test_inputs_that_lived_only_in_a_slot_survive_a_kill(device):
+async def test_inputs_that_live_only_in_the_arena_survive_a_kill(device):
     async with open_faulty(scaler(), device, max_batch=8) as pool:
         with frozen(pool):
             ticket = pool.submit_nowait(x := numbered(1, 8))
@@ -233,7 +233,7 @@ async def test_a_caller_that_is_cancelled_while_it_polls_leaves_its_queue_attend
 
 
 async def test_other_tasks_run_between_the_pieces_of_a_lone_request_that_is_polled_for(tmp_path, monkeypatch):
-    monkeypatch.setattr("clpool.pool.polling._SLOW_YIELD_SECONDS", 60)
+    monkeypatch.setattr("clpool.api.polling._SLOW_YIELD_SECONDS", 60)
     seen = set()
 
     async def watch():
@@ -243,7 +243,6 @@ async def test_other_tasks_run_between_the_pieces_of_a_lone_request_that_is_poll
 
     opening = open_faulty(scaler(), Faults(tmp_path, type="gpu"), spin=0.01, max_outstanding=1)
     async with opening as pool, trio.open_nursery() as nursery:
-        await pool.forward(numbered(0))  # from now on, its batches leave at once
         nursery.start_soon(watch)
         assert_scaled(await pool.forward(numbered(0, 200)), numbered(0, 200))
         nursery.cancel_scope.cancel()

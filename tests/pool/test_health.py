@@ -26,7 +26,7 @@ def device(max_failures=5):
 
 
 def request():
-    return Request(None, [], 1, 0, False, b"", 0)
+    return Request(None, 1, 0, 0.0)
 
 
 def crash(health, **how):

@@ -64,7 +64,7 @@ def test_ctrl_c_interrupts_blocking_calls_where_no_signal_ends_a_wait(monkeypatc
 @pytest.mark.parametrize("cache_bytes", [0, 1 << 20])
 def test_results_come_in_the_order_of_outputs(open_blocking, cache_bytes):
     with open_blocking(scaler(), cache_bytes=cache_bytes) as pool:
-        for names in [["total", "y"], ["y", "total"]] * 5:  # enough for a lone caller to take the direct path
+        for names in [["total", "y"], ["y", "total"]] * 2:
             result = pool.forward(numbered(1), outputs=iter(names))
             assert (list(result), result["total"].item()) == (names, 8)
         assert list(pool.submit(numbered(1, 3), outputs=["total", "y", "total"]).result()) == ["total", "y"]

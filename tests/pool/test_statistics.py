@@ -15,7 +15,7 @@ def history_of(rows, busy, host):
         seconds = costs.seconds(rows)
         now += seconds / busy
         history.host_seconds += host * seconds / busy
-        history.add_requests(1, [seconds])
+        history.add_requests(1, seconds)
         history.add_batch(now, Batch(state, queue, [], rows, seconds), rows, 0, seconds)
     return history, state
 

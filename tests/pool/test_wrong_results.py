@@ -152,7 +152,7 @@ async def test_one_client_cannot_move_the_others_to_fp32_or_take_their_room(gpu,
         await assert_serves(good, 5)
         gpu.arm("load32", "wait")
         tickets = [await bad.submit(numbered(PAST_FP16)) for _ in range(32)]
-        await until(lambda: pool.statistics().retried and not pool.outstanding)
+        await until(lambda: pool.statistics().retried and not pool.statistics().outstanding)
         assert_scaled(await good.forward(numbered(0, 32)), numbered(0, 32))
         gpu.disarm("load32")
         for ticket in tickets:
@@ -160,7 +160,7 @@ async def test_one_client_cannot_move_the_others_to_fp32_or_take_their_room(gpu,
         for _ in range(FEWEST_OVERFLOWS):
             await good.forward(numbered(1))
             await bad.forward(numbered(PAST_FP16))
-        policy = pool._registry.only.precision
+        policy = pool.core.registry.only.precision
         while policy._failed_audits.total() < 2:
             await good.forward(numbered(1))
             for _ in range(20):
