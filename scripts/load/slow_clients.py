@@ -2,16 +2,17 @@
 
 import contextlib
 import itertools
+from collections.abc import Iterator
 
 import trio
-from clpool.client.shared import Segment
 from served import Served, all_answered, conclude, describe, parser
 
 import clpool
 from clpool.bench.load import Clients
 from clpool.bench.traffic import random_plan
 from clpool.client.connect import first_dial, route_to
-from clpool.protocol import doorbell, infer
+from clpool.ipc.regions import Regions
+from clpool.protocol import calls, frames, payloads
 from clpool.transport.channel import Channel
 
 LIMIT = 1 << 22
@@ -28,35 +29,30 @@ async def misbehave(server: Served, how: str, task_status: trio.TaskStatus[None]
     channel, (layout,) = link.channel, link.layouts
     (inputs, *_) = random_plan(layout.inputs, 8, seconds=0).requests
     data = [inputs[name].astype(spec.dtype).tobytes() for name, spec in layout.inputs.items()]
-    head = infer.make_head(layout, 8, bytes(len(data)) + b"\1" * len(layout.outputs), infer.Parameters())
+    header = bytes(len(data)) + b"\1" * len(layout.outputs)
+    record = payloads.encode_record(layout, 8, header, payloads.Parameters())
     try:
-        if link.segment is None:
-            await fill_socket(channel, head, data, stall=how == "stalled")
-        else:
-            fill_segment(link.segment, head, data, stall=how == "stalled")
+        requests: Iterator[bytes] = (payloads.encode_infer(number, record, data) for number in itertools.count(1))
+        if calls.ARENAS in link.features:
+            region = Regions(layout.inputs, layout.outputs).region(header, 8)
+            requests = await in_an_arena(channel, record, region.size)
+        with contextlib.suppress(trio.TooSlowError):
+            for frame in requests:
+                with trio.fail_after(2):
+                    await channel.stream.send_all(frame[:-1] if how == "stalled" else frame)
+                if how == "stalled":
+                    break
         task_status.started()
         await trio.sleep_forever()
     finally:
         await link.aclose()
 
 
-async def fill_socket(channel: Channel, head: infer.Head, data: list[bytes], stall: bool) -> None:
-    with contextlib.suppress(trio.TooSlowError):
-        for number in itertools.count(1):
-            frame = infer.encode_infer(number, head, data)
-            with trio.fail_after(2):
-                await channel.stream.send_all(frame[:-1] if stall else frame)
-            if stall:
-                break
-
-
-def fill_segment(segment: Segment, head: infer.Head, data: list[bytes], stall: bool) -> None:
-    while (offset := segment.allocate(head)) is not None:
-        segment.write(offset, head, data)
-        if stall:
-            segment.bell.send(doorbell.REQUEST.pack(offset, head.size)[:-1])
-            break
-        segment.ring(offset, head.size, now=True)
+async def in_an_arena(channel: Channel, record: bytes, size: int) -> Iterator[bytes]:
+    """The frames of the requests that fill a new arena. Their inputs are its zeros, so it need not be mapped here."""
+    await channel.write_all(payloads.encode_map(2 * LIMIT))
+    _, base, _ = await channel.receive()
+    return (frames.frame(frames.Kind.INFER_SHARED, base + at, record) for at in range(0, 2 * LIMIT - size, size))
 
 
 async def drained(server: Served) -> None:

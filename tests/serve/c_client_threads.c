@@ -47,7 +47,7 @@ static void *forward_shared(void *index) {
     return NULL;
 }
 
-/* Each client leaves a request behind, which must not trouble the others in the same shared memory. */
+/* Each client leaves a request behind, which must not trouble the others. */
 static void *forward_alone(void *index) {
     for (int round = 0; round < 3; round++) {
         clpool_client own;

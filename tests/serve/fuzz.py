@@ -16,10 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from clpool.protocol.doorbell import DECLINED, REQUEST
 
 import clpool
-from clpool.protocol import frames
+from clpool.protocol import frames, payloads
 from clpool.protocol.frames import HEADER, Kind
 from tests.pool.helpers import wait_until
 from tests.serve.servers import RawClient, ServerProcess, outcome
@@ -60,14 +59,14 @@ _VALUES = [
     [1],
     [1, 2],
 ]
-_VALUES += [[[1]], [None], {}, {"hex": "0"}, {"hex": "00"}, [{"hex": 1}], ["shared_memory"], [0] * 40]
-_CALLS = ["negotiate", "share_memory", "statistics", "wait_ready", "clear_cache", "pin", "unpin", "swap", "remove"]
+_VALUES += [[[1]], [None], {}, {"hex": "0"}, {"hex": "00"}, [{"hex": 1}], ["arenas"], [0] * 40]
+_CALLS = ["negotiate", "describe", "statistics", "wait_ready", "clear_cache", "pin", "unpin", "swap", "remove"]
 
 
 def altered(rng, data):
     data = bytearray(data)
     for _ in range(rng.choice([1, 1, 2, 5])):
-        at = rng.randrange(1 + min(len(data), rng.choice([48, len(data)])))  # heads matter most
+        at = rng.randrange(1 + min(len(data), rng.choice([48, len(data)])))  # headers matter most
         match rng.randrange(6):
             case 0 | 1:
                 data[at : at + 1] = rng.randbytes(1)
@@ -96,18 +95,18 @@ class Fuzzer:
         for name, expected in self.expected.items():
             np.testing.assert_allclose(result[name], expected[position : position + 1], atol=1e-4)
 
-    def payload(self, rng, client):
-        """An INFER's, and the position that it asks for if it is unaltered."""
-        position, kind = rng.randrange(60), rng.randrange(4)
-        if kind == 0:
-            return client.infer(0, self.inputs[position : position + 1])[HEADER.size :], position
-        options = json.dumps(odd_fields(rng, "symmetry", "seed", "key")).encode() if kind > 1 else b""
-        head = client.head(rows := rng.randrange(3), options=options, timeout=rng.choice([0, 0, 1e-9, np.inf]))
-        payload = head.encoded + self.inputs[position : position + rows].tobytes()
-        return payload if kind == 2 else altered(rng, payload), None
+    def request(self, rng, client):
+        """A record and its inputs, and the position that it asks for if it has no odd options."""
+        position = rng.randrange(60)
+        if rng.random() < 0.3:
+            return client.encoded(1), self.inputs[position : position + 1], position
+        options = json.dumps(odd_fields(rng, "symmetry", "seed", "key")).encode() if rng.random() < 0.6 else b""
+        rows, timeout = rng.randrange(3), rng.choice([0, 0, 1e-9, 1e-3, np.inf])
+        record = client.encoded(rows, options=options, timeout=timeout, flags=rng.randrange(2))
+        return record, self.inputs[position : position + rows], None
 
     def frames(self, rng, client):
-        """With sound headers. Also gives what each id should be answered with, as `payload` does."""
+        """With sound headers. Also gives what each id should be answered with, as `request` does."""
         stream, wanted = b"", {}
         for number in range(1, _REQUESTS + 1):
             if rng.random() < 0.2:
@@ -116,7 +115,10 @@ class Fuzzer:
                 stream += frames.frame(Kind.CALL, number, rng.choice([payload, altered(rng, payload)]))
                 wanted[number] = None
             else:
-                payload, wanted[number] = self.payload(rng, client)
+                record, x, wanted[number] = self.request(rng, client)
+                payload = record + x.tobytes()
+                if wanted[number] is None and rng.random() < 0.6:
+                    payload = altered(rng, payload)
                 stream += frames.frame(Kind.INFER, number, payload)
             if rng.random() < 0.2:
                 stream += frames.frame(Kind.CANCEL, cancelled := rng.randint(1, number))
@@ -131,33 +133,41 @@ class Fuzzer:
                 kind, number, payload = client.receive()
                 if kind != Kind.GREETING and (position := wanted.pop(number)) is not None:
                     self.check(outcome(client, kind, payload), position)
-            with contextlib.suppress(ConnectionError):  # and now the headers too
-                _send_in_pieces(rng, client.socket, altered(rng, self.frames(rng, client)[0]))
-                client.socket.shutdown(socket.SHUT_WR)
-                while client.receive() is not None:
-                    pass
+            _finish_with(rng, client, altered(rng, self.frames(rng, client)[0]))  # and now the headers too
 
     def shared_memory(self, rng):
         with RawClient(self.server.address) as client:
-            segment, notices, wanted = client.share_memory(), b"", {}
+            arena, stream, wanted = client.share_memory(_REQUESTS * _REGION), b"", {}
             for offset in range(0, _REQUESTS * _REGION, _REGION):
-                payload, wanted[offset] = self.payload(rng, client)
-                notices += segment.place(offset, frames.frame(Kind.INFER, 0, payload or b"\0"))
+                record, x, wanted[offset] = self.request(rng, client)
+                if wanted[offset] is None and rng.random() < 0.6:
+                    record = altered(rng, record)
+                arena.place(offset, x)
+                stream += frames.frame(Kind.INFER_SHARED, arena.base + offset, record)
                 if rng.random() < 0.2:
-                    notices += REQUEST.pack(cancelled := rng.choice(list(wanted)), 0)
+                    stream += frames.frame(Kind.CANCEL, arena.base + (cancelled := rng.choice(list(wanted))))
                     wanted[cancelled] = None
+                if record[4:8] != len(x).to_bytes(4, "little"):  # it may run over into the next regions
+                    break
+            if rng.random() < 0.2:
+                stream += frames.frame(Kind.UNMAP, arena.base)
             spoiled = [offset for offset, position in wanted.items() if position is None]
-            with _scribbling(random.Random(rng.random()), segment.memory, spoiled):
-                _send_in_pieces(rng, segment.bell, notices)
-                while wanted:
-                    notice = segment.notice()
-                    if (position := wanted.pop(notice & ~DECLINED)) is not None:
-                        self.check(outcome(client, *segment.reply(notice)), position)
-                with contextlib.suppress(ConnectionError):
-                    _send_in_pieces(rng, segment.bell, altered(rng, notices) + rng.randbytes(rng.choice([0, 64])))
-                    segment.bell.shutdown(socket.SHUT_WR)
-                    while segment.notice() is not None:
-                        pass
+            with _scribbling(random.Random(rng.random()), arena.memory, spoiled):
+                _send_in_pieces(rng, client.socket, stream)
+                for offset, answer in arena.outcomes(len(wanted)).items():
+                    if (position := wanted.pop(offset)) is not None:
+                        self.check(answer, position)
+                _finish_with(rng, client, self.arena_frames(rng, client, arena) + altered(rng, stream))
+
+    def arena_frames(self, rng, client, arena):
+        """With sound headers, for regions that overlap, and for arenas that come and go."""
+        stream = rng.choice([b"", payloads.encode_map(rng.choice(_WORDS))])
+        for offset in rng.sample(range(0, _REQUESTS * _REGION + 1024, 64), _REQUESTS):
+            stream += frames.frame(Kind.INFER_SHARED, arena.base + offset, self.request(rng, client)[0])
+            if rng.random() < 0.1:
+                kind = rng.choice([Kind.CANCEL, Kind.UNMAP])
+                stream += frames.frame(kind, arena.base + rng.choice([offset, 1 << 32, -(1 << 32)]))
+        return stream
 
     def http(self, rng):
         host = self.server.addresses[1].split("//")[1]
@@ -192,6 +202,14 @@ def _send_in_pieces(rng, connection, data):
         size = rng.choice([1, 7, 500, len(data)])
         connection.sendall(data[:size])
         data = data[size:]
+
+
+def _finish_with(rng, client, data):
+    with contextlib.suppress(ConnectionError):
+        _send_in_pieces(rng, client.socket, data)
+        client.socket.shutdown(socket.SHUT_WR)
+        while client.receive() is not None:
+            pass
 
 
 @contextlib.contextmanager
@@ -237,6 +255,7 @@ def fuzz(seeds, transports=("socket", "shared_memory", "http")):
                 run.result()
         wait_until(lambda: (now := pool.statistics()).outstanding + now.backlog == 0 and now.connections == 2)
         assert pool.statistics().workers[0].restarts == 0
+        wait_until(lambda: Path(f"/proc/{pid}/maps").read_text().count("memfd:clpool-client") <= 1)  # the bystander's
         rise = _status(pid, "VmHWM") - peak
         assert rise < MORE_MEMORY
         server.process.terminate()

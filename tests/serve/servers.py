@@ -9,6 +9,7 @@ import socket
 import subprocess
 import tempfile
 import threading
+from collections import Counter
 from concurrent.futures import Future
 
 import trio
@@ -226,20 +227,20 @@ class RawArena:
     def __init__(self, client, base, descriptor):
         self.base, self.descriptor = base, descriptor
         self.memory = mmap.mmap(descriptor, 0)
-        self._client = client
+        self.client = client
         self._rows, self._errors = {}, {}
 
     def place(self, offset, x, **parameters):
         """Writes a request's input, and returns the frame for it."""
         self.memory[offset : offset + x.nbytes] = x.tobytes()
         self._rows[offset] = len(x)
-        return frames.frame(frames.Kind.INFER_SHARED, self.base + offset, self._client.encoded(len(x), **parameters))
+        return frames.frame(frames.Kind.INFER_SHARED, self.base + offset, self.client.encoded(len(x), **parameters))
 
     def outcomes(self, count):
         """By offset and in the order of their DONEs, the Result or the Error of the next so many requests."""
         found = {}
         while len(found) < count:
-            kind, number, payload = self._client.receive()
+            kind, number, payload = self.client.receive()
             if kind == frames.Kind.ERROR:
                 assert number not in self._errors
                 self._errors[number] = frames.decode_error(payload)
@@ -253,11 +254,24 @@ class RawArena:
 
     def _read(self, offset, version):
         with memoryview(self.memory) as memory:
-            return self._client.record(self._rows.get(offset, 1)).read(memory, offset, version)
+            return self.client.record(self._rows.get(offset, 1)).read(memory, offset, version)
 
     def close(self):
         self.memory.close()
         os.close(self.descriptor)
+
+
+def count_frames(monkeypatch):
+    """From now on, how many frames of each kind this process reads. A run of like INFER_SHAREDs counts once."""
+    seen, next_frame = Counter(), frames.Parser.next_frame
+
+    def counting(parser):
+        if (frame := next_frame(parser)) is not None:
+            seen[frame[0]] += 1
+        return frame
+
+    monkeypatch.setattr(frames.Parser, "next_frame", counting)
+    return seen
 
 
 def outcome(client, kind, payload, rows=1):

@@ -1,5 +1,7 @@
 """The C header, compiled strictly as C and as C++, with sanitizers, against a real server."""
 
+import contextlib
+import select
 import shutil
 import subprocess
 import threading
@@ -81,15 +83,15 @@ def threads(tmp_path_factory):
     ("options", "transport"),
     [
         ({}, "shared memory"),
-        ({"max_shared_bytes": 20_000}, "shared memory"),  # the server declines most requests
-        ({"max_request_bytes": 1 << 20}, "shared memory"),  # the large ones seldom find room
+        ({"max_shared_bytes": 200_000}, "shared memory"),  # the large ones never find room
+        ({"max_request_bytes": 1 << 20}, "shared memory"),  # the server often stops reading
         ({"max_shared_bytes": 0}, "socket"),
     ],
 )
 def test_threads_share_a_client(threads, options, transport):
     with ServerThread(scaler(), **options) as server:
         said = subprocess.check_output([threads, server.address], text=True, timeout=200)
-        wait_until(lambda: server.call(lambda: server.server.service.memory.held) == 0)
+        wait_until(lambda: server.holdings() == {})
     assert said == f"{transport}\n"
 
 
@@ -108,6 +110,28 @@ def test_errors_cancellation_and_a_lost_server(checks, options):
                 step("frozen")
             server.__exit__()
             step("gone")
+    assert process.returncode == 0
+
+
+def test_within_its_window_a_request_never_blocks_and_can_be_cancelled_and_the_arena_then_shrinks(tmp_path):
+    program, pipe = build("cc", Path(__file__).with_name("c_client_window.c"), tmp_path), subprocess.PIPE
+
+    def shared_bytes_after_a_request():
+        print(file=process.stdin, flush=True)
+        assert process.stdout.readline() == "served\n"
+        return server.holdings()["shared bytes"]
+
+    with ServerThread(WIDE, max_request_bytes=4 << 20, batch_timeout=1e6) as server, contextlib.ExitStack() as stack:
+        with frozen(server):
+            process = stack.enter_context(
+                subprocess.Popen([program, server.address], stdin=pipe, stdout=pipe, text=True)
+            )
+            assert select.select([process.stdout], [], [], 60)[0]
+            assert process.stdout.readline() == "cancelled\n"
+            assert server.holdings()["shared bytes"] > 2 << 20
+        wait_until(lambda: shared_bytes_after_a_request() <= 1 << 18)
+        stack.close()
+        wait_until(lambda: server.holdings() == {})
     assert process.returncode == 0
 
 

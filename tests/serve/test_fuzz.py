@@ -1,11 +1,11 @@
 """The short form of scripts/fuzz_server.py."""
 
+import sys
+
 import pytest
 
-from clpool.ipc import segments
 
-
-@pytest.mark.skipif(not segments.AVAILABLE, reason="needs Linux, for shared memory and the cap on the server's memory")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux, for shared memory and the cap on the server's memory")
 def test_altered_requests_on_every_transport_harm_nobody_else():
     from tests.serve.fuzz import fuzz
 

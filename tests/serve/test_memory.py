@@ -10,10 +10,9 @@ import tracemalloc
 import numpy as np
 import pytest
 import trio.testing
-from clpool.protocol.doorbell import DECLINED
 
 import clpool
-from clpool.ipc import segments
+from clpool.ipc.arena import FOR_CLIENTS
 from clpool.protocol import calls, frames
 from clpool.protocol.frames import Kind
 from clpool.serve import connection, json_tensors
@@ -78,14 +77,15 @@ def test_short_requests_for_large_results_wait_and_one_that_keeps_the_turn_is_dr
                 wait_until(lambda count=count: held(server) > 2 * MB * count)
             third.socket.sendall(frame)
             wait_until(lambda: waiting_for_room(server) == 1)
-            if segments.AVAILABLE:
-                segment = local.share_memory()
-                segment.bell.sendall(segment.place(0, frame))
-                assert segment.notice() == DECLINED
+            if FOR_CLIENTS:
+                arena = local.share_memory(4 * MB)
+                local.socket.sendall(arena.place(0, numbered(0, 32)))
+                wait_until(lambda: waiting_for_room(server) == 2)
             assert held(server) < 5 * MB
             server.call(lambda: clock.jump(1001))
             assert second.receive() is None
         assert [client.receive()[0] for client in (first, third)] == [Kind.RESULT] * 2
+        assert not FOR_CLIENTS or (arena.outcomes(1)[0]["y"] == 4 * numbered(0, 32)[:, :1]).all()
     assert "client_stalled" in caplog.text
 
 
@@ -104,6 +104,29 @@ def test_a_server_that_is_half_full_refuses_what_would_expire_and_goes_on_readin
                 while (answer := client.error())[0] != number:
                     pass
                 assert isinstance(answer[1], clpool.DeadlineExceeded)
+
+
+def test_a_request_that_would_be_shed_is_refused_before_its_body_comes_and_none_of_that_is_kept():
+    fan_in = clpool.Builder(1 << 14, "x").reduce("sum", 0).output("y").build()
+    x = np.ones((256, 1 << 14), np.float32)
+    with (
+        ServerThread(fan_in, max_held_bytes=MB, batch_timeout=1e6) as server,
+        RawClient(server.address) as client,
+    ):
+        (model,) = server.server.service.dispatcher.models
+        with frozen(server):
+            server.call(lambda: setattr(model, "target", model.target._replace(rows=1, row_seconds=1e4)))
+            client.socket.sendall(client.infer(1, x[:4]) + client.infer(2, x[:6]))
+            wait_until(lambda: server.statistics().backlog == 6)
+            before, frame = held(server), memoryview(client.infer(3, x, timeout=1000))
+            client.socket.sendall(frame[:1000])
+            number, error = client.error()
+            assert (number, type(error)) == (3, clpool.DeadlineExceeded)
+            assert peak_bytes(lambda: client.socket.sendall(frame[1000:-1])) < MB
+            wait_until(lambda: held(server) == before)
+            client.socket.sendall(frame[-1:])
+        client.socket.sendall(client.infer(4, x[:1]))
+        assert sorted(client.receive()[:2] for _ in range(3)) == [(Kind.RESULT, number) for number in (1, 2, 4)]
 
 
 def test_options_count_at_their_size_in_memory_and_may_not_nest():

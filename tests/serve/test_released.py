@@ -1,4 +1,4 @@
-"""Clients and servers of the first release work with today's, both ways round."""
+"""The clients of every release work with today's server, and today's clients with the last release's server."""
 
 import io
 import os
@@ -14,7 +14,7 @@ import clpool
 from tests.serve.servers import ServerThread
 from tests.serve.test_c_client import FOLDER, build
 
-RELEASE = "db6d17d"
+RELEASES = ["db6d17d", "3231499"]
 NET = "builtin:go3-0x2"
 CLIENT = f"""
 import sys, clpool, numpy as np
@@ -33,13 +33,13 @@ with clpool.BlockingClient(sys.argv[1]) as client:
 
 
 @pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    folder, command = tmp_path_factory.mktemp("released"), ["git", "archive", RELEASE]
+def released(request, tmp_path_factory):
+    folder, command = tmp_path_factory.mktemp("released"), ["git", "archive", request.param]
     if (
         not shutil.which("git")
         or (done := subprocess.run(command, cwd=FOLDER.parents[1], capture_output=True)).returncode
     ):
-        pytest.skip(f"needs a git checkout with the commit {RELEASE}")
+        pytest.skip(f"needs a git checkout with the commit {request.param}")
     with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
         archive.extractall(folder, filter="data")
     for data in ("kernels", "config"):
@@ -54,12 +54,14 @@ def assert_the_c_example_runs(source, address, tmp_path):
     assert float(line.split()[-1]) == pytest.approx(clpool.load(NET).reference(planes)["value"][0, 0], abs=1e-4)
 
 
+@pytest.mark.parametrize("released", RELEASES, indirect=True)
 def test_released_clients_use_todays_server(released, tmp_path):
     with ServerThread(clpool.load(NET), allow_swap=True) as server:
         subprocess.run([sys.executable, "-c", CLIENT, server.address], env=uses(released), cwd=released, check=True)
         assert_the_c_example_runs(released / "clients" / "c" / "example.c", server.address, tmp_path)
 
 
+@pytest.mark.parametrize("released", RELEASES[-1:], indirect=True)
 def test_todays_clients_use_a_released_server(released, tmp_path, monkeypatch):
     monkeypatch.chdir(released)  # a socket's path must be short
     command = [sys.executable, "-m", "clpool", "serve", NET, "--device", "numpy", "--allow-swap", "--listen", "unix:s"]

@@ -196,7 +196,8 @@ async def test_a_flood_leaves_a_light_client_its_half():
                 tickets = [light.submit_nowait(numbered(number)) for number in range(400)]
                 await until(lambda: server.statistics().backlog > 2380)
                 order = []  # taken in the server, where it does not depend on when this thread runs
-                server.server.service.observe = lambda _, count, rows, *__: order.extend([rows // count] * count)
+                dispatcher = server.server.service.dispatcher
+                dispatcher.observe = lambda _, count, rows, *__: order.extend([rows // count] * count)
             await light.join()
             await flooding.join()
             assert order.index(500) >= 400  # the flood has had fewer than 500 positions when the light 400 are done

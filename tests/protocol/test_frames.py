@@ -11,7 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import clpool
-from clpool.protocol import calls, frames, infer
+from clpool.api.record import Record
+from clpool.api.result import Result
+from clpool.api.signature import Signature
+from clpool.protocol import calls, frames, payloads
 from clpool.protocol.frames import Kind, Layout, Limits, Parser, ProtocolError
 
 quick = settings(max_examples=300, derandomize=True, database=None, deadline=None)
@@ -25,15 +28,23 @@ LAYOUT = Layout("ñet", {"x": spec("f4", 3), "index": spec("i8")}, {"y": spec("f
 LIMITS = Limits(8, 1 << 20, 1 << 21, 0)
 INPUTS = [np.uint8([[1, 2, 3], [4, 5, 6], [7, 8, 9]]), np.int64([-1, 0, 1])]
 OUTPUTS = {"y": np.float32([[1], [2], [3]]), "flag": np.eye(3, 5, dtype=bool)}
-HEAD = infer.make_head(LAYOUT, 3, b"\2\0\1\1", infer.Parameters(-3, 7, 0.25, infer.NO_CACHE, b'{"symmetry":1}'))
+ASKED = LAYOUT, 3, b"\2\0\1\1", payloads.Parameters(-3, 7, 0.25, payloads.NO_CACHE, b'{"symmetry":1}')
+MODEL = Signature(LAYOUT.inputs, LAYOUT.outputs)
+RECORD = Record(MODEL, MODEL.region(ASKED[2], 3), OUTPUTS, False, {})
+RESULT = Result(OUTPUTS)
+RESULT.version = 7
+BASE = 5 << 32
 FRAMES = [
     frames.encode_hello(b"secret"),
     frames.encode_greeting(LIMITS, [LAYOUT]),
-    infer.encode_infer(1, HEAD, [x.tobytes() for x in INPUTS]),
-    infer.encode_result(1, HEAD, 7, [y.tobytes() for y in OUTPUTS.values()]),
+    payloads.encode_infer(1, payloads.encode_record(*ASKED), [x.tobytes() for x in INPUTS]),
+    payloads.encode_result(1, OUTPUTS, RESULT),
     frames.encode_error(2, clpool.PoolFull("no room")),
     frames.frame(Kind.CANCEL, 2),
     frames.encode_call(1 << 63, b'{"call":"swap"}', [b"data"]),
+    payloads.encode_map(4096, BASE, "name"),
+    frames.frame(Kind.INFER_SHARED, BASE + 64, payloads.encode_record(*ASKED)),
+    payloads.encode_done([BASE + 64, BASE], 7),
 ]
 STREAM = b"".join(FRAMES)
 
@@ -53,11 +64,17 @@ def decode(kind, payload):
         case Kind.GREETING:
             return frames.decode_greeting(payload)
         case Kind.INFER:
-            head = infer.decode_head(infer.copy_head(payload, {LAYOUT.id: LAYOUT}), {LAYOUT.id: LAYOUT})
-            infer.check_size(head, len(payload))
-            return head, [payload[start : start + size] for start, size in head.inputs]
+            start = payloads.record_size(payload, {LAYOUT.id: LAYOUT})
+            _, rows, header, _ = asked = decode(Kind.INFER_SHARED, payload[:start])
+            return asked, payloads.split_inputs(payload, start, MODEL.region(header, rows))
+        case Kind.INFER_SHARED:
+            return payloads.decode_record(bytes(payload), {LAYOUT.id: LAYOUT})
+        case Kind.MAP:
+            return payloads.decode_map(payload)
+        case Kind.DONE:
+            return payloads.decode_done(payload)
         case Kind.RESULT:
-            return infer.decode_result(payload, HEAD, single=False)
+            return payloads.decode_result(payload, RECORD)
         case Kind.ERROR:
             return frames.decode_error(payload)
         case Kind.CALL:
@@ -66,10 +83,12 @@ def decode(kind, payload):
 
 
 def test_every_frame_decodes_to_what_was_encoded():
-    hello, greeting, asked, result, error, _, call = (decode(kind, payload) for kind, _, payload in parse(STREAM)[0])
+    decoded = (decode(kind, payload) for kind, _, payload in parse(STREAM)[0])
+    hello, greeting, asked, result, error, _, call, *shared = decoded
+    assert shared == [(4096, "name"), ASKED, (7, (BASE + 64, BASE))]
     assert (hello, greeting, call) == (b"secret", (LIMITS, [LAYOUT]), (calls.Call("swap"), b"data"))
     assert (greeting[1][0].id, greeting[1][0].description) == (LAYOUT.id, "about")
-    assert asked == (HEAD, [x.tobytes() for x in INPUTS])
+    assert asked == (ASKED, [x.tobytes() for x in INPUTS])
     np.testing.assert_equal((result.version, result), (7, OUTPUTS))
     assert all(array.flags.aligned and array.flags.writeable for array in result.values())
     assert (type(error), str(error)) == (clpool.PoolFull, "no room")
@@ -87,6 +106,10 @@ def test_version_1_stays_as_documented():
         FRAMES[3] == struct.pack("<IIQ II2Q 3f4x", 56, 4, 1, 7, 2, 12, 15, 1, 2, 3) + b"\1\0\0\0\0\0" * 2 + b"\1\0\0\0"
     )
     assert FRAMES[4] == struct.pack("<IIQ II", 16, 5, 2, 2, 7) + b"no room\0"
+    assert payloads.encode_map(4096) == struct.pack("<IIQ I", 4, 9, 0, 4096)
+    assert FRAMES[7] == struct.pack("<IIQ II", 13, 9, BASE, 4096, 4) + b"name\0"
+    assert FRAMES[8] == struct.pack("<IIQ", 56, 11, BASE + 64) + FRAMES[2][16:72]
+    assert FRAMES[9] == struct.pack("<IIQ II2Q", 24, 12, 0, 7, 2, BASE + 64, BASE)
 
 
 @quick
@@ -129,7 +152,7 @@ def test_a_stream_cut_anywhere_gives_its_whole_frames_and_no_more():
         assert parser.inside_frame == (cut not in ends)
 
 
-@pytest.mark.parametrize("place", [1, 2, 3, 4])
+@pytest.mark.parametrize("place", [1, 2, 3, 4, 8, 9])
 def test_a_payload_cut_anywhere_is_refused(place):
     ((kind, _, payload),), _ = parse(FRAMES[place])
     for cut in range(len(payload)):
@@ -152,6 +175,33 @@ def test_an_altered_stream_gives_frames_or_a_typed_error_in_little_memory(change
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()
+
+
+@quick
+@given(st.lists(st.tuples(st.sampled_from([BASE, BASE + 64, 2 * BASE]), st.sampled_from([b"a", b"b", b""]))), st.data())
+def test_taking_like_frames_together_loses_none_and_mixes_none(sent, data):
+    parser, taken = Parser({Kind.INFER_SHARED: 1}), []
+    parser.feed(b"".join(frames.frame(Kind.INFER_SHARED, *frame) for frame in sent))
+    for kind, number, payload in iter(parser.next_frame, None):
+        numbers = parser.repeats(kind, number, bytes(payload), most := data.draw(st.integers(1, 4)))
+        assert len(numbers) <= most
+        assert len({number >> 32 for number in numbers}) == 1
+        taken += [(number, payload) for number in numbers]
+    assert taken == sent
+
+
+@quick
+@given(st.lists(st.integers(32, len(FRAMES[2]) + len(FRAMES[5])), min_size=1).map(sorted))
+def test_a_frame_that_has_begun_can_be_skipped(cuts):
+    stream = FRAMES[2] + FRAMES[5]
+    _, parser = parse(stream[:32])
+    assert parser.begun == (Kind.INFER, 1, stream[16:32])
+    parser.skip()
+    parsed = []
+    for start, end in zip([32, *cuts], [*cuts, None], strict=True):
+        parser.feed(stream[start:end])
+        parsed += iter(parser.next_frame, None)
+    assert (parsed, parser.inside_frame) == ([(Kind.CANCEL, 2, b"")], False)
 
 
 def test_a_frame_past_its_limit_is_refused_on_its_header():
