@@ -1,7 +1,9 @@
 """A batching neural-network evaluator for game-search engines, on any OpenCL device."""
 
 import importlib
+import importlib.util
 import os
+import sys
 from typing import TYPE_CHECKING
 
 from clpool.errors import DeadlineExceeded, DeviceError, Error, NetworkError, PoolClosed, PoolFull, RequestError
@@ -27,8 +29,13 @@ if TYPE_CHECKING:
 __version__ = "0.2.0.dev0"
 
 # In a checkout, kernels/, config/ and clients/ lie beside this package, not inside it as they do once installed.
+# Adding the checkout to __path__ would make the package its own subpackage, in which tools that list modules get lost.
 if not os.path.isdir(os.path.join(__path__[0], "kernels")):
-    __path__.append(os.path.dirname(__path__[0]))
+    for _name in ("clients", "config", "kernels"):
+        _file = os.path.join(os.path.dirname(__path__[0]), _name, "__init__.py")
+        if (_spec := importlib.util.spec_from_file_location(f"clpool.{_name}", _file)) and _spec.loader:
+            sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
+            _spec.loader.exec_module(sys.modules[_spec.name])
 
 __all__ = [
     "BlockingClient",

@@ -16,7 +16,19 @@ import clpool
 
 ROOT = Path(__file__).resolve().parents[1]
 LAYERS = ["__version__", "errors", "files", "log", "network", "formats", "compiler", "ipc", "device"]
-LAYERS += ["api", "protocol", "pool", "transport", "client", "serve", "training", "games", "bench", "cli"]
+LAYERS += [
+    "api",
+    "protocol",
+    "pool",
+    "transport",
+    "client",
+    "serve",
+    "training",
+    "games",
+    "bench",
+    "onnxruntime",
+    "cli",
+]
 SOURCES = sorted((ROOT / "clpool").rglob("*.py"))
 
 
@@ -97,7 +109,7 @@ def test_a_wheel_installed_elsewhere_finds_its_kernels_and_runs(tmp_path):
         for path in [*(source / folder).rglob("*"), *(source / "clpool").rglob("*")]
         if path.is_file()
     }
-    clients = ["clients/__init__.py", "clients/c/clpool.h", "clients/onnxruntime/*"]
+    clients = ["clients/__init__.py", "clients/c/clpool.h", "clients/onnxruntime/*", "clients/pyinstaller/**/*.py"]
     shipped |= {Path("clpool", path.relative_to(source)) for pattern in clients for path in source.glob(pattern)}
     for file in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / file, source)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from clpool import __version__
-from clpool.cli import analyse, bench, check, devices, inspect, load, run, serve, stats, tune
+from clpool.cli import analyse, bench, check, devices, inspect, load, onnxruntime, run, serve, stats, tune
 from clpool.cli.output import complain
 from clpool.errors import Error
 
@@ -29,6 +29,7 @@ for command in (
     bench.bench,
     tune.tune,
     serve.serve,
+    onnxruntime.onnxruntime,
     load.load,
     stats.stats,
 ):
