@@ -49,7 +49,7 @@ def _system_flags(folder: Path) -> list[str]:
     if sys.platform == "win32":
         return ["-lws2_32"]
     if sys.platform == "darwin":
-        return [f"-Wl,-install_name,@rpath/{NAMES[0]}", "-Wl,-compatibility_version,1.99", "-Wl,-current_version,1.99"]
+        return [f"-Wl,-install_name,@rpath/{NAMES[0]},-compatibility_version,1.99.0,-current_version,1.99.0"]
     # A program asks for the symbol version of the very release that it was linked with. The loader is content if the
     # library defines that version, and takes a symbol that has none.
     script = folder / "versions"

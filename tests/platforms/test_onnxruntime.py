@@ -6,6 +6,7 @@ Wine a compiler would take minutes, so $CLPOOL_TEST_LIBRARY is a build of clpool
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,8 @@ import onnx
 import onnx.parser
 import pytest
 
+import clpool
+from tests.ipc.children import wait_until
 from tests.serve.servers import ServerThread
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -122,3 +125,17 @@ def test_the_engine_can_use_a_shared_server(installed):
         assert server.statistics().requests == 9
     with ServerThread("builtin:go3-1x4") as server:
         assert "--allow-swap" in play(folder, status=1, CLPOOL_ADDRESS=server.address).stderr
+
+
+def test_a_bundles_server_outlives_a_device_process_and_ends_with_its_parent(engine):
+    net, pipe = clpool.load("builtin:go3-1x4"), subprocess.PIPE
+    command = [engine[0] / "clpool" / f"clpool{EXE}", "serve", "--private", "builtin:go3-1x4", "--device", "numpy"]
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, encoding="utf-8") as server:
+        with clpool.BlockingClient(server.stdout.readline().strip()) as client:
+            first, positions = client.statistics().workers[0].pid, net.sample_inputs(2)
+            os.kill(first, getattr(signal, "SIGKILL", signal.SIGTERM))
+            wait_until(lambda: client.statistics().workers[0].pid != first)
+            found = client.forward(positions)["policy"]
+        np.testing.assert_allclose(found, net.reference(positions)["policy"], atol=1e-4)
+        server.stdin.close()
+        assert server.wait(120) == 0
