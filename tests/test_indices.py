@@ -87,7 +87,7 @@ def test_indices_of_every_type_are_checked_as_they_are(dtype, stray):
 def test_indices_that_are_sure_to_be_in_range_are_not_checked():
     m = Model()
     x = m.input(5)
-    clamped = m.Min(m.Max(m.Cast(x, to=INT64), [0]), [4])
+    clamped = m.Min(m.Max(m.input(1, dtype=np.int64), [0]), [4])
     sure = m.ArgMax(x, axis=1), m.TopK(x, [2], outputs=2)[1], clamped
     assert GuardedIndices(m.read(*(m.GatherElements(x, at, axis=1) for at in sure))._graph).alarms == []
 

@@ -23,6 +23,7 @@ from clpool.errors import DeadlineExceeded, Error, PoolFull
 from clpool.ipc.child import Channel, Child
 from clpool.network.accuracy import error as difference
 from clpool.network.graph import Array
+from clpool.network.ties import nearest_allowed
 from clpool.pool.pool import Pool
 from clpool.transport.addresses import allow_files
 
@@ -52,6 +53,8 @@ class Plan:
     """An answer for each of `requests`."""
     tolerance: float = 0.0
     """Of the largest difference, over max(1, max|expected|)."""
+    allowance: Mapping[str, float] = field(default_factory=dict)
+    """For each output, how far the ties of a network that rounds may move an element."""
     phase: float = 0.0
     """The part of one interval by which the schedule is put off, so that processes take turns."""
     threads: bool = False
@@ -190,7 +193,8 @@ class _Run:
     def _answered(self, turn: int, since: float, result: Arrays) -> None:
         latency, plan = time.monotonic() - since, self._plan
         for name, expected in plan.expected[turn].items() if plan.expected else ():
-            if (found := difference(result[name], expected, "fp32")) > plan.tolerance:
+            nearest = nearest_allowed(plan.allowance.get(name, 0), result[name], expected)
+            if (found := difference(result[name], nearest, "fp32")) > plan.tolerance:
                 self._count("wrong", f"output {name!r} is {found:.2g} from the reference")
                 return
         self._count("answered")

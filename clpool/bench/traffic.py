@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from clpool.bench.load import Plan
+from clpool.device.checks import finite_reference
 from clpool.network.accuracy import TOLERANCE, Precision
 from clpool.network.graph import FLOAT, Array, TensorSpec
 from clpool.network.network import Network
+from clpool.network.ties import tie_allowance
 
 _REQUESTS = 16
 _MOST_BYTES = 1 << 26  # of all the requests together
@@ -30,10 +32,12 @@ def random_plan(inputs: Mapping[str, TensorSpec], rows: int, **fields: Any) -> P
 def checked_plan(network: Network, rows: int, precision: Precision, **fields: Any) -> Plan:
     """Each request is another draw from some positions whose answers are known."""
     count = int(np.clip(_REFERENCE_FLOPS // max(1, network._graph.flops), 4, 64))
-    positions = {name: narrowed(x) for name, x in network.sample_inputs(count, seed=1).items()}
-    answers, draws = network.reference(positions), _draw(positions, rows)
+    samples = network.sample_inputs(count, seed=1)
+    answers = finite_reference(network, samples)
+    positions = {name: narrowed(x) for name, x in samples.items()}
+    draws, allowance = _draw(positions, rows), tie_allowance(network, samples, answers)
     requests, expected = ([_pick(arrays, picks) for picks in draws] for arrays in (positions, answers))
-    return Plan(requests, expected=expected, tolerance=_LIMITS[precision], **fields)
+    return Plan(requests, expected=expected, tolerance=_LIMITS[precision], allowance=allowance, **fields)
 
 
 def narrowed(array: Array) -> Array:

@@ -6,6 +6,8 @@ such path, and get no alarm. Layers scale all positions alike, so one alarm at a
 """
 
 import math
+from collections import Counter
+from collections.abc import Collection
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from clpool.network import layers
 from clpool.network.accuracy import masked
 from clpool.network.graph import BOOL, FLOAT, Array, Graph, Tensor, constant, static_value
 from clpool.network.marks import any_alarm
-from clpool.network.movement import Broadcast, Reshape, Slice, Transpose
+from clpool.network.movement import Broadcast, Gather, Reshape, Slice, Transpose
 from clpool.network.pointwise import Apply, Cast
 from clpool.network.reductions import Attention, MatMul, Normalize, Softmax
 from clpool.network.selection import TopIndices
@@ -27,23 +29,33 @@ _FAR_FROM_ZERO = frozenset({"cos", "cosh", "acos", "acosh", "log", "floor", "cei
 _MAGNIFIES = frozenset({"log", "sqrt", "pow", "floor", "ceil", "sign"})
 _MOST_BRANCH_GAIN = 4
 _MOST_INNER_FLOOR = 16  # times the least normal number
+_ROW_MARGIN = 16  # a row this far below the floor is still right to a hundredth
+_FEWEST_MASKED = 4  # tensors that a board's mask multiplies: at least a trunk's and each head's
 
 
 def underflow_alarms(graph: Graph, scale: float) -> list[Tensor]:
     """Alarms for a graph whose halves are stored divided by `scale`."""
     least = float(np.finfo(HALF).smallest_normal) * scale
-    gains = _unbiased(graph, least)
+    masks = _masks(graph)
+    gains = _unbiased(graph, masks, least)
+    # With so small an epsilon, one small row becomes full size, whatever the others hold.
+    norms = {
+        t.inputs[0]: t.op.axes
+        for t in graph.tensors
+        if isinstance(t.op, Normalize) and t.op.epsilon < least**2 and t.inputs[0] in gains
+    }
+    # Such a row may be all zeros by then, so its source is checked too, each element or each row by itself.
+    by_rows = any(len(axes) < sum(extent > 1 for extent in x.shape) for x, axes in norms.items())
     alarms = []
-    for tensor, floor in _floors(graph, gains, least).items():
+    for tensor, floor in _floors(graph, masks, gains, least).items():
         if tensor.op is None:  # the check at load has inputs of 1, and so answers for those
             alarms.append(_alarm(tensor, range(tensor.rank), min(floor, 1.0)))
-        elif _is_source(tensor):  # computed afresh, since what is stored may have become 0
+            alarms += [_alarm(tensor, (), min(floor, 1.0) / _ROW_MARGIN)] if by_rows else []
+        elif _is_embedding(tensor):
+            alarms += _embedding_alarms(tensor, min(floor, _MOST_INNER_FLOOR * least), by_rows)
+        elif _is_source(tensor, masks):  # computed afresh, since what is stored may have become 0
             alarms.append(_alarm(tensor.op(*tensor.inputs), range(tensor.rank), min(floor, _MOST_INNER_FLOOR * least)))
-    for tensor in graph.tensors:
-        # With so small an epsilon, one small row becomes full size, whatever the others hold.
-        if isinstance(op := tensor.op, Normalize) and op.epsilon < least**2 and tensor.inputs[0] in gains:
-            alarms.append(_alarm(tensor.inputs[0], op.axes, least / 4))
-    return alarms
+    return alarms + [_alarm(x, axes, least / 4) for x, axes in norms.items()]
 
 
 def _alarm(x: Tensor, axes: range | tuple[int, ...], floor: float) -> Tensor:
@@ -52,18 +64,38 @@ def _alarm(x: Tensor, axes: range | tuple[int, ...], floor: float) -> Tensor:
     peak = layers.reduce("max", size, axes) if axes else size
     # As a weight, the floor is in no kernel's source, and a swap builds nothing.
     share = layers.apply("min", layers.div(peak, constant(floor, "underflow floor")), 1)
+    return _alarm_for_fractions(share)
+
+
+def _alarm_for_fractions(share: Tensor) -> Tensor:
     return any_alarm(layers.apply("sqrt", layers.mul(share, layers.sub(share, 1))))
 
 
-def _unbiased(graph: Graph, least: float) -> dict[Tensor, float]:
+def _embedding_alarms(lookup: Tensor, floor: float, by_rows: bool) -> list[Tensor]:
+    """The table may be stored in halves, so its rows are judged now. It needs no alarm if none of them is tiny."""
+    assert isinstance(lookup.op, Gather)
+    table, indices = lookup.inputs
+    others = [axis for axis in range(table.rank) if axis != lookup.op.axis]
+    peaks = layers.reduce("max", layers.apply("abs", table), others) if others else layers.apply("abs", table)
+    large = layers.cast(layers.apply("less_equal", constant(floor, "underflow floor"), peaks), FLOAT)
+    shares = layers.mul(layers.add(layers.apply("sign", peaks), large), 0.5)  # 0 for zeros, a half for a tiny row, or 1
+    if not (static_value(shares) % 1).any():
+        return []
+    picked = Gather(0)(shares, indices)
+    whole = picked if by_rows or not picked.rank else layers.reduce("max", picked, range(picked.rank))
+    return [_alarm_for_fractions(whole)]
+
+
+def _unbiased(graph: Graph, masks: Collection[Tensor], least: float) -> dict[Tensor, float]:
     """The tensors that can be tiny throughout a position, each with the most that it magnifies an earlier one."""
     gains: dict[Tensor, float] = {}
     for tensor in graph.tensors:
         if tensor.static or tensor.dtype != FLOAT:
             continue
-        if tensor.op is None or isinstance(tensor.op, Cast) or _function(tensor) in _DECAYS:  # a cast may give zeros
+        # A cast may give zeros.
+        if tensor.op is None or isinstance(tensor.op, Cast) or _is_embedding(tensor) or _function(tensor) in _DECAYS:
             gains[tensor] = 1
-        elif small := [x for x in _factors(tensor) if x in gains]:
+        elif small := [x for x in _factors(tensor, masks) if x in gains]:
             gain = max(1, *(gains[x] * _gain(tensor, x) for x in small))
             terms = tensor.inputs if _function(tensor) in ("add", "sub") else ()
             if all(x in gains or (x.static and _size(_without_masks(static_value(x))) < least * gain) for x in terms):
@@ -71,7 +103,7 @@ def _unbiased(graph: Graph, least: float) -> dict[Tensor, float]:
     return gains
 
 
-def _floors(graph: Graph, gains: dict[Tensor, float], least: float) -> dict[Tensor, float]:
+def _floors(graph: Graph, masks: Collection[Tensor], gains: dict[Tensor, float], least: float) -> dict[Tensor, float]:
     """For each tensor whose size matters, the least that keeps all the halves after it normal."""
     readers, outputs = graph.readers(), set(graph.outputs.values())
     places = {tensor: place for place, tensor in enumerate(graph.tensors)}
@@ -86,10 +118,10 @@ def _floors(graph: Graph, gains: dict[Tensor, float], least: float) -> dict[Tens
         if tensor not in floors:
             continue
         kept = tensor.op is not None and tensor.size >= _HALF_FROM and len(readers[tensor]) + (tensor in outputs) > 1
-        factors = [x for x in _factors(tensor) if x in gains]
+        factors = [x for x in _factors(tensor, masks) if x in gains]
         small = [x for x in factors if not _is_branch(x, tensor, gains, places)]
         layer = any(t in floors and isinstance(t.op, Conv | MatMul | Attention) for t in (tensor, *readers[tensor]))
-        if kept or layer or small != factors:
+        if kept or layer or small != factors or (_is_embedding(tensor) and tensor.inputs[0].size >= _HALF_FROM):
             floors[tensor] = max(floors[tensor], least)
         floor = floors[tensor] ** (1 / len(small)) if isinstance(tensor.op, MatMul) else floors[tensor]
         for x in small:
@@ -101,17 +133,21 @@ def _function(tensor: Tensor) -> str:
     return tensor.op.function if isinstance(tensor.op, Apply) else ""
 
 
-def _is_source(tensor: Tensor) -> bool:
+def _is_embedding(tensor: Tensor) -> bool:
+    return isinstance(tensor.op, Gather) and tensor.inputs[0].static
+
+
+def _is_source(tensor: Tensor, masks: Collection[Tensor]) -> bool:
     """Whether it can be far smaller than its operands."""
     match tensor.op:
         case Apply("mul"):
-            return not any(x.static or _is_mask(x, tensor) for x in tensor.inputs)
+            return not any(x.static or x in masks for x in tensor.inputs)
         case Apply(function):
             return function in _DECAYS or function == "pow"
     return isinstance(tensor.op, Slice) and tensor.inputs[0].op is None
 
 
-def _factors(tensor: Tensor) -> tuple[Tensor, ...]:
+def _factors(tensor: Tensor, masks: Collection[Tensor]) -> tuple[Tensor, ...]:
     """The operands that can make it tiny by being so."""
     match tensor.op:
         case _ if isinstance(tensor.op, Softmax) or _normalised(tensor):
@@ -119,7 +155,7 @@ def _factors(tensor: Tensor) -> tuple[Tensor, ...]:
         case Attention():
             return tensor.inputs[2:3]
         case Apply("mul"):
-            return tuple(x for x in tensor.inputs if not _is_mask(x, tensor))
+            return tuple(x for x in tensor.inputs if x not in masks)
         case Apply("div" | "pow"):
             return tensor.inputs[:1]
     return () if _function(tensor) in _DECAYS | _FAR_FROM_ZERO else tensor.inputs
@@ -163,10 +199,13 @@ def _viewed(x: Tensor) -> Tensor:
     return x
 
 
-def _is_mask(x: Tensor, product: Tensor) -> bool:
-    """Whether it is a plane of zeros and ones, as a plane of an input that multiplies every channel is taken to be."""
-    source = _viewed(x)
-    return isinstance(source.op, Cast) or (source.op is None and not source.static and 1 < x.size < product.size)
+def _masks(graph: Graph) -> set[Tensor]:
+    """Factors that are 0 or at least 1: casts, and a plane of an input that multiplies every channel in many layers."""
+    factors = [(x, _viewed(x), t) for t in graph.tensors if _function(t) == "mul" for x in t.inputs if not x.static]
+    planes = [(x, source) for x, source, product in factors if source.op is None and 1 < x.size < product.size]
+    uses = Counter(source for _, source in planes)
+    casts = {x for x, source, _ in factors if isinstance(source.op, Cast)}
+    return casts | {x for x, source in planes if uses[source] >= _FEWEST_MASKED}
 
 
 def _gain(tensor: Tensor, x: Tensor) -> float:

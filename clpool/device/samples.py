@@ -1,6 +1,6 @@
 """The positions on which a device is checked at load and in a self-test, with the reference's answers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -23,6 +23,7 @@ _SAMPLE_FLOPS = 2e9  # what the reference may cost at load, though it always get
 _FEWEST_ROWS = 2
 _AMPLE_ROWS = 16  # over fewer, the relative error of a value head near zero is mostly luck
 _EXTREME = 2.0**20  # well past the largest number in fp16
+_OTHER_RANGES = ((1, 2), (0.1, 0.9), (1e-4, 1e-3), (10, 100), (1e3, 1e4), (-0.9, -0.1), (-100, -10))
 _MOST_TIPPED = 0.25  # of the elements of an integer output; rounding rightly tips a few indices or comparisons
 
 
@@ -41,9 +42,9 @@ class ReferenceSamples:
         picks = np.argsort(fullness, kind="stable")[np.linspace(_AMPLE_ROWS - 1, 0, rows).astype(int)]
         inputs = {name: x[picks] for name, x in drawn.items()}  # from the fullest board to the emptiest
         expected, sound = self._answer(inputs)
-        if not sound.any():  # zeros may be what it cannot take, as in a logarithm or a divisor
-            inputs = {name: np.where(x == 0, x.dtype.type(1), x + x) for name, x in inputs.items()}
-            expected, sound = self._answer(inputs)
+        others = _other_inputs(inputs)
+        while not sound.any() and (other := next(others, None)):
+            inputs, (expected, sound) = other, self._answer(other)
         self.usable = bool(sound.any())
         keep = sound if self.usable else slice(1)
         self.inputs = {name: x[keep] for name, x in inputs.items()}
@@ -108,6 +109,16 @@ class ReferenceSamples:
                 if found > (LONE_MARGIN * TOLERANCE[precision] if got.dtype == FLOAT else _MOST_TIPPED):
                     return f"{complaint(name, found, precision)}, for {kind}"
         return None
+
+
+def _other_inputs(inputs: Arrays) -> Iterator[Arrays]:
+    """For a network that cannot take zeros and ones, as where it has a logarithm, a divisor or a table of one row."""
+    rng = np.random.default_rng(0)
+    floats = [name for name, x in inputs.items() if x.dtype == FLOAT]
+    for low, high in _OTHER_RANGES if floats else _OTHER_RANGES[:1]:
+        drawn = {name: rng.uniform(low, high, inputs[name].shape).astype(FLOAT) for name in floats}
+        for shift, factor in ((1, 1), (1, 0), (0, 0)) if len(floats) < len(inputs) else ((0, 0),):
+            yield {name: (shift + factor * x).astype(x.dtype) for name, x in inputs.items()} | drawn
 
 
 def _changed(network: Network, inputs: Arrays, change: Callable[[Array], Array]) -> Arrays:

@@ -24,6 +24,7 @@ from clpool.network.builder_arguments import (
     as_window,
     own_array,
 )
+from clpool.network.casts import with_checked_casts
 from clpool.network.conditions import as_divisor
 from clpool.network.graph import BOOL, FLOAT, DType, Graph, Shape, Tensor, constant, placeholder
 from clpool.network.movement import Gather, Pad
@@ -109,7 +110,7 @@ class Builder:
         graph = Graph(self._shared.inputs, self._shared.outputs)
         if repeated := [name for name, count in Counter(t.name for t in graph.tensors).items() if name and count > 1]:
             raise NetworkError(f"several weights are named {repeated}; give each layer a name of its own")
-        return Network(graph, description)
+        return Network(with_checked_casts(graph), description)
 
     @contextmanager
     def residual(self) -> Iterator[Self]:

@@ -114,7 +114,7 @@ def _range_of_type(x: Tensor) -> Bounds:
 def _follow(tensor: Tensor, operands: list[Bounds]) -> Bounds | None:
     lows, highs = [low for low, _ in operands], [high for _, high in operands]
     match tensor.op:
-        case Broadcast() | Gather() | Reshape() | Slice() | Transpose() | Reduce("min" | "max"):
+        case Broadcast() | Gather() | Reshape() | Slice() | Transpose() | Require() | Reduce("min" | "max"):
             return operands[0]
         case Cast() if tensor.dtype.kind != "b":
             return operands[0]

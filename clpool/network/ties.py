@@ -49,16 +49,15 @@ def tie_allowance(network: Network, inputs: Mapping[str, Array], expected: Mappi
 def allowing(
     allowance: Mapping[str, float], actual: Mapping[str, Array], expected: Mapping[str, Array]
 ) -> dict[str, Array]:
-    """The expected outputs, each element moved toward the actual one by as much as is allowed."""
+    return {name: nearest_allowed(allowance[name], y, expected[name]) for name, y in actual.items()}
 
-    def nearest(name: str) -> Array:
-        y, most = expected[name], allowance[name]
-        if not most:
-            return y
-        wide, most = y.astype(np.float64), most if y.dtype == FLOAT else np.floor(most)
-        return np.asarray(np.fmin(np.fmax(actual[name], wide - most), wide + most).astype(y.dtype))
 
-    return {name: nearest(name) for name in actual}
+def nearest_allowed(most: float, actual: Array, expected: Array) -> Array:
+    """The expected output, each element moved toward the actual one by as much as is allowed."""
+    if not most:
+        return expected
+    wide, most = expected.astype(np.float64), most if expected.dtype == FLOAT else np.floor(most)
+    return np.asarray(np.fmin(np.fmax(actual, wide - most), wide + most).astype(expected.dtype))
 
 
 def _rounds(tensor: Tensor) -> bool:

@@ -94,7 +94,16 @@ def test_samples_for_which_the_reference_is_nan_are_left_out():
     assert samples.inputs["input"].tolist() == [[1]] * samples.rows
     assert samples.judge({"y": np.zeros((5, 1))}, "fp32") is None
     assert samples.judge({"y": np.ones((5, 1))}, "fp32")
-    assert not ReferenceSamples(clpool.Builder(1).add(-3.0).apply("log").output("y").build()).usable
+    assert not ReferenceSamples(clpool.Builder(1).apply("abs").add(1).mul(-1).apply("log").output("y").build()).usable
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1, -3), (1, -500), (-1, 0), (-1, -5)])
+def test_a_network_that_needs_inputs_in_another_range_is_checked_there(scale, shift):
+    b = clpool.Builder(50)
+    row = b.constant(np.ones((1, 50))).gather(b.input(50, "row", np.int32))
+    samples = ReferenceSamples(b.mul(scale).add(shift).apply("log").add(row).output("y").build())
+    assert samples.judge(samples.expected, "fp32") is None
+    assert samples.judge({"y": samples.expected["y"] + 0.1}, "fp32")
 
 
 def test_a_network_that_cannot_take_zeros_is_checked_all_the_same():

@@ -75,9 +75,9 @@ def test_a_position_of_any_size_is_right_or_marked(target, name):
 @pytest.mark.parametrize("target", TARGETS[::3], ids=str)
 def test_one_small_row_is_marked_where_a_normalisation_would_make_it_full_size(target):
     net = stem(clpool.Builder((8, 5, 5), "x")).conv(FIRST).rms_norm(axes=0, epsilon=1e-20).output("y").build()
-    x = positions()[[0, 0]]
-    x[1, :, 2, 2] *= 1e-6
-    assert np.isnan(run_on(target, net, x, "fp16")["y"]).any(axis=(1, 2, 3)).tolist() == [False, True]
+    x = positions()[[0, 0, 0, 0]]
+    x[1:, :, 2, 2] *= [[1e-6], [1e-9], [0]]
+    assert np.isnan(run_on(target, net, x, "fp16")["y"]).any(axis=(1, 2, 3)).tolist() == [False, True, True, False]
 
 
 @pytest.mark.parametrize("name", ["builtin:chess-2x32", "builtin:go9-2x16"])
@@ -105,3 +105,30 @@ def test_a_pool_answers_small_positions_and_judges_each_version_by_its_own_weigh
         for net in scaled(1e5, last=0.01), scaled(3e-5):
             pool.swap(net)
             assert_close(pool.forward(x[:1]), net.reference(x[:1]), "fp16")
+
+
+def assert_right_or_marked(target, net, x, marked):
+    got, expected = run_on(target, net, x, "fp16")["y"], net.reference(x)["y"]
+    assert np.isnan(got).reshape(len(got), -1).any(axis=1).tolist() == marked
+    sound = ~np.array(marked)
+    assert max(error(*pair, "fp16") for pair in zip(got[sound], expected[sound], strict=True)) < 1e-2
+
+
+@pytest.mark.parametrize("target", TARGETS[::3], ids=str)
+def test_a_tiny_plane_that_multiplies_every_channel_is_marked(target):
+    b = clpool.Builder((8, 5, 5), "x")
+    net = b.conv(FIRST, np.ones(8)).mul(b.input((1, 5, 5), "gate")).conv(SECOND).output("y").build()
+    x = {"x": positions()[[0, 0, 0]], "gate": np.ones((3, 1, 5, 5)) * np.reshape([1, 1e-7, 0], (3, 1, 1, 1))}
+    assert_right_or_marked(target, net, x, [False, True, False])
+
+
+@pytest.mark.parametrize("target", TARGETS[::3], ids=str)
+def test_a_tiny_row_of_an_embedding_is_marked_and_other_tables_have_no_alarm(target):
+    table = np.random.default_rng(0).normal(size=(40, 200))
+    table[0] = 0
+    at = clpool.Builder(1, "move", np.int64)
+    net = at.constant(table, name="table").gather(at).reshape(8, 5, 5).conv(SECOND).output("y").build()
+    assert underflow_alarms(simplify(net._graph), 1) == []
+    table[2:4] *= [[1e-7], [1e-12]]
+    moves = {"move": np.arange(4)[:, None]}
+    assert_right_or_marked(target, net.with_weights({"table": table}), moves, [False, False, True, True])

@@ -18,6 +18,7 @@ from clpool.formats.onnx.walk import Walk
 from clpool.formats.weights import within
 from clpool.log import log
 from clpool.network import layers
+from clpool.network.casts import with_checked_casts
 from clpool.network.graph import Graph, Tensor, in_order, weight_names
 from clpool.network.load_options import LoadOptions, check_names
 from clpool.network.network import Metadata, Network
@@ -44,7 +45,7 @@ def read_onnx(
         graph, left_out, places = reading.graph(whole, False)
     if left_out:
         log().warning("outputs_left_out", network=description, outputs=left_out, remedy="name the others in outputs=")
-    return Network(graph, description, metadata={**_metadata(model), **places})
+    return Network(with_checked_casts(graph), description, metadata={**_metadata(model), **places})
 
 
 def _parse(data: bytes) -> ModelProto:

@@ -57,7 +57,10 @@ def global_pool(node: Node) -> Result:
 
 
 def _place_of(extreme: Literal["max", "min"], x: Value, axis: int, last: bool = False) -> Value:
+    """A NaN counts as the extreme, as in NumPy and PyTorch."""
     hits = apply("equal", x, compose.reduce(extreme, x, [axis]))
+    if x.dtype == FLOAT:
+        hits = apply("or", hits, apply("not", apply("equal", x, x)))
     candidates = apply("where", hits, counting(x.shape[axis], x.rank - axis - 1), 0 if last else x.shape[axis] - 1)
     return compose.reduce("max" if last else "min", candidates, [axis])
 
