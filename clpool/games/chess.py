@@ -81,8 +81,7 @@ def decode(network: NetworkInfo, boards: Board | Sequence[Board], result: Arrays
             indices = _policy_indices(board, moves, encoding.squares(next(_history(board))))
             policy = policy_of([move.uci() for move in moves], logits[indices])
         if moves and not _is_drawn(board):
-            win, draw, loss = value.tolist() if value.size == 3 else chances_of(value.item())
-            evaluations.append(Evaluation(policy, win, draw, loss, moves_left))
+            evaluations.append(Evaluation(policy, *chances_of(network, value), moves_left))
         else:
             mated = float(not moves and board.is_check())
             evaluations.append(Evaluation(policy, 0.0, 1 - mated, mated, None if moves_left is None else 0.0))

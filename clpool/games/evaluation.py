@@ -13,6 +13,8 @@ from clpool.network.graph import Array, TensorSpec
 Arrays = Mapping[str, Array]
 _Position = TypeVar("_Position")
 
+_ROUNDING = 0.02  # of a probability, in fp16 or a quantised model
+
 
 @dataclass(frozen=True, slots=True)
 class Evaluation:
@@ -126,7 +128,13 @@ def policy_of(moves: Iterable[str], logits: Array) -> dict[str, float]:
     return dict(sorted(zip(moves, softmax(logits).tolist(), strict=True), key=lambda pair: -pair[1]))
 
 
-def chances_of(value: float) -> tuple[float, float, float]:
-    """Win, draw and loss from a value between -1 and 1, which says nothing about draws."""
-    win = min(max((1 + value) / 2, 0.0), 1.0)
-    return win, 0.0, 1 - win
+def chances_of(network: NetworkInfo, value: Array) -> tuple[float, float, float]:
+    """Win, draw and loss, from those three or from one number between -1 and 1, which says nothing about draws."""
+    numbers = value.ravel().tolist()
+    win, draw, loss = numbers if len(numbers) == 3 else ((1 + numbers[0]) / 2, 0.0, (1 - numbers[0]) / 2)
+    if min(win, draw, loss) < -_ROUNDING or abs(win + draw + loss - 1) > _ROUNDING:
+        raise NetworkError(
+            f"{network.description} gives the value {np.round(numbers, 3).tolist()}; expected three probabilities or"
+            " a number from -1 to 1, so end its value head with a softmax or a tanh"
+        )
+    return min(max(win, 0.0), 1.0), draw, min(max(loss, 0.0), 1.0)

@@ -148,15 +148,15 @@ def fits(network: NetworkInfo) -> bool:
 
 
 def encoding_of(network: NetworkInfo) -> Encoding:
-    """A network that declares no input format, as one exported to ONNX does not, is taken to have format 1."""
+    """Without an input format in its metadata, a network has format 1, as it has for Lc0's own onnx2leela."""
     if not fits(network):
         raise wrong_network(network, "a chess network with Lc0's inputs and outputs")
-    input_format = int(network.metadata.get("input_format") or 1)
-    if input_format not in INPUT_FORMATS:
-        raise NetworkError(f"{network.description} has input format {input_format}; expected one of {INPUT_FORMATS}")
+    declared = str(network.metadata.get("input_format") or 1).strip()
+    if declared not in map(str, INPUT_FORMATS):
+        raise NetworkError(f"{network.description} has input format {declared}; expected one of {INPUT_FORMATS}")
     outputs = find_outputs(network)
     value, moves_left = outputs.get("wdl") or outputs["value"], outputs.get("moves_left", outputs.get("mlh"))
-    return Encoding(input_format, next(iter(network.inputs)), outputs["policy"], value, moves_left)
+    return Encoding(int(declared), next(iter(network.inputs)), outputs["policy"], value, moves_left)
 
 
 def _before(position: Snapshot) -> Snapshot:

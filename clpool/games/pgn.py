@@ -33,7 +33,7 @@ _TOKEN = re.compile(
     r"(?P<comment>\{[^}]*\}?|;.*|\[%[^\[\]]*\])"
     r"|(?P<result>1-0|0-1|1/2(?:\s*-\s*1/2)?|[½\u0405]\s*-\s*[½\u0405]|\*)"  # U+0405 is the byte of ½ read as Cyrillic
     rf"|(?P<move>{_SAN}|[a-h][x:]?[a-h](?:=?[QRBN])?|Z0|0000|(?<![^\s.])--)(?=e\.?p\b|(?!-?\w))"
-    r"|(?P<number>\d{1,5})(?:\s*\.|(?![\w-]))"
+    r"|(?!\d{4,5}\b(?!\s*\.))(?P<number>\d{1,5})(?:\s*\.|(?![\w-]))"  # not a move in numeric notation, as 5254 is
     r"|(?P<variation>[()])"
     # Before a square, a question mark is a lost figurine, and an N is a knight and not a novelty.
     r"|(?P<annotation>\$\d+|[-+=/#!.,:~±∓⩲⩱∞□⨀→↑⇆†‡‼⁇⁈⁉]|\?(?![a-hx])|N\b(?!\W*[a-hx])"
@@ -65,11 +65,13 @@ class GameText:
 
 def split_games(file: BinaryIO) -> Iterator[GameText]:
     """A game ends where the next one's tags begin. Without tags, a new first move or position ends it."""
-    splitter = _Splitter()
+    splitter, lines = _Splitter(), ""
     for data in text.split(file, _START):
-        for line in text.decode(data, _LEGACY_ENCODINGS).removesuffix("\n").split("\n"):
+        for line in (lines := text.decode(data, _LEGACY_ENCODINGS)).removesuffix("\n").split("\n"):
             splitter.feed(line.translate(_SYMBOLS))
             yield from splitter.take()
+    if not lines.endswith("\n"):
+        splitter.end_within_line()
     splitter.next_game()
     yield from splitter.take()
 
@@ -88,10 +90,17 @@ class _Splitter:
         self._variations: list[int] = []
         """The lines on which the open variations began."""
         self._number: int | None = None
+        self._has_results = False
+        """Whether the game before this one had a result both in its tags and after its moves."""
 
     def take(self) -> list[GameText]:
         finished, self._finished = self._finished, []
         return finished
+
+    def end_within_line(self) -> None:
+        """A game that is typed or pasted often has no result, but one that a program wrote has lost it."""
+        if self._has_results and "event" in self._game.tags and not self._game.result:
+            self._fail("the file is cut short: its last game has no result")
 
     def next_game(self) -> None:
         if self._comment:
@@ -100,6 +109,7 @@ class _Splitter:
             self._fail("a variation has no closing parenthesis", self._variations[0])
         if self._game.tags or self._game.moves or self._game.error:
             self._finished.append(self._game)
+            self._has_results = bool(self._game.result and "result" in self._game.tags)
         self._game, self._comment, self._variations, self._number = GameText(self._line), None, [], None
         self._in_movetext = self._lone_position = False
 

@@ -9,7 +9,7 @@ from clpool.errors import RequestError
 MAX_GAME_BYTES = 32 << 20
 
 _BLOCK = 1 << 16
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # What lies between the names and comments that are not ASCII. The moves would outweigh those in chardet's statistics.
 # A bracket or a brace after a high byte is kept, as it may be half of a character, unless it ends an SGF value.
 _NOTATION = re.compile(rb'(?:(?<=[\x80-\xff])(?!\]\s*(?:[;()]|\w+\[))([\[\]{}])|[\[\]"{}])[ -~\s]*(?:[\[\]"{}]|\Z)')

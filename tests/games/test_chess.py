@@ -4,6 +4,7 @@ import random
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 
 import clpool
@@ -16,6 +17,7 @@ import chess.variant
 
 from clpool.games import chess as games
 from clpool.games.chess import Board
+from tests.onnx_reader.models import Model
 
 NET = clpool.load("builtin:chess-0x2")
 FORMATS = (1, 2, 3, 4, 5, 132, 133)
@@ -202,3 +204,23 @@ def test_a_blocking_client_answers_for_the_network_that_is_named():
         assert games.evaluate(client, Board(), network="chess").policy == pytest.approx(expected.policy, abs=1e-5)
         with pytest.raises(clpool.RequestError, match="expected network= to name one of"):
             games.evaluate(client, Board())
+
+
+def test_an_onnx_model_may_state_its_input_format():
+    m = Model()
+    x = m.Flatten(m.input(112, 8, 8))
+    model = m.proto(*(m.Slice(x, [0], [size], [1], name=name) for name, size in (("policy", 1858), ("value", 1))))
+    board = played("e2e4")
+    onnx.helper.set_model_props(model, {"input_format": "5"})
+    np.testing.assert_array_equal(games.encode(clpool.load(model), board)["input0"], planes(board, 5))
+    onnx.helper.set_model_props(model, {"input_format": "canonical"})
+    with pytest.raises(clpool.NetworkError, match="input format canonical; expected one of"):
+        games.encode(clpool.load(model), board)
+
+
+@pytest.mark.parametrize("value", [[1.5], [0.3, 0.1, -0.4], [0.3, 0.3, 0.3]])
+def test_a_value_head_that_gives_logits_is_refused(value):
+    outputs = {**NET.outputs, "value": clpool.TensorSpec((len(value),), np.dtype(np.float32))}
+    net = SimpleNamespace(inputs=NET.inputs, outputs=outputs, description="net", metadata={})
+    with pytest.raises(clpool.NetworkError, match="a softmax or a tanh"):
+        games.decode(net, Board(), {"policy": np.zeros(1858), "value": np.array(value)})

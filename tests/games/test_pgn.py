@@ -183,3 +183,17 @@ def test_what_is_not_a_file_of_games_is_named(monkeypatch):
     assert summary(chess, gzip.compress(PGN.encode())) == ["it is a gzip archive: unpack it first"]
     monkeypatch.setattr(text, "MAX_GAME_BYTES", 1 << 20)
     assert summary(chess, " " * (2 << 20)) == ["no new game starts within the limit of 1 MiB"]
+
+
+def test_moves_in_numeric_notation_are_refused():
+    (game,) = chess.read_games(io.BytesIO(b'[Event "Post"]\n\n1. 5254 5755 2. 7163 1-0\n'))
+    assert game.error == "cannot read the move '5254': expected English algebraic notation (line 3)"
+
+
+def test_a_collection_that_is_cut_between_two_moves_is_refused_there():
+    whole = b'[Event "Club"]\n[Result "1-0"]\n\n1. e4 e5 2. Nf3 1-0\n\n'
+    cut = whole.partition(b" 2.")[0]
+    first, last = chess.read_games(io.BytesIO(whole + cut))
+    assert (len(first.moves), last.error) == (3, "the file is cut short: its last game has no result (line 9)")
+    for typed in (cut, whole + cut + b"\n"):
+        assert list(chess.read_games(io.BytesIO(typed)))[-1].moves == ["e2e4", "e7e5"]

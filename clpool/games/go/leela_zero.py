@@ -54,7 +54,7 @@ class LeelaZero:
         for position, logits, value in zip(positions, policies, values, strict=True):
             self._check_size(position)
             policy = legal_policy(position, logits[:-1].reshape(self._size)[::-1], logits[-1])
-            evaluations.append(Evaluation(policy, *chances_of(value.item())))
+            evaluations.append(Evaluation(policy, *chances_of(self._network, value)))
         return evaluations
 
     def _check_size(self, position: Position) -> None:

@@ -16,7 +16,7 @@ _ESCAPE_OR_BRACKET = re.compile(r"\\.|\]", re.DOTALL)
 _AFTER_VALUE = re.compile(rf"{_TOKEN.pattern}|{_END.pattern}")
 _NEXT_PROPERTY = re.compile(r"[;()\s]*[A-Z]+\[[^\\\[\]]*\]|[)\s]+\Z")
 _SWALLOWED = re.compile(r"(?:;\s*[A-Za-z]+|(?<![A-Z])(?:B|W|A[BWE]|GM|HA|K[MO]|PL|RU|SZ))\[[^\[\]]*\Z")
-_MOVE = re.compile(r";\s*[BW]\s*\[[a-z]{2}\]", re.IGNORECASE)
+_MOVE = re.compile(r";\s*(?:[BW]|Black|White)\s*\[[a-z]{2}\]", re.IGNORECASE)
 
 
 @dataclass
