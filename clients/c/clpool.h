@@ -492,19 +492,29 @@ typedef int clpool_socket_;
 #define CLPOOL_SEND_FLAGS_ 0 /* older releases of macOS, which have SO_NOSIGPIPE */
 #endif
 
-typedef pthread_mutex_t clpool_mutex_;
+typedef struct {
+    pthread_mutex_t mutex;
+    int held; /* only a hint. Waiters read it, since their attempts on the mutex would slow its holder down */
+} clpool_mutex_;
 
-static inline void clpool_mutex_init_(clpool_mutex_ *mutex) { pthread_mutex_init(mutex, NULL); }
-static inline void clpool_mutex_free_(clpool_mutex_ *mutex) { pthread_mutex_destroy(mutex); }
-static inline void clpool_unlock_(clpool_mutex_ *mutex) { pthread_mutex_unlock(mutex); }
+static inline void clpool_mutex_init_(clpool_mutex_ *lock) { pthread_mutex_init(&lock->mutex, NULL), lock->held = 0; }
+static inline void clpool_mutex_free_(clpool_mutex_ *lock) { pthread_mutex_destroy(&lock->mutex); }
+
+static inline void clpool_unlock_(clpool_mutex_ *lock) {
+    __atomic_store_n(&lock->held, 0, __ATOMIC_RELAXED);
+    pthread_mutex_unlock(&lock->mutex);
+}
 
 /* It is held for far less time than a sleep takes. */
-static inline void clpool_lock_(clpool_mutex_ *mutex) {
-    for (int tries = 0; tries < 64; tries++) {
-        if (!pthread_mutex_trylock(mutex)) return;
+static inline void clpool_lock_(clpool_mutex_ *lock) {
+    for (int tries = 0; __atomic_load_n(&lock->held, __ATOMIC_RELAXED) || pthread_mutex_trylock(&lock->mutex);) {
+        if (++tries == 1024) {
+            pthread_mutex_lock(&lock->mutex);
+            break;
+        }
         for (int pause = 0; pause < 64; pause++) __asm__ __volatile__("");
     }
-    pthread_mutex_lock(mutex);
+    __atomic_store_n(&lock->held, 1, __ATOMIC_RELAXED);
 }
 
 #ifdef __linux__ /* a semaphore wakes its thread in one system call, but macOS has none without a name */
@@ -1258,8 +1268,17 @@ static inline void clpool_follow_(clpool_session_ *session, clpool_thread_ *thre
     clpool_lock_(&session->lock);
 }
 
+/* The next leader is woken first, since the replies to the next batch wait for it. */
 static inline void clpool_resign_(clpool_session_ *session) {
-    clpool_mark_runnable_(session, session->leader = session->followers.first);
+    clpool_thread_ *leader = session->leader = session->followers.first;
+    clpool_queue_ *waking = &session->waking;
+    if (!leader) return;
+    leader->following = 0;
+    clpool_dequeue_(&session->followers, leader);
+    leader->previous = NULL;
+    leader->next = waking->first;
+    *(waking->first ? &waking->first->previous : &waking->last) = leader;
+    waking->first = leader;
 }
 
 static inline void clpool_end_(clpool_session_ *session, const char *what, const char *why) {

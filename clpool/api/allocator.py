@@ -4,36 +4,57 @@ An arena never changes its size. Its owner switches to a larger or a smaller one
 last request has ended. So shared memory follows what is in flight.
 """
 
-import re
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import trio
 
 from clpool.api.alarm import Alarm
-from clpool.ipc.arena import OFFSET_BITS, OFFSET_MASK, Arena
+from clpool.ipc.arena import OFFSET_BITS, Arena
 
 SMALLEST_ARENA = 1 << 16
 LARGEST_ARENA = 1 << 31
 REVIEW_SECONDS = 2.0
 
-_BLOCK_BITS = 8  # regions are whole blocks of 256 bytes
 _HEADROOM = 2  # a new arena is so many times what is in flight
 _TOO_LARGE = 8  # times the most that has been in flight for REVIEW_SECONDS
 
 
 @dataclass(slots=True)
-class _Blocks:
+class _Heap:
+    """An arena's regions. One that is freed goes whole to the next request of its size, while its pages are cached."""
+
     arena: Arena
-    used: bytearray
-    """A byte for each block, 0 if it is free."""
-    regions: int = 0
-    search_from: int = 0
+    gaps: list[tuple[int, int]]
+    """Where each starts and ends."""
+    used: dict[int, int] = field(default_factory=dict)
+    """By address, the size of each region that has a request or is lent."""
+    freed: dict[int, list[int]] = field(default_factory=dict)
+    """By size, the addresses of those that have not joined the gaps."""
+    requests: int = 0
+
+    def carve(self, size: int) -> int:
+        """First fit. Returns 0 if there is no room."""
+        for place, (start, end) in enumerate(self.gaps):
+            if end - start >= size:
+                self.gaps[place : place + 1] = [(start + size, end)] if end - start > size else []
+                return start
+        if not any(self.freed.values()):
+            return 0
+        self.merge()
+        return self.carve(size)
+
+    def merge(self) -> None:
+        self.freed, self.gaps, start = {}, [], self.arena.base
+        for address, size in [*sorted(self.used.items()), (self.arena.base + self.arena.size, 0)]:
+            if address > start:
+                self.gaps.append((start, address))
+            start = address + size
 
 
 class Allocator:
-    """First fit, so that a quiet caller keeps to the same few pages. `retire` is given each arena that is done with."""
+    """Sizes are multiples of the regions' alignment. `retire` is given each arena that is done with."""
 
     def __init__(self, retire: Callable[[Arena], object]) -> None:
         self.arena: Arena | None = None
@@ -41,48 +62,44 @@ class Allocator:
         self.returned: deque[tuple[int, int]] = deque()
         """Any thread may add the address and size of a lent region that is no longer in use."""
         self._retire = retire
-        self._blocks: dict[int, _Blocks] = {}
+        self._heap: _Heap | None = None
+        self._heaps: dict[int, _Heap] = {}
         self._bytes = self._peak = 0
         self._switched = Alarm()
 
     def allocate(self, size: int) -> int:
         """The address of a new region, or 0 if the arena has no room."""
-        if self.arena is None:
+        if (heap := self._heap) is None:
             return 0
         while self.returned:
-            self._clear(*self.returned.popleft())
-        blocks, count = self._blocks[self.arena.number], -(-size >> _BLOCK_BITS)
-        free = bytes(count)
-        if (first := blocks.used.find(free, blocks.search_from)) < 0 and (first := blocks.used.find(free)) < 0:
+            address, lent_size = self.returned.popleft()
+            if heap.used.pop(address, 0):
+                heap.freed.setdefault(lent_size, []).append(address)
+        if freed := heap.freed.get(size):
+            address = freed.pop()
+        elif not (address := heap.carve(size)):
             return 0
-        blocks.search_from = end = first + count
-        blocks.used[first:end] = b"\1" * count
-        blocks.regions += 1
+        heap.used[address] = size
+        heap.requests += 1
         self._bytes += size
         if self._bytes > self._peak:
             self._peak = self._bytes
-        return self.arena.base + (first << _BLOCK_BITS)
+        return address
 
     def memory(self, address: int) -> memoryview:
         """Of the arena that a region lies in."""
-        return self._blocks[address >> OFFSET_BITS].arena.memory
+        return self._heaps[address >> OFFSET_BITS].arena.memory
 
     def free(self, address: int, size: int, lent: bool = False) -> None:
         """A region's request has ended. One that is `lent` stays in use until it has been `returned`."""
+        heap = self._heaps[address >> OFFSET_BITS]
         if not lent:
-            self._clear(address, size)
-        blocks = self._blocks[address >> OFFSET_BITS]
-        blocks.regions -= 1
+            del heap.used[address]
+            heap.freed.setdefault(size, []).append(address)
+        heap.requests -= 1
         self._bytes -= size
-        if not blocks.regions and blocks.arena is not self.arena:
-            self._drop(blocks)
-
-    def _clear(self, address: int, size: int) -> None:
-        if (blocks := self._blocks.get(address >> OFFSET_BITS)) is not None:
-            first, count = (address & OFFSET_MASK) >> _BLOCK_BITS, -(-size >> _BLOCK_BITS)
-            blocks.used[first : first + count] = bytes(count)
-            if first < blocks.search_from:
-                blocks.search_from = first
+        if heap is not self._heap and not heap.requests:
+            self._drop(heap)
 
     def size_to_fit(self, size: int) -> int:
         """The size of the arena to switch to, where this one has no room for so many bytes."""
@@ -101,25 +118,27 @@ class Allocator:
                 resize(size)
 
     def switch(self, arena: Arena | None) -> None:
-        old, self.arena = self.arena, arena
+        old, self.arena, self._heap = self._heap, arena, None
         self._switched.ring()
         if arena is not None:
-            self._blocks[arena.number] = _Blocks(arena, bytearray(arena.size >> _BLOCK_BITS))
-        if old is not None and not self._blocks[old.number].regions:
-            self._drop(self._blocks[old.number])
+            self._heap = self._heaps[arena.number] = _Heap(arena, [(arena.base, arena.base + arena.size)])
+        if old is not None and not old.requests:
+            self._drop(old)
 
     def close(self) -> None:
         """Retire every arena, whatever is in it."""
-        self.arena = None
-        for blocks in list(self._blocks.values()):
-            self._drop(blocks)
+        self.arena = self._heap = None
+        for heap in list(self._heaps.values()):
+            self._drop(heap)
 
-    def _drop(self, blocks: _Blocks) -> None:
-        del self._blocks[blocks.arena.number]
-        if not blocks.regions and 1 in blocks.used:  # a lent region keeps the mapping, but need not keep every page
-            for free in re.finditer(b"\0+", blocks.used):
-                blocks.arena.discard(free.start() << _BLOCK_BITS, free.end() << _BLOCK_BITS)
-        self._retire(blocks.arena)
+    def _drop(self, heap: _Heap) -> None:
+        arena = heap.arena
+        del self._heaps[arena.number]
+        if heap.used and not heap.requests:  # a lent region keeps the mapping, but need not keep every page
+            heap.merge()
+            for start, end in heap.gaps:
+                arena.discard(start - arena.base, end - arena.base)
+        self._retire(arena)
 
 
 def _rounded(size: int) -> int:

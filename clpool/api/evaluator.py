@@ -167,6 +167,7 @@ class TrioWaiter(Waiter):
             if submission.outcome is None:
                 submission.task = trio.lowlevel.current_task()
                 await trio.lowlevel.wait_task_rescheduled(submission.abort)
+                session.poller.woke_callers = False
             else:
                 await trio.lowlevel.checkpoint()
         except BaseException:

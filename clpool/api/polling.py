@@ -36,6 +36,8 @@ class Poller:
         self.enabled = enabled
         self.woke_tasks = False
         """Set this after making a task runnable. Polling then stops until that task has had its turn."""
+        self.woke_callers = False
+        """The same for the tasks that get results. They are woken together, so the first to run may clear it."""
         self.wanted = False
         self._selector = selectors.DefaultSelector()
         self._sockets = 0
@@ -70,6 +72,10 @@ class Poller:
             self._until = until
             self._alarm.ring()
 
+    def rest(self) -> None:
+        """Stop polling, since another thread needs the GIL."""
+        self._until = -math.inf
+
     @property
     def active(self) -> bool:
         return self._crowded_until < time.perf_counter() < self._until
@@ -88,10 +94,9 @@ class Poller:
         due = math.inf
         while True:
             slice_seconds = await self._pass(due)
-            if self.woke_tasks:  # they run in this same pass of the event loop, and some of them after this task
-                self.woke_tasks = False
+            if self.woke_tasks or self.woke_callers:  # they run in this same pass of the event loop, after this task
                 await trio.lowlevel.checkpoint()
-                self.woke_tasks = False
+                self.woke_tasks = self.woke_callers = False
             slice_end = time.perf_counter() + slice_seconds
             while True:
                 now = time.perf_counter()
@@ -99,10 +104,14 @@ class Poller:
                     self.wanted = False
                     if (due := now + step()) - now < 2 * _TIMER_SECONDS:
                         self.expect(due - now)
-                if self.woke_tasks or not (self._crowded_until < now < self._until and self._sockets):
+                if (
+                    self.woke_tasks
+                    or self.woke_callers
+                    or not (self._crowded_until < now < self._until and self._sockets)
+                ):
                     break
                 self._poll(now)
-                if self.woke_tasks or now > slice_end:
+                if self.woke_tasks or self.woke_callers or now > slice_end:
                     break
 
     async def _pass(self, due: float) -> float:

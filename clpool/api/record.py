@@ -10,7 +10,7 @@ import trio
 from clpool.api.options import RequestOptions
 from clpool.api.result import Result
 from clpool.errors import Error
-from clpool.ipc.regions import Region
+from clpool.ipc.regions import ALIGNMENT, Region
 
 Outcome = Result | Error
 
@@ -36,11 +36,14 @@ class Record:
         lead, outputs = () if single else (region.rows,), map(region.outputs.__getitem__, names)
         self.results = [(x.name, lead + x.shape, x.dtype, x.start, x.end) for x in outputs]
         """For each output wanted: its name, shape and type, and where it starts and ends in the region."""
+        self.largest_result = max([end - start for *_, start, end in self.results], default=0)
 
     def write(self, data: list[memoryview], memory: memoryview, offset: int) -> None:
         """Put the bytes of each input in the region at `offset`."""
-        for tensor, part in zip(self.region.inputs, data, strict=True):
-            memory[offset + tensor.start : offset + tensor.end] = part
+        for part in data:
+            end = offset + len(part)
+            memory[offset:end] = part
+            offset = end + -end % ALIGNMENT
 
     def read(self, memory: memoryview, offset: int, version: int) -> Result:
         """A copy of the outputs in the region at `offset`."""
@@ -55,27 +58,24 @@ R = TypeVar("R", bound=Record)
 
 
 class Submission(Generic[R]):
-    """One request, from the call until its outcome. `data` has the bytes of each input, in the caller's own memory.
+    """One request, from the call until its outcome. `data` has the bytes of each input, in the caller's own memory."""
 
-    Most never change most fields, so those have their defaults on the class and cost nothing to create.
-    """
-
-    deadline = math.inf
-    timeout = math.inf
-    address = 0
-    """By which its transport knows it, once it has been sent."""
-    outcome: Outcome | None = None
-    task: trio.lowlevel.Task | None = None
-    """The task that is asleep in `forward`."""
-    on_admission: Callable[[], object] | None = None
-    """Called once its inputs have been taken, or when it ends before that."""
-    on_end: Callable[[Outcome], object] | None = None
-    """If it is set, it gets the outcome, which is then not kept here."""
+    __slots__ = "address", "data", "deadline", "on_admission", "on_end", "outcome", "record", "task", "timeout"
 
     def __init__(self, record: R, data: list[memoryview]) -> None:
         self.record = record
         self.data: list[memoryview] | None = data
         """None once it has been admitted."""
+        self.deadline = self.timeout = math.inf
+        self.address = 0
+        """By which its transport knows it, once it has been sent."""
+        self.outcome: Outcome | None = None
+        self.task: trio.lowlevel.Task | None = None
+        """The task that is asleep in `forward`."""
+        self.on_admission: Callable[[], object] | None = None
+        """Called once its inputs have been taken, or when it ends before that."""
+        self.on_end: Callable[[Outcome], object] | None = None
+        """If it is set, it gets the outcome, which is then not kept here."""
 
     def when_ended(self, on_end: Callable[[Outcome], object]) -> None:
         """For one that may have ended already."""

@@ -59,7 +59,7 @@ class Session(abc.ABC, Generic[R]):
         self._pieces: dict[Submission[R], Pieces[R]] = {}
         self._deadlines = Deadlines(nursery, self.submissions, self._expire)
         self._quiet = trio.lowlevel.ParkingLot()
-        self._admitting = False
+        self._admitting = self._joined = False
         self._callers_are_tasks = True
 
     @abc.abstractmethod
@@ -173,7 +173,7 @@ class Session(abc.ABC, Generic[R]):
     def start(self, submission: Submission[R], wait: bool = True) -> None:
         """From here on the request is sure to end. Unless it may `wait` for room, this raises PoolFull instead."""
         record = submission.record
-        has_room = self.has_room(record.rows, record.bytes)
+        has_room = (not self.waiting and self._fits(record.rows, record.bytes)) or not record.rows
         if not (has_room or wait):
             raise PoolFull(
                 f"no room for {record.rows} more: {self.rows} of {self.max_rows} positions and {self.bytes:,} of"
@@ -260,7 +260,9 @@ class Session(abc.ABC, Generic[R]):
     def _deliver(self, submission: Submission[R], outcome: Outcome) -> None:
         del self.submissions[submission]
         if self._callers_are_tasks:
-            self.poller.woke_tasks = True
+            self.poller.woke_callers = True
+        else:
+            self.poller.rest()
         if (on_end := submission.on_end) is not None:
             submission.on_end = None
             on_end(outcome)
@@ -270,7 +272,7 @@ class Session(abc.ABC, Generic[R]):
                 trio.lowlevel.reschedule(submission.task)
         if self.waiting:
             self._admit_waiting()
-        elif not self.submissions:
+        elif not self.submissions and self._joined:
             self._check_quiet()
 
     def cancel(self, submission: Submission[R]) -> bool:
@@ -299,9 +301,11 @@ class Session(abc.ABC, Generic[R]):
         self.check_process()
         self.callbacks.check_outside()
         if self.submissions or self.callbacks.unfinished:
+            self._joined = True
             await self._quiet.park()
         await trio.lowlevel.checkpoint()  # tasks woken with their results run first
 
     def _check_quiet(self) -> None:
-        if self._quiet and not self.submissions and not self.callbacks.unfinished:
+        if not self.submissions and not self.callbacks.unfinished:
+            self._joined = False
             self._quiet.unpark_all()

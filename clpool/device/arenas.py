@@ -35,10 +35,12 @@ class Arenas:
 
     def are_pinned(self, arenas: set[Arena]) -> bool:
         """Whether they are all page-locked. If not they soon will be. That takes milliseconds, so no batch waits."""
+        if arenas <= self.pinned.keys():
+            return True
         for arena in arenas - self._asked:
             self._asked.add(arena)
             self._changes.put(arena)
-        return arenas <= self.pinned.keys()
+        return False
 
     def listen(self, channel: Channel) -> None:
         while True:
@@ -68,5 +70,5 @@ class Arenas:
             if (pin := self.pinned.pop(arena, None)) is not None:
                 pin.release()
         elif arena.size + sum(other.size for other in self.pinned) <= _MOST_PINNED_BYTES:
-            with contextlib.suppress(self._out_of_memory):  # its rows are then copied, as before
+            with contextlib.suppress(self._out_of_memory):  # its rows are then copied
                 self.pinned[arena] = self._backend.pin(np.frombuffer(arena.memory, np.uint8))

@@ -18,10 +18,10 @@ from clpool.network.accuracy import Precision
 
 Opener = Callable[[DeviceInfo], tuple[Backend, type[Exception]]]
 
-Work = tuple[int, int, float, bool, list[tuple[list[int], bytes, int, int, int]]]
+Work = tuple[int, int, float, bool, list[tuple[bytes, int, list[int], int, int]]]
 """Run a batch: the instance's key, the rows, how long to poll for the next, whether it is a short batch of a lone
-caller, so that no other is expected before it ends, and its runs. A run has the addresses of its regions, their header
-and their rows, and then the first row and the number of rows to take from each."""
+caller, so that no other is expected before it ends, and its runs. A run has its regions' header, their rows and their
+addresses, and then the first row and the number of rows to take from each."""
 
 _LENGTH = struct.Struct("<I")
 _READ_BYTES = 1 << 16

@@ -1,23 +1,23 @@
 """Runs the batches of a device process. A CPU's queues have a thread each, and a GPU's share one."""
 
+import math
 import random
 import socket
 import threading
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 from clpool.device.arenas import Arenas
 from clpool.device.backend import Executor
 from clpool.device.checks import Auditor
 from clpool.device.instance import ModelInstance
 from clpool.device.messages import Reader, Work, encode
-from clpool.device.staging import Staged
+from clpool.device.staging import Staged, least_direct_bytes
 from clpool.ipc import system
 from clpool.ipc.arena import OFFSET_BITS
 from clpool.ipc.regions import Run
-from clpool.network.graph import Array
 
 _OVERSHOOT_SECONDS = 60e-6  # of any sleep
 _EARLY_SECONDS = 200e-6  # a sleep ends so long before its batch should
@@ -43,7 +43,8 @@ class Meter:
             return self._reading
 
 
-class _Batch(NamedTuple):
+@dataclass(slots=True)
+class _Batch:
     instance: ModelInstance
     executor: Executor
     rows: int
@@ -101,22 +102,19 @@ class Queue:
         if not instance.locks[self._index].acquire(wait):
             return
         self.waiting.popleft()
-        staging, executor, started = (
-            instance.stagings[self._index],
-            instance.executors[self._index],
-            time.perf_counter(),
-        )
-        runs, used = [], set()
-        for addresses, header, region_rows, first, count in described:
+        started, staging = time.perf_counter(), instance.stagings[self._index]
+        runs, used, trusted = [], set(), True
+        for header, region_rows, addresses, first, count in described:
             number = addresses[0] >> OFFSET_BITS
             used.add(arena := arenas.mapped.get(number) or arenas.wait_for(number))
-            runs.append(Run(arena.memory, addresses, instance.regions.region(header, region_rows), first, count))
+            trusted &= arena.trusted
+            runs.append(Run(arena.memory, instance.regions.region(header, region_rows), addresses, first, count))
         # An audit needs rows that their caller cannot rewrite.
         audited = started >= self._auditor.due and bool(runs)
-        pinned = bool(runs) and not audited and instance.deployment.takes_parts and staging.is_worth_pinning(runs, rows)
-        staged = staging.gather(runs, rows, pinned and arenas.are_pinned(used))
-        invalid = {} if all(arena.trusted for arena in used) else staging.clear_nan(staged)
-        executor.start(_rows(staged.inputs), _rows(staged.outputs))
+        least = least_direct_bytes(runs, rows) if instance.deployment.takes_parts and not audited else math.inf
+        staged = staging.gather(runs, rows, least if least < math.inf and arenas.are_pinned(used) else math.inf)
+        invalid = {} if trusted else staging.clear_nan(staged)
+        (executor := instance.executors[self._index]).start(staged.inputs, staged.outputs)
         self.batch = _Batch(instance, executor, rows, staged, invalid, audited, started, self._meter.read(started, 1))
 
     def patience(self) -> float:
@@ -127,18 +125,21 @@ class Queue:
 
     def finish(self) -> None:
         """Wait for the batch, check it, and tell the pool."""
-        assert self.batch is not None
-        instance, executor, rows, staged, invalid, audited, started, reading = self.batch
-        executor.wait()
+        batch = self.batch
+        assert batch is not None
+        instance, staged, rows, invalid = batch.instance, batch.staged, batch.rows, batch.invalid
+        batch.executor.wait()
         ended, staging = time.perf_counter(), instance.stagings[self._index]
+        suspect = staging.suspect_rows(staged)
+        if invalid:
+            suspect = [row for row in suspect if row not in invalid]
         staging.scatter(staged)
-        suspect = [row for row in staging.suspect_rows(staged) if row not in invalid]
-        seconds = self._meter.read(time.perf_counter(), -1) - reading
-        row = random.randrange(rows) if audited and ended >= self._auditor.due and not (suspect or invalid) else -1
-        if row >= 0:
-            self._offer(instance, staged, row)
+        seconds, row = self._meter.read(time.perf_counter(), -1) - batch.reading, -1
+        if batch.audited and ended >= self._auditor.due and not (suspect or invalid):
+            self._offer(instance, staged, row := random.randrange(rows))
         self.connection.sendall(encode((seconds, row, suspect, invalid)))
-        instance.usual_seconds[rows] = min(ended - started, 1.05 * instance.usual_seconds.get(rows, ended - started))
+        took = ended - batch.started
+        instance.usual_seconds[rows] = min(took, 1.05 * instance.usual_seconds.get(rows, took))
         self.batch = None
         instance.locks[self._index].release()
 
@@ -146,14 +147,9 @@ class Queue:
         network, at = instance.network, slice(row, row + 1)
         self._auditor.offer(
             instance.key,
-            {name: x[0][at].copy() for name, x in zip(network.inputs, staged.inputs, strict=True)},
-            {name: y[0][at].copy() for name, y in zip(network.outputs, staged.outputs, strict=True) if y},
+            {name: x[at].copy() for name, x in zip(network.inputs, staged.inputs, strict=True)},
+            {name: y[at].copy() for name, y in zip(network.outputs, staged.outputs, strict=True) if y is not None},
         )
-
-
-def _rows(tensors: Sequence[list[Array] | None]) -> list[Any]:
-    """As an executor takes them."""
-    return [parts[0] if parts and len(parts) == 1 else parts for parts in tensors]
 
 
 def multiplex(queues: Sequence[Queue], meter: Meter) -> None:

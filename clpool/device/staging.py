@@ -4,8 +4,10 @@ Rows that lie scattered are gathered into page-locked staging memory, and their 
 tensor that lies in a few long runs goes straight from the arenas to the device, or back.
 """
 
+import math
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,16 +18,15 @@ from clpool.network.graph import Array
 TRANSFER_BYTES = 1 << 16
 """A copy of so many bytes takes about as long as it does to enqueue one more transfer."""
 
-_Parts = list[Array]
-"""One tensor of a batch, in order."""
 
-
-class Staged(NamedTuple):
-    """A batch that is ready for its device."""
+@dataclass(slots=True)
+class Staged:
+    """A batch that is ready for its device. Each tensor is an array, or a list of arrays with its rows in order."""
 
     runs: Sequence[Run]
-    inputs: list[_Parts]
-    outputs: list[_Parts | None]
+    inputs: list[Any]
+    outputs: list[Any]
+    """None for one that nobody wants."""
     to_scatter: list[Field]
     """The outputs that come back to the staging memory."""
 
@@ -40,23 +41,24 @@ class Staging:
         self._regions = regions
         self._max_batch = max_batch
         self._memory = memory
-        self._maskable = maskable
+        self._maskable = [name in maskable for name in regions.outputs]
 
-    def is_worth_pinning(self, runs: Sequence[Run], rows: int) -> bool:
-        """Whether any of this batch's tensors could go without a copy, if its arenas were page-locked."""
-        return rows * runs[0].region.size >= runs[0].region.rows * _least_bytes(runs)
-
-    def gather(self, runs: Sequence[Run], rows: int, pinned: bool) -> Staged:
-        """Without runs, the batch is of zeros. `pinned` says whether all the runs' arenas are page-locked."""
-        memory, staging = self._memory, self._common_region(runs)
-        least = _least_bytes(runs) if pinned else np.inf
-        alike = all(run.region.header == staging.header for run in runs)
-        inputs: list[_Parts] = []
+    def gather(self, runs: Sequence[Run], rows: int, least_direct: float) -> Staged:
+        """Without runs, the batch is of zeros. A tensor of `least_direct` bytes or more stays in its arenas."""
+        headers = {run.region.header for run in runs}
+        if len(headers) == 1:
+            staging = self._regions.region(headers.pop(), self._max_batch)
+        else:
+            staging, least_direct = self._common_region(headers), math.inf
+        memory, staged = self._memory, Staged(runs, [], [], [])
         for index, field in enumerate(staging.inputs):
-            if alike and rows * field.row_bytes >= least:
-                inputs.append([view for run in runs for view in run.views(run.region.inputs[index])])
+            if rows * field.row_bytes >= least_direct:
+                parts = []
+                for run in runs:
+                    parts += run.views(run.region.inputs[index])
+                staged.inputs.append(parts)
                 continue
-            inputs.append([whole := field.view(memory, 0, 0, rows)])
+            staged.inputs.append(whole := field.view(memory, 0, 0, rows))
             row = 0
             for run in runs:
                 own, count = run.region.inputs[index], run.rows * len(run.addresses)
@@ -67,25 +69,23 @@ class Staging:
                 row += count
             if not runs:
                 whole[...] = 0
-        outputs: list[_Parts | None] = []
-        to_scatter = []
         for name in self._regions.outputs:
             if (wanted := staging.outputs.get(name)) is None:
-                outputs.append(None)
-            elif alike and rows * wanted.row_bytes >= least:
-                outputs.append([view for run in runs for view in run.views(run.region.outputs[name])])
+                staged.outputs.append(None)
+            elif rows * wanted.row_bytes >= least_direct:
+                parts = []
+                for run in runs:
+                    parts += run.views(run.region.outputs[name])
+                staged.outputs.append(parts)
             else:
-                outputs.append([wanted.view(memory, 0, 0, rows)])
-                to_scatter.append(wanted)
-        return Staged(runs, inputs, outputs, to_scatter)
+                staged.outputs.append(wanted.view(memory, 0, 0, rows))
+                staged.to_scatter.append(wanted)
+        return staged
 
-    def _common_region(self, runs: Sequence[Run]) -> Region:
-        """It has each input in the widest type among the runs, and every output that any of them wants."""
+    def _common_region(self, headers: Collection[bytes]) -> Region:
+        """It has each input in the widest type among these, and every output that any of them wants."""
         count = len(self._regions.inputs)
-        headers = {run.region.header for run in runs} or {bytes(count) + self._regions.all_outputs}
-        if len(headers) == 1:
-            return self._regions.region(headers.pop(), self._max_batch)
-        columns = list(zip(*headers, strict=True))
+        columns = list(zip(*headers or [bytes(count) + self._regions.all_outputs], strict=True))
         return self._regions.region(bytes([*map(min, columns[:count]), *map(max, columns[count:])]), self._max_batch)
 
     def scatter(self, staged: Staged) -> None:
@@ -99,22 +99,22 @@ class Staging:
     def suspect_rows(self, staged: Staged) -> list[int]:
         """The batch's rows in which an output that their caller wants cannot be trusted."""
         found: set[int] = set()
-        for name, parts in zip(self._regions.outputs, staged.outputs, strict=True):
-            maskable = name in self._maskable
-            if parts and any(is_suspect(part, maskable) for part in parts):
-                bad = np.concatenate([suspect_rows(part, maskable) for part in parts])
-                wanted = [
-                    name in run.region.outputs for run in staged.runs for _ in range(len(run.addresses) * run.rows)
-                ]
-                found.update(np.flatnonzero(bad & (wanted or True)).tolist())
+        for index, tensor in enumerate(staged.outputs):
+            for part in _parts(tensor):
+                if is_suspect(part, self._maskable[index]):
+                    name = list(self._regions.outputs)[index]
+                    bad = np.concatenate([suspect_rows(part, self._maskable[index]) for part in _parts(tensor)])
+                    wanted = [name in x.region.outputs for x in staged.runs for _ in range(len(x.addresses) * x.rows)]
+                    found.update(np.flatnonzero(bad & (wanted or True)).tolist())
+                    break
         return sorted(found)
 
     def clear_nan(self, staged: Staged) -> dict[int, str]:
         """Finds the batch's rows that have a NaN in an input, with that input's name. Their values become zeros."""
         found: dict[int, str] = {}
-        for name, parts in zip(self._regions.inputs, staged.inputs, strict=True):
+        for name, tensor in zip(self._regions.inputs, staged.inputs, strict=True):
             row = 0
-            for part in parts:
+            for part in _parts(tensor):
                 if has_nan(part):
                     bad = np.flatnonzero(np.isnan(part).reshape(len(part), -1).any(axis=1))
                     part[bad] = 0
@@ -123,6 +123,16 @@ class Staging:
         return found
 
 
-def _least_bytes(runs: Sequence[Run]) -> int:
-    """The size from which a tensor of this batch is better sent in one transfer for each region than copied."""
-    return (sum([len(run.addresses) for run in runs]) - 1) * TRANSFER_BYTES
+def _parts(tensor: Array | list[Array] | None) -> Sequence[Array]:
+    return tensor if isinstance(tensor, list) else () if tensor is None else (tensor,)
+
+
+def least_direct_bytes(runs: Sequence[Run], rows: int) -> float:
+    """The size from which a tensor of this batch is better sent in one transfer for each region than copied.
+
+    It is infinite where no tensor could be so large, and so page-locking the batch's arenas would gain nothing.
+    """
+    least = -TRANSFER_BYTES
+    for run in runs:
+        least += len(run.addresses) * TRANSFER_BYTES
+    return least if runs and rows * runs[0].region.size >= runs[0].region.rows * least else math.inf

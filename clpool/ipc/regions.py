@@ -6,7 +6,7 @@ that is not a float), and then a byte for each output, 1 if it is wanted.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,7 +20,8 @@ _MAX_REMEMBERED = 1024
 _SCATTERED_REGIONS = 12  # from so many on, NumPy writes to them faster than a loop
 
 
-class Field(NamedTuple):
+@dataclass(slots=True)
+class Field:
     """One tensor of a region."""
 
     name: str
@@ -36,7 +37,8 @@ class Field(NamedTuple):
         return np.ndarray((rows, *self.shape), self.dtype, memory, offset + self.start + first * self.row_bytes)
 
 
-class Region(NamedTuple):
+@dataclass(slots=True)
+class Region:
     rows: int
     header: bytes
     inputs: list[Field]
@@ -81,21 +83,25 @@ class Regions:
         return Region(rows, header, inputs, outputs, max(size, ALIGNMENT))
 
 
-class Run(NamedTuple):
+@dataclass(slots=True)
+class Run:
     """The same rows of one or more regions, which are alike and lie in one arena.
 
     Copies go through memoryviews. NumPy's let go of the GIL, which a busy thread then keeps for 5 ms.
     """
 
     memory: memoryview
-    addresses: Sequence[int]
     region: Region
+    addresses: Sequence[int]
     first: int
     rows: int
     """In each region."""
 
     def views(self, field: Field) -> list[Array]:
-        return [field.view(self.memory, address & OFFSET_MASK, self.first, self.rows) for address in self.addresses]
+        shape, skip = (self.rows, *field.shape), field.start + self.first * field.row_bytes
+        return [
+            np.ndarray(shape, field.dtype, self.memory, (address & OFFSET_MASK) + skip) for address in self.addresses
+        ]
 
     def gather(self, field: Field, target: memoryview, at: int) -> int:
         """Copy one tensor's rows to `target`, end to end from byte `at`. Returns where they end."""

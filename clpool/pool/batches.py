@@ -36,6 +36,8 @@ class ModelQueue(Destination):
         self.asked_at = self.answered_at = -math.inf
         self.think = ThinkTime()
         self.plan: dict[DeviceState, Share] = {}
+        self.plans: dict[int, dict[DeviceState, Share]] = {}
+        """By rows, all that have been made since the last expired."""
         self.plan_rows = 0
         self.plan_expires = self.target_expires = -math.inf
         self.saturated = math.inf

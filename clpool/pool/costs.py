@@ -82,6 +82,8 @@ class Costs:
                 break
             times[place] = min(max(times[place], times[place - 1]), 3 * times[place - 1])
         for place in range(upper - 1, -1, -1):
+            if place < upper - 1 and times[place] <= times[place + 1] <= 3 * times[place]:
+                break
             times[place] = max(min(times[place], times[place + 1]), times[place + 1] / 3)
 
 

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Collection
-from typing import cast
 
 import trio
 
@@ -88,13 +87,14 @@ class Dispatcher(Lifecycle):
         if self._retries.waiting:
             self._retries.start(now)
         for batch in self.scheduler.poll(now, more_coming):
-            device = cast(Supervisor, batch.device)
-            self.send(batch, device.instances[cast(Model, batch.queue)], now)
+            self.send(batch, batch.device.instances[batch.queue], now)  # type: ignore[attr-defined]
         self._busy = False
         self.history.host_seconds += time.perf_counter() - started
+        if not (self.scheduler.active or self.arrivals or self._retries.waiting or self.admission.shed):
+            self.poller.wanted = False  # a step would find nothing to do
 
     def send(self, batch: Batch, instance: ModelInstance, now: float) -> None:
-        device = cast(Supervisor, batch.device)
+        device: Supervisor = batch.device  # type: ignore[assignment]
         assert device.link is not None
         lone = batch.rows == self.admission.rows and batch.queue.callers == len(batch.chunks) == 1
         soon = device.free_at - now < device.spin

@@ -42,7 +42,7 @@ class Gateway(Caller):
         arena: Arena = allocator.arena  # type: ignore[assignment]
         record.write(data, arena.memory, address & OFFSET_MASK)
         self._waiters[address] = record, on_end
-        self._lifecycle.add(self, record, arena, [address])
+        self._lifecycle.add(self, record, arena, (address,))
         return address
 
     def cancel(self, address: int, error: Error) -> None:
@@ -65,7 +65,10 @@ class Gateway(Caller):
                 continue
             outcome: Outcome | None = None
             try:
-                if size < _ZERO_COPY_BYTES or (outcome := self._lend(record, address, version)) is None:
+                if (
+                    record.largest_result < _ZERO_COPY_BYTES
+                    or (outcome := self._lend(record, address, version)) is None
+                ):
                     outcome = record.read(allocator.memory(address), address & OFFSET_MASK, version)
                     allocator.free(address, size)
             except MemoryError:
@@ -74,24 +77,23 @@ class Gateway(Caller):
             on_end(outcome)
 
     def _lend(self, record: PoolRecord, address: int, version: int) -> Result | None:
-        """A result whose large outputs are the region's own memory. None if it has none, or too much is on loan."""
-        if all(end - start < _ZERO_COPY_BYTES for *_, start, end in record.results):
-            return None
+        """A result whose large outputs are the region's own memory. None if too much is on loan."""
         allocator, size = self._allocator, record.region.size
         offset = address & OFFSET_MASK
         skip, stop = offset % mmap.PAGESIZE, offset + size
         pages = allocator.memory(address)[offset - skip : stop + -stop % mmap.PAGESIZE]
-        copies = {
-            name: np.ndarray(shape, dtype, bytearray(pages[skip + start : skip + end]))
-            for name, shape, dtype, start, end in record.results
-            if end - start < _ZERO_COPY_BYTES
-        }
+        buffers = [
+            bytearray(pages[skip + start : skip + end]) if end - start < _ZERO_COPY_BYTES else None
+            for _, _, _, start, end in record.results
+        ]
         if (loan := lend(pages, functools.partial(allocator.returned.append, (address, size)))) is None:
             return None
         result = Result()
         result.version = version
-        for name, shape, dtype, start, _ in record.results:
-            result[name] = copies[name] if name in copies else np.ndarray(shape, dtype, loan, skip + start)
+        for (name, shape, dtype, start, _), copy in zip(record.results, buffers, strict=True):
+            result[name] = (
+                np.ndarray(shape, dtype, loan, skip + start) if copy is None else np.ndarray(shape, dtype, copy)
+            )
         allocator.free(address, size, lent=True)
         return result
 

@@ -59,15 +59,13 @@ class Lifecycle(abc.ABC):
     def close_arena(self, arena: Arena) -> None:
         """For one in which no request lies any more."""
 
-    def add(self, caller: Caller, record: PoolRecord, arena: Arena, addresses: list[int]) -> None:
+    def add(self, caller: Caller, record: PoolRecord, arena: Arena, addresses: Sequence[int]) -> None:
         """Take a request for each address. Nothing is called back before this returns."""
         model: Model = record.model
-        rows = record.region.rows
-        caller.bytes += record.bytes * len(addresses)
-        request = self._open.get(record) if rows == 1 else None
-        most = min(model.target.chunk, _MOST_REGIONS) if rows == 1 else 1
+        rows, count = record.region.rows, len(addresses)
+        request, most = (self._open.get(record), model.target.chunk) if rows == 1 else (None, 1)
         for address in addresses:
-            if request is None or request.arena is not arena or len(request.addresses) >= most:
+            if request is None or request.arena is not arena or not most > len(request.addresses) < _MOST_REGIONS:
                 request = self._open[record] = self._track(caller, record, arena, self.clock())
                 if not self.arrivals:
                     self.arrivals_since = time.perf_counter()
@@ -75,8 +73,9 @@ class Lifecycle(abc.ABC):
                 self.arrivals.append(request)
             request.addresses.append(address)
             caller.regions[address] = request
+        caller.bytes += record.bytes * count
         before = model.queued + model.arriving
-        model.arriving += (rows := rows * len(addresses))
+        model.arriving += (rows := rows * count)
         # The queue has just reached a full batch, or holds all the callers that there have lately been.
         if before < model.full <= before + rows or rows >= model.full:
             self.due = True

@@ -138,10 +138,11 @@ class Link:
             worker = min(self._workers, key=lambda worker: len(worker.in_flight))
         runs = []
         for chunk in batch.chunks:
-            _, addresses, region, first, rows = chunk.request.run(chunk.first, chunk.rows)
-            runs.append((addresses, region.header, region.rows, first, rows))
-            if chunk.request.arena not in self.arenas.attached:
-                self.arenas.attach(chunk.request.arena)
+            request = chunk.request
+            region = request.record.region
+            runs.append((region.header, region.rows, *request.locate(chunk.first, chunk.rows)))
+            if request.arena not in self.arenas.attached:
+                self.arenas.attach(request.arena)
                 self._poller.interrupt()
         worker.unsent += encode((instance.key, batch.rows, spin, lone, runs))
         self._write(worker)

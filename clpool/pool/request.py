@@ -100,37 +100,18 @@ class Request(Generic[M]):
 
     Single positions that arrive together with the same record share a request, so that the scheduler's work is paid
     once for all of them. Each is still answered, failed and cancelled by itself.
-
-    Most requests never change most fields, so those have their defaults on the class and cost nothing to create.
     """
+
+    __slots__ = (
+        *("addresses", "admitted", "admitted_at", "arena", "arrived", "caller", "callers", "crashes", "deadline"),
+        *("ended", "failed", "flow", "held", "left", "lost_row", "model", "on_failure", "priority", "queued", "record"),
+        *("reference_rows", "retries", "row_bytes", "rows", "running", "suspect"),
+    )
 
     record: PoolRecord
     caller: Caller
     arena: Arena
     addresses: list[int]
-
-    priority = 0
-    deadline = math.inf
-    flow: Flow | None = None
-    callers = 1
-    admitted = held = queued = 0
-    """Rows that have been given room, those of them that still hold it, and those not yet on a device."""
-    admitted_at: float | None = None
-    """When it was last given room. Only a server needs to know."""
-    running = 0
-    """Its chunks that are on a device, which may write to its regions."""
-    failed = 0
-    """How many of its regions have had their error."""
-    ended = False
-    on_failure: Callable[[], object] | None = None
-    """For whoever works on its behalf."""
-
-    retries = reference_rows = 0
-    """How often a device went down while running its suspect rows again, and how many the reference has answered."""
-    crashes = lost_row = 0
-    """`lost_row` is the first row that was on a device when it last went down. Its answer resets `crashes`."""
-    suspect = False
-    """It may be what brings devices down, so it runs alone on one."""
 
     def __init__(self, model: M, rows: int, row_bytes: int, now: float) -> None:
         self.model = model
@@ -139,9 +120,33 @@ class Request(Generic[M]):
         self.row_bytes = row_bytes
         """Of the inputs and all outputs."""
         self.arrived = now
+        self.priority = 0
+        self.deadline = math.inf
+        self.flow: Flow | None = None
+        self.callers = 1
+        self.admitted = self.held = self.queued = 0
+        """Rows that have been given room, those of them that still hold it, and those not yet on a device."""
+        self.admitted_at: float | None = None
+        """When it was last given room. Only a server needs to know."""
+        self.running = 0
+        """Its chunks that are on a device, which may write to its regions."""
+        self.failed = 0
+        """How many of its regions have had their error."""
+        self.ended = False
+        self.on_failure: Callable[[], object] | None = None
+        """For whoever works on its behalf."""
+        self.retries = self.reference_rows = 0
+        """How often a device went down while its suspect rows ran again, and how many the reference has answered."""
+        self.crashes = self.lost_row = 0
+        """`lost_row` is the first row that was on a device when it last went down. Its answer resets `crashes`."""
+        self.suspect = False
+        """It may be what brings devices down, so it runs alone on one."""
+
+    def locate(self, first: int, rows: int) -> tuple[list[int], int, int]:
+        """Where some of its rows lie: the regions, and the first row and the number of rows in each."""
+        if len(self.addresses) > 1:
+            return self.addresses[first : first + rows], 0, 1
+        return self.addresses, first, rows
 
     def run(self, first: int, rows: int) -> Run:
-        """Where some of its rows lie."""
-        if len(self.addresses) > 1:
-            return Run(self.arena.memory, self.addresses[first : first + rows], self.record.region, 0, 1)
-        return Run(self.arena.memory, self.addresses, self.record.region, first, rows)
+        return Run(self.arena.memory, self.record.region, *self.locate(first, rows))

@@ -128,11 +128,14 @@ class Scheduler:
     def _plan(self, queue: ModelQueue, now: float) -> dict[DeviceState, Share]:
         rows = max(queue.rows, int(queue.peak_rows))
         changed = abs(rows - queue.plan_rows) * 8 > rows and min(rows, queue.plan_rows) < queue.saturated
-        if changed or now >= queue.plan_expires:
-            callers = max(queue.callers, int(queue.peak_callers))
-            queue.plan = share_out(queue.costs, rows, callers, queue.bytes / queue.rows, self.host, queue.think.seconds)
-            queue.plan_rows, queue.plan_expires = rows, now + _PLAN_SECONDS
-            queue.full = min(share.batch for share in queue.plan.values())
+        if expired := now >= queue.plan_expires:
+            queue.plans, queue.plan_expires = {}, now + _PLAN_SECONDS
+        if changed or expired:
+            if rows not in queue.plans:
+                callers, row_bytes = max(queue.callers, int(queue.peak_callers)), queue.bytes / queue.rows
+                queue.plans[rows] = share_out(queue.costs, rows, callers, row_bytes, self.host, queue.think.seconds)
+            queue.plan, queue.plan_rows = queue.plans[rows], rows
+            queue.full = min([share.batch for share in queue.plan.values()])
             queue.saturated = 2 * queue.costs[next(iter(queue.plan))].max_batch if len(queue.plan) == 1 else math.inf
         return queue.plan
 
@@ -258,7 +261,9 @@ class Scheduler:
         device.batches.remove(batch)
         device.rows -= batch.rows
         device.reserved = False
-        device.free_at = now + sum([other.expected for other in device.batches])
+        device.free_at = now
+        for other in device.batches:
+            device.free_at += other.expected
         queue.peak_rows = max(queue.rows, _PEAK_DECAY * queue.peak_rows)
         queue.peak_callers = max(queue.callers, _PEAK_DECAY * queue.peak_callers)
         if seconds is not None and (costs := queue.costs.get(device)):

@@ -59,6 +59,9 @@ Frame = tuple[int, int, bytearray]
 """Its kind, its id and its payload, which belongs to the receiver."""
 
 
+_NOTHING = memoryview(b"")  # an empty slice would keep all of the last read in memory
+
+
 class Parser:
     """`limits` has the largest payload for each kind of frame that may come next."""
 
@@ -92,7 +95,7 @@ class Parser:
                 raise ProtocolError(f"a {Kind(kind).name} of {size:,} bytes is past the limit of {self.limits[kind]:,}")
             start = HEADER.size
             if start + size <= len(unread):
-                self._header, self._unread = None, unread[start + size :]
+                self._header, self._unread = None, unread[start + size :] or _NOTHING
                 return kind, number, bytearray(unread[start : start + size])
         size, kind, number = self._header
         taken = unread[start : start + size - self._filled]
@@ -116,7 +119,7 @@ class Parser:
                 if (other[0], other[1], other[2] >> 32, other[3]) != same:
                     break
                 numbers.append(other[2])
-            self._unread = self._unread[(len(numbers) - 1) * step :]
+            self._unread = self._unread[(len(numbers) - 1) * step :] or _NOTHING
         return numbers
 
     @property

@@ -159,6 +159,8 @@ class Connection:
             if self._must_wait():
                 break
             self._end_turn()
+            if go_on := not parser.inside_frame:
+                break
         if dispatcher.due:
             dispatcher.dispatch()
         return go_on

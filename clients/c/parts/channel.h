@@ -128,8 +128,17 @@ static inline void clpool_follow_(clpool_session_ *session, clpool_thread_ *thre
     clpool_lock_(&session->lock);
 }
 
+/* The next leader is woken first, since the replies to the next batch wait for it. */
 static inline void clpool_resign_(clpool_session_ *session) {
-    clpool_mark_runnable_(session, session->leader = session->followers.first);
+    clpool_thread_ *leader = session->leader = session->followers.first;
+    clpool_queue_ *waking = &session->waking;
+    if (!leader) return;
+    leader->following = 0;
+    clpool_dequeue_(&session->followers, leader);
+    leader->previous = NULL;
+    leader->next = waking->first;
+    *(waking->first ? &waking->first->previous : &waking->last) = leader;
+    waking->first = leader;
 }
 
 static inline void clpool_end_(clpool_session_ *session, const char *what, const char *why) {
