@@ -505,10 +505,10 @@ static inline void clpool_unlock_(clpool_mutex_ *lock) {
     pthread_mutex_unlock(&lock->mutex);
 }
 
-/* It is held for far less time than a sleep takes. */
+/* It is held for far less time than a sleep takes. But with more threads than cores, a long spin starves its holder. */
 static inline void clpool_lock_(clpool_mutex_ *lock) {
     for (int tries = 0; __atomic_load_n(&lock->held, __ATOMIC_RELAXED) || pthread_mutex_trylock(&lock->mutex);) {
-        if (++tries == 1024) {
+        if (++tries == 16) {
             pthread_mutex_lock(&lock->mutex);
             break;
         }

@@ -160,16 +160,24 @@ class TrioWaiter(Waiter):
 
     @trio.lowlevel.enable_ki_protection
     async def forward(self, inputs: Inputs, options: RequestOptions) -> Result:
-        session = self._session
+        session, poller = self._session, self._session.poller
         submission = session.prepare(inputs, options)
-        session.start(submission)
         try:
+            if leading := not poller.led:
+                poller.led = True
+            try:
+                session.start(submission)
+                if submission.outcome is not None:
+                    await trio.lowlevel.checkpoint()
+                elif leading and (poller.wanted or poller.active):
+                    await poller.poll_for(submission)
+            finally:
+                if leading:
+                    poller.resign(len(session.submissions) > (submission.outcome is None))
             if submission.outcome is None:
                 submission.task = trio.lowlevel.current_task()
                 await trio.lowlevel.wait_task_rescheduled(submission.abort)
-                session.poller.woke_callers = False
-            else:
-                await trio.lowlevel.checkpoint()
+                poller.woke_callers = False
         except BaseException:
             session.cancel(submission)
             raise

@@ -26,8 +26,19 @@ class Readable(Protocol):
     def fileno(self) -> int: ...
 
 
+class Awaited(Protocol):
+    @property
+    def outcome(self) -> object | None: ...
+
+
+class _Never:
+    outcome = None
+
+
 class Poller:
-    """Each socket has a task that sleeps until it is readable. While they sleep, `run` may poll for them all.
+    """Each socket has a task that sleeps until it is readable. While they sleep, one task may poll for them all.
+
+    That is a caller which waits for a result and has become the leader, or else `run`. A leader needs no waking.
 
     Its times are from `time.perf_counter`, since trio's clock may be a mock that moves only while tasks sleep.
     """
@@ -39,6 +50,10 @@ class Poller:
         self.woke_callers = False
         """The same for the tasks that get results. They are woken together, so the first to run may clear it."""
         self.wanted = False
+        self.led = False
+        """A caller sets this to become the leader, and must then `resign`."""
+        self._step: Callable[[], float] = lambda: math.inf
+        self._due = math.inf
         self._selector = selectors.DefaultSelector()
         self._sockets = 0
         self._alarm = Alarm()
@@ -70,66 +85,81 @@ class Poller:
         """Poll for the next so many seconds."""
         if self.enabled and (until := time.perf_counter() + seconds) > self._until:
             self._until = until
-            self._alarm.ring()
-
-    def rest(self) -> None:
-        """Stop polling, since another thread needs the GIL."""
-        self._until = -math.inf
+            if not self.led:
+                self._alarm.ring()
 
     @property
     def active(self) -> bool:
         return self._crowded_until < time.perf_counter() < self._until
 
     def wake(self) -> None:
-        """Have `run` call its step, once the tasks that can run have had their turn."""
+        """Have the step called, once the tasks that can run have had their turn."""
         self.wanted = True
-        self._alarm.ring()
+        if not self.led:
+            self._alarm.ring()
 
     def interrupt(self) -> None:
         self.woke_tasks = True
 
+    def resign(self, others_wait: bool) -> None:
+        self.led = False
+        if self.wanted or self._due < math.inf or (others_wait and self.active):
+            self._alarm.ring()
+
     @trio.lowlevel.enable_ki_protection
     async def run(self, step: Callable[[], float] = lambda: math.inf) -> NoReturn:
         """`step` does what is due, and returns the seconds until it should be called again."""
-        due = math.inf
+        self._step = step
         while True:
-            slice_seconds = await self._pass(due)
+            seconds = self._due - time.perf_counter()
+            if self.led or (seconds == math.inf and not (self.wanted or self.active)):
+                await self._alarm.wait()
+            elif self.wanted or self.active:
+                await self.poll_for(_Never(), leading=False)
+                continue
+            elif seconds > 2 * _TIMER_SECONDS:
+                with trio.move_on_after(seconds - _TIMER_SECONDS):
+                    await self._alarm.wait()
+                self.wanted = True
+            else:
+                time.sleep(_NAP_SECONDS)  # which lets go of the GIL
+                await trio.lowlevel.checkpoint()
+            if not (self.led or self.woke_tasks or self.woke_callers):
+                self._step_if_due(time.perf_counter())
+            elif time.perf_counter() >= self._due:
+                self.wanted = True
+
+    async def poll_for(self, awaited: Awaited, leading: bool = True) -> None:
+        """Until it has its outcome, or polling no longer pays. The event loop has at least one pass."""
+        while True:
+            started = time.perf_counter()
+            await trio.lowlevel.checkpoint()
             if self.woke_tasks or self.woke_callers:  # they run in this same pass of the event loop, after this task
                 await trio.lowlevel.checkpoint()
                 self.woke_tasks = self.woke_callers = False
-            slice_end = time.perf_counter() + slice_seconds
-            while True:
+            if awaited.outcome is not None or self.led is not leading:
+                return
+            now = time.perf_counter()
+            slice_end = now + _SLICE_SECONDS if now - started < _BUSY_PASS_SECONDS else now
+            while now <= slice_end:
+                if self.wanted or now >= self._due:
+                    self._step_if_due(now)
+                if not (self._crowded_until < now < self._until and self._sockets):
+                    return
+                if not (self.woke_tasks or self.woke_callers):
+                    self._poll(now)
+                if awaited.outcome is not None:
+                    return
+                if self.woke_tasks or self.woke_callers:
+                    break
                 now = time.perf_counter()
-                if self.wanted or now >= due:
-                    self.wanted = False
-                    if (due := now + step()) - now < 2 * _TIMER_SECONDS:
-                        self.expect(due - now)
-                if (
-                    self.woke_tasks
-                    or self.woke_callers
-                    or not (self._crowded_until < now < self._until and self._sockets)
-                ):
-                    break
-                self._poll(now)
-                if self.woke_tasks or self.woke_callers or now > slice_end:
-                    break
 
-    async def _pass(self, due: float) -> float:
-        """Let the event loop run, for as long as there is nothing to do. Returns how long to poll after that."""
-        started = time.perf_counter()
-        if self.wanted or self.active:
-            await trio.lowlevel.checkpoint()
-            return _SLICE_SECONDS if time.perf_counter() - started < _BUSY_PASS_SECONDS else 0
-        if due == math.inf:
-            await self._alarm.wait()
-        elif due - started > 2 * _TIMER_SECONDS:
-            with trio.move_on_after(due - started - _TIMER_SECONDS):
-                await self._alarm.wait()
-            self.wanted = True
-        else:
-            time.sleep(_NAP_SECONDS)  # which lets go of the GIL
-            await trio.lowlevel.checkpoint()
-        return 0
+    def _step_if_due(self, now: float) -> None:
+        if self.wanted or now >= self._due:
+            self.wanted = False
+            self._due = now + self._step()
+            if self._due - now < 2 * _TIMER_SECONDS:
+                self.expect(self._due - now)
 
     def _poll(self, now: float) -> None:
         """Serve the readable sockets, or else give other threads this core."""

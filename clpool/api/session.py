@@ -226,6 +226,7 @@ class Session(abc.ABC, Generic[R]):
     def _notify_admitted(self, submission: Submission[R]) -> None:
         if (notify := submission.on_admission) is not None:
             submission.on_admission = None
+            self.poller.woke_tasks |= self._callers_are_tasks
             notify()
 
     def finish(self, submission: Submission[R], outcome: Outcome) -> None:
@@ -259,16 +260,14 @@ class Session(abc.ABC, Generic[R]):
 
     def _deliver(self, submission: Submission[R], outcome: Outcome) -> None:
         del self.submissions[submission]
-        if self._callers_are_tasks:
-            self.poller.woke_callers = True
-        else:
-            self.poller.rest()
         if (on_end := submission.on_end) is not None:
             submission.on_end = None
+            self.poller.woke_tasks |= self._callers_are_tasks
             on_end(outcome)
         else:
             submission.outcome = outcome
             if submission.task is not None:
+                self.poller.woke_callers = True
                 trio.lowlevel.reschedule(submission.task)
         if self.waiting:
             self._admit_waiting()
@@ -308,4 +307,4 @@ class Session(abc.ABC, Generic[R]):
     def _check_quiet(self) -> None:
         if not self.submissions and not self.callbacks.unfinished:
             self._joined = False
-            self._quiet.unpark_all()
+            self.poller.woke_tasks |= bool(self._quiet.unpark_all())

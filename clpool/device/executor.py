@@ -1,5 +1,6 @@
 """Runs a plan: the weights that a device's queues share, and each queue's own kernels and buffers."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -8,6 +9,9 @@ from typing import Any, cast
 import numpy as np
 import pyopencl as cl
 from pyopencl import invoker
+
+# The public `enqueue_copy` ends in these, after as much Python as the call itself takes.
+from pyopencl._cl import _enqueue_read_buffer, _enqueue_write_buffer
 
 from clpool.compiler.plan import Launch, Plan
 from clpool.device.programs import Programs
@@ -130,11 +134,15 @@ class _Bound:
         for place, value in enumerate(self._arguments, 1):  # kept, since a kernel does not keep its arguments alive
             self.kernel.set_arg(place, value)
 
+    def set_integer(self, place: int, value: int) -> None:
+        """`set_arg` takes a hundred times as long, since it finds a value's type by raising C++ exceptions."""
+        self.kernel._set_arg_buf(place, value.to_bytes(4, sys.byteorder))  # type: ignore[attr-defined]
+
     def fit(self, rows: int, item_sizes: Sequence[int]) -> None:
         launch = self.launch
-        self.kernel.set_arg(0, np.int32(rows))
+        self.set_integer(0, rows)
         for place, number in enumerate(launch.typed_inputs, 1 + len(self._arguments)):
-            self.kernel.set_arg(place, np.int32(item_sizes[number]))
+            self.set_integer(place, item_sizes[number])
         self.global_size = (launch.groups(rows) * launch.threads,)
 
 
@@ -157,6 +165,7 @@ class Executor:
         # A transfer's event blocks, with the GIL held, when it is dropped: each is kept until it has completed.
         # So is every launch's, since a queue may go on after a command has failed.
         self._events: list[cl.Event] = []
+        self._launches: list[cl.Event] = []
 
     def warm_up(self) -> None:
         """Make the driver allocate every buffer and prepare every kernel now.
@@ -179,7 +188,7 @@ class Executor:
             for bound, rows in new:
                 bound.fit(rows, [1] * len(self._buffers))
                 if bound.launch.skips_empty:
-                    bound.kernel.set_arg(0, np.int32(0))
+                    bound.set_integer(0, 0)
                 events.append(cl.enqueue_nd_range_kernel(queue, bound.kernel, bound.global_size, bound.local_size))
                 queue.flush()
             self._fitted = [None] * len(self._schedules)
@@ -225,19 +234,22 @@ class Executor:
         for buffer, tensor in zip(self._buffers, inputs, strict=False):
             at = rows = 0
             for part in tensor if isinstance(tensor, list) else [tensor]:
-                events.append(cl.enqueue_copy(queue, buffer, part, dst_offset=at, is_blocking=False))
+                events.append(_enqueue_write_buffer(queue, buffer, part, at, None, False))
                 at, rows = at + part.nbytes, rows + len(part)
             item_sizes.append(part.itemsize)
+        first_launch = len(events)
         for bound in self._fit(rows, item_sizes):
             events.append(cl.enqueue_nd_range_kernel(queue, bound.kernel, bound.global_size, bound.local_size))
             if slow:
                 queue.flush()
+        launches = events[first_launch:]
         for buffer, target in zip(self._buffers[len(inputs) :], outputs, strict=False):
             at = 0
             for part in target if isinstance(target, list) else [] if target is None else [target]:
-                events.append(cl.enqueue_copy(queue, part, buffer, src_offset=at, is_blocking=False))
+                events.append(_enqueue_read_buffer(queue, buffer, part, at, None, False))
                 at += part.nbytes
         queue.flush()
+        self._launches = launches  # the last batch's are released now, while the device works, and not in `wait`
 
     def done(self) -> bool:
         return not self._events or self._events[-1].command_execution_status <= cl.command_execution_status.COMPLETE
@@ -260,7 +272,7 @@ class Executor:
     def close(self) -> None:
         for buffer in self._buffers:
             buffer.release()
-        self._buffers = []
+        self._buffers, self._launches = [], []
 
     def _fit(self, rows: int, item_sizes: list[int]) -> list[_Bound]:
         for number, schedule in enumerate(self._plan.schedules):

@@ -17,7 +17,7 @@ from clpool.network.graph import FLOAT, Array, DType, Shape, TensorSpec
 ALIGNMENT = 64
 
 _MAX_REMEMBERED = 1024
-_SCATTERED_REGIONS = 12  # from so many on, NumPy writes to them faster than a loop
+_SCATTERED_REGIONS = 24  # from so many on, NumPy writes to them faster than a loop
 
 
 @dataclass(slots=True)
@@ -96,6 +96,7 @@ class Run:
     first: int
     rows: int
     """In each region."""
+    _places: Array | None = None
 
     def views(self, field: Field) -> list[Array]:
         shape, skip = (self.rows, *field.shape), field.start + self.first * field.row_bytes
@@ -123,8 +124,9 @@ class Run:
             return
         places = (len(memory) - skip - size) // ALIGNMENT + 1  # an item for each place at which a region could begin
         items: Array = np.ndarray(places, f"V{size}", memory, skip, (ALIGNMENT,))
-        chosen = (np.array(self.addresses, np.uint64) & OFFSET_MASK) // ALIGNMENT
-        items[chosen] = np.frombuffer(source, items.dtype, len(chosen), at)
+        if self._places is None:
+            self._places = (np.array(self.addresses, np.int64) & OFFSET_MASK) // ALIGNMENT
+        items[self._places] = np.frombuffer(source, items.dtype, len(self.addresses), at)
 
     def read(self, field: Field) -> Array:
         """A copy of one tensor's rows."""

@@ -77,14 +77,24 @@ class Costs:
             change *= 1 - nearness
         times[upper] *= 1 + change
         # More rows never take less time, nor much more for each row: sizes that are not being run must follow.
+        time = times[upper]
         for place in range(upper + 1, len(times)):
-            if times[place - 1] <= times[place] <= 3 * times[place - 1]:
+            if times[place] < time:
+                times[place] = time
+            elif times[place] > 3 * time:
+                times[place] = time = 3 * time
+            else:
                 break
-            times[place] = min(max(times[place], times[place - 1]), 3 * times[place - 1])
+        time = times[upper]
         for place in range(upper - 1, -1, -1):
-            if place < upper - 1 and times[place] <= times[place + 1] <= 3 * times[place]:
+            if times[place] > time:
+                times[place] = time
+            elif times[place] < time / 3:
+                times[place] = time = time / 3
+            elif place == upper - 1:  # which the measurement has moved too
+                time = times[place]
+            else:
                 break
-            times[place] = max(min(times[place], times[place + 1]), times[place + 1] / 3)
 
 
 @dataclass(frozen=True)

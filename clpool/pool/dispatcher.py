@@ -54,6 +54,7 @@ class Dispatcher(Lifecycle):
             self._notify_devices()
 
     def close_arena(self, arena: Arena) -> None:
+        self.arenas.discard(arena)
         for device in self.devices:
             if device.link is not None:
                 device.link.arenas.detach(arena)

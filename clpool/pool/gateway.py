@@ -1,7 +1,6 @@
 """The pool's own arena, for the requests whose tensors are in this process: its callers', the sockets', the cache's."""
 
 import functools
-import itertools
 import mmap
 from collections.abc import Callable
 
@@ -24,8 +23,6 @@ OnEnd = Callable[[Outcome], object]
 class Gateway(Caller):
     def __init__(self, lifecycle: Lifecycle) -> None:
         super().__init__()
-        self.arena_numbers = itertools.count(1)
-        """For all of the pool's arenas."""
         self._lifecycle = lifecycle
         self._waiters: dict[int, tuple[PoolRecord, OnEnd | None]] = {}
         self._allocator = Allocator(lifecycle.close_arena)
@@ -99,10 +96,13 @@ class Gateway(Caller):
 
     def _resize(self, size: int) -> None:
         try:
-            self._allocator.switch(Arena.create(next(self.arena_numbers), size, "arena"))
+            self._allocator.switch(self._lifecycle.open_arena(size, "arena"))
         except OSError:  # the present one goes on serving the requests that fit
             if self._allocator.arena is None:
                 raise
 
     def close(self) -> None:
+        """Once the devices have gone. A client's arena may still be open, for a request that was on one of them."""
         self._allocator.close()
+        for arena in list(self._lifecycle.arenas):
+            self._lifecycle.close_arena(arena)

@@ -1,6 +1,7 @@
 """Follows each request from its arrival in the pool until its regions go back to its caller. No I/O but a timer."""
 
 import abc
+import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -49,11 +50,18 @@ class Lifecycle(abc.ABC):
         self.observe: Observer | None = None
         self.preprocess: Callable[[Request[Model]], object]
         """Takes the requests that need a symmetry or the cache."""
+        self.arenas: set[Arena] = set()
+        """All that are open, the clients' too."""
+        self._arena_numbers = itertools.count(1)
         self._open: dict[PoolRecord, Request[Model]] = {}
         self._deadlines = Deadlines(nursery, self.requests, self._expire)
 
     @abc.abstractmethod
     def release(self, model: Model, users: int = 1) -> None: ...
+
+    def open_arena(self, size: int, purpose: str) -> Arena:
+        self.arenas.add(arena := Arena.create(next(self._arena_numbers), size, purpose))
+        return arena
 
     @abc.abstractmethod
     def close_arena(self, arena: Arena) -> None:

@@ -1,7 +1,5 @@
 """The arenas that a server shares with its local clients, within `max_shared_bytes`."""
 
-from collections.abc import Iterator
-
 from clpool.api.allocator import LARGEST_ARENA
 from clpool.ipc.arena import Arena
 from clpool.pool.lifecycle import Lifecycle
@@ -13,11 +11,10 @@ _MOST_WINDOWS = 4  # an arena is at most so many times what its client may have 
 class SharedMemory:
     """An arena counts in full from when it is made, since its client may touch any of it."""
 
-    def __init__(self, limit: int, window: int, numbers: Iterator[int], lifecycle: Lifecycle) -> None:
+    def __init__(self, limit: int, window: int, lifecycle: Lifecycle) -> None:
         self.limit = limit
         self.used = 0
         self._largest = min(_MOST_WINDOWS * window + (1 << 20), LARGEST_ARENA)
-        self._numbers = numbers
         self._lifecycle = lifecycle
 
     def open(self, size: int) -> Arena | None:
@@ -25,7 +22,7 @@ class SharedMemory:
         if not 0 < size <= min(self._largest, self.limit - self.used):
             return None
         try:
-            arena = Arena.create(next(self._numbers), size, "client")
+            arena = self._lifecycle.open_arena(size, "client")
         except OSError:
             return None
         arena.trusted = False

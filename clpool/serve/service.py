@@ -48,9 +48,7 @@ class Service:
         self.announce: Callable[[], object] = tuple
         """Called when the greetings have changed."""
         self.memory = Memory(settings.max_held_bytes, settings.stall_timeout)
-        self.shared = SharedMemory(
-            settings.max_shared_bytes, settings.max_request_bytes, core.gateway.arena_numbers, self.dispatcher
-        )
+        self.shared = SharedMemory(settings.max_shared_bytes, settings.max_request_bytes, self.dispatcher)
         self.dispatcher.admission.short_of_memory = self.memory.is_half_full
         self.connections = 0
         self.drain_notice: Error | None = None
