@@ -1070,7 +1070,7 @@ typedef struct {
 
 typedef struct {
     int offered;          /* by the server */
-    int asking;           /* a MAP is unanswered */
+    uint32_t asking;      /* the size in a MAP that is unanswered, or 0 */
     clpool_arena_ *arena; /* where new regions go, or NULL */
     size_t bytes, peak;   /* in flight, through the socket too: now, and at most since the last review */
     double next_review, refused_until;
@@ -1188,7 +1188,7 @@ typedef struct clpool_session_ {
     clpool_call_ *pending[CLPOOL_BUCKETS_];
     double deadline;                  /* no pending call has an earlier one */
     clpool_call_ *inbox, *inbox_last; /* answered, for clpool_receive */
-    uint64_t last_id, unreceived;
+    uint64_t last_id, json_calls, unreceived;
     int parent_was_receiving; /* at the fork, and this process has sent nothing since */
 
     clpool_thread_ *threads[CLPOOL_BUCKETS_];
@@ -1427,12 +1427,12 @@ static inline void clpool_take_map_(clpool_session_ *session) {
     uint32_t size = clpool_word_(&reader);
     clpool_arena_ *old = allocator->arena;
     clpool_arena_ *arena = base ? clpool_open_arena_(base, size, clpool_text_(&reader), session->file) : NULL;
-    allocator->asking = 0;
-    if (arena) {
+    if (arena || (old && allocator->asking < old->size)) { /* one that is too large goes even without a successor */
         allocator->arena = arena;
         if (old && !old->regions) clpool_retire_(session, old);
-        return;
     }
+    allocator->asking = 0;
+    if (arena) return;
     allocator->refused_until = clpool_deadline_(CLPOOL_REVIEW_SECONDS_);
     if (base) clpool_add_frame_(session, CLPOOL_UNMAP_, base, 0);
 }
@@ -1612,7 +1612,7 @@ static inline int clpool_call_json_(clpool_client *client, clpool_thread_ *threa
     clpool_buffer_ last_result = thread->payload;
     clpool_call_ *call = NULL;
     size_t size = strlen(json);
-    uint64_t id = CLPOOL_SOCKET_KEY_ + ++session->last_id;
+    uint64_t id = UINT64_MAX - session->json_calls++; /* requests keep the ids 1, 2, 3... to themselves */
     memset(&thread->payload, 0, sizeof thread->payload);
     uint8_t *to = clpool_add_call_(session, thread, CLPOOL_CALL_, id, 4 + size + data_size, deadline, &call);
     if (to) clpool_put_(clpool_put_(clpool_put_word_(to, (uint32_t)size), json, size), data, data_size);
@@ -1802,7 +1802,7 @@ static inline void clpool_add_request_(clpool_session_ *session, clpool_thread_ 
     uint32_t wanted = clpool_wanted_size_(&session->allocator, !region.arena);
     size_t size = clpool_record_size_(request);
     uint8_t *to = wanted ? clpool_add_frame_(session, CLPOOL_MAP_, 0, 4) : NULL;
-    if (to) clpool_put_word_(to, wanted), session->allocator.asking = 1;
+    if (to) clpool_put_word_(to, wanted), session->allocator.asking = wanted;
     *call = NULL;
     if (region.arena) {
         uint64_t address = region.arena->base + region.offset;

@@ -20,7 +20,9 @@ _LARGE_BYTES = 1 << 20
 
 
 class Channel:
-    """A peer that stops for `stall_timeout` inside a frame, its own or ours, breaks the channel.
+    """A peer that stops for `stall_timeout` inside a frame, or leaves much of ours unread, breaks the channel.
+
+    A little may wait for ever: an idle C client does not read, and its socket fills with the GREETINGs of swaps.
 
     Without TLS it calls the socket directly where it can: trio's stream would double the cost of a lone request.
     """
@@ -41,6 +43,7 @@ class Channel:
         self._stall_timeout = stall_timeout
         self._outbox: dict[Hashable, bytes | memoryview] = {}
         self._posted = Alarm()
+        self._writing = trio.CancelScope()
 
     async def receive(self) -> Frame:
         """For a greeting, with a time limit round it."""
@@ -126,6 +129,7 @@ class Channel:
                 frame, key = memoryview(frame)[sent:], None
         self._outbox[object() if key is None else key] = frame
         self.unsent += len(frame)
+        self._limit_stall()
         self._posted.ring()
         if self.poller is not None:
             self.poller.woke_tasks = True
@@ -171,12 +175,17 @@ class Channel:
 
     async def _write(self, data: memoryview) -> None:
         for start in range(0, len(data), _LARGE_BYTES):
-            with trio.CancelScope(relative_deadline=self._stall_timeout) as scope:
+            with trio.CancelScope() as self._writing:
+                self._limit_stall()
                 await self.write_all(data[start : start + _LARGE_BYTES])
-            if scope.cancelled_caught:
+            if self._writing.cancelled_caught:
                 raise trio.TooSlowError
             self.unsent -= min(_LARGE_BYTES, len(data) - start)
             self.progressed()
+
+    def _limit_stall(self) -> None:
+        if self.unsent > _SMALL_BYTES and self._writing.relative_deadline == math.inf:
+            self._writing.relative_deadline = self._stall_timeout
 
     async def write_all(self, data: bytes | memoryview) -> None:
         """Others call this only before `write_forever` starts.

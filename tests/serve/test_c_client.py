@@ -121,7 +121,8 @@ def test_within_its_window_a_request_never_blocks_and_can_be_cancelled_and_the_a
         assert process.stdout.readline() == "served\n"
         return server.holdings()["shared bytes"]
 
-    with ServerThread(WIDE, max_request_bytes=4 << 20, batch_timeout=1e6) as server, contextlib.ExitStack() as stack:
+    options = {"max_request_bytes": 4 << 20, "max_shared_bytes": (limit := 24 << 20), "batch_timeout": 1e6}
+    with ServerThread(WIDE, **options) as server, contextlib.ExitStack() as stack:
         with frozen(server):
             process = stack.enter_context(
                 subprocess.Popen([program, server.address], stdin=pipe, stdout=pipe, text=True)
@@ -129,7 +130,12 @@ def test_within_its_window_a_request_never_blocks_and_can_be_cancelled_and_the_a
             assert select.select([process.stdout], [], [], 60)[0]
             assert process.stdout.readline() == "cancelled\n"
             assert server.holdings()["shared bytes"] > 2 << 20
-        wait_until(lambda: shared_bytes_after_a_request() <= 1 << 18)
+        wait_until(lambda: "bytes" not in server.holdings())
+        shared_bytes_after_a_request()
+        other, rest = stack.enter_context(RawClient(server.address)), 0
+        while size := min(limit - server.holdings()["shared bytes"], 16 << 20):  # leave no room for a second arena
+            rest += size if other.share_memory(size) else 0
+        wait_until(lambda: shared_bytes_after_a_request() <= rest + (1 << 18))
         stack.close()
         wait_until(lambda: server.holdings() == {})
     assert process.returncode == 0

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import trio
+import trio.testing
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -168,6 +169,19 @@ def test_a_client_that_stalls_is_dropped_and_an_idle_one_is_not():
         assert (halfway.receive(), deaf.receive(), server.server.service.memory.held) == (None, None, 0)
         idle.socket.sendall(idle.infer(1, numbered(0, 1)))
         assert idle.receive()[0] == Kind.RESULT
+
+
+def test_an_idle_client_that_reads_nothing_outlasts_any_number_of_greetings():
+    clock = trio.testing.MockClock(rate=1)
+    with ServerThread(scaler(), clock, batch_timeout=1e6) as server, RawClient(server.address) as idle:
+        for _ in range(1000):  # a socket holds a few hundred
+            server.call(server.server.service.announce)
+        server.call(lambda: clock.jump(1000))
+        server.statistics()
+        idle.socket.sendall(idle.infer(1, numbered(0, 1)))
+        while (kind := idle.receive()[0]) == Kind.GREETING:
+            pass
+        assert kind == Kind.RESULT
 
 
 def test_a_client_that_disappears_gives_back_its_room_and_its_pins():

@@ -21,7 +21,7 @@ typedef struct {
 
 typedef struct {
     int offered;          /* by the server */
-    int asking;           /* a MAP is unanswered */
+    uint32_t asking;      /* the size in a MAP that is unanswered, or 0 */
     clpool_arena_ *arena; /* where new regions go, or NULL */
     size_t bytes, peak;   /* in flight, through the socket too: now, and at most since the last review */
     double next_review, refused_until;

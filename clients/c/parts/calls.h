@@ -92,7 +92,7 @@ static inline int clpool_call_json_(clpool_client *client, clpool_thread_ *threa
     clpool_buffer_ last_result = thread->payload;
     clpool_call_ *call = NULL;
     size_t size = strlen(json);
-    uint64_t id = CLPOOL_SOCKET_KEY_ + ++session->last_id;
+    uint64_t id = UINT64_MAX - session->json_calls++; /* requests keep the ids 1, 2, 3... to themselves */
     memset(&thread->payload, 0, sizeof thread->payload);
     uint8_t *to = clpool_add_call_(session, thread, CLPOOL_CALL_, id, 4 + size + data_size, deadline, &call);
     if (to) clpool_put_(clpool_put_(clpool_put_word_(to, (uint32_t)size), json, size), data, data_size);

@@ -48,7 +48,7 @@ typedef struct clpool_session_ {
     clpool_call_ *pending[CLPOOL_BUCKETS_];
     double deadline;                  /* no pending call has an earlier one */
     clpool_call_ *inbox, *inbox_last; /* answered, for clpool_receive */
-    uint64_t last_id, unreceived;
+    uint64_t last_id, json_calls, unreceived;
     int parent_was_receiving; /* at the fork, and this process has sent nothing since */
 
     clpool_thread_ *threads[CLPOOL_BUCKETS_];

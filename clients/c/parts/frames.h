@@ -81,12 +81,12 @@ static inline void clpool_take_map_(clpool_session_ *session) {
     uint32_t size = clpool_word_(&reader);
     clpool_arena_ *old = allocator->arena;
     clpool_arena_ *arena = base ? clpool_open_arena_(base, size, clpool_text_(&reader), session->file) : NULL;
-    allocator->asking = 0;
-    if (arena) {
+    if (arena || (old && allocator->asking < old->size)) { /* one that is too large goes even without a successor */
         allocator->arena = arena;
         if (old && !old->regions) clpool_retire_(session, old);
-        return;
     }
+    allocator->asking = 0;
+    if (arena) return;
     allocator->refused_until = clpool_deadline_(CLPOOL_REVIEW_SECONDS_);
     if (base) clpool_add_frame_(session, CLPOOL_UNMAP_, base, 0);
 }

@@ -20,7 +20,7 @@ static inline void clpool_add_request_(clpool_session_ *session, clpool_thread_ 
     uint32_t wanted = clpool_wanted_size_(&session->allocator, !region.arena);
     size_t size = clpool_record_size_(request);
     uint8_t *to = wanted ? clpool_add_frame_(session, CLPOOL_MAP_, 0, 4) : NULL;
-    if (to) clpool_put_word_(to, wanted), session->allocator.asking = 1;
+    if (to) clpool_put_word_(to, wanted), session->allocator.asking = wanted;
     *call = NULL;
     if (region.arena) {
         uint64_t address = region.arena->base + region.offset;
