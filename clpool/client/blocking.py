@@ -33,7 +33,7 @@ class BlockingClient(Blocking):
         self._address, self._options = state
         self._closed = False
         self._connected: Threads | None = None
-        self._connecting = threading.Lock()
+        self._connecting = threading.RLock()
         _clients.add(self)
 
     @property
@@ -42,10 +42,14 @@ class BlockingClient(Blocking):
 
     def _connect(self) -> Threads:
         with self._connecting:
+            if self._connected is None and not self._closed:
+                threads = Threads(open_session(self._address, self._options), self)
+                if self._connected is None and not self._closed:
+                    self._connected = threads
+                else:  # a signal handler has used or closed the client meanwhile
+                    threads.close(abandon=True)
             if self._connected is None:
-                if self._closed:
-                    raise PoolClosed("the client is closed")
-                self._connected = Threads(open_session(self._address, self._options), self)
+                raise PoolClosed("the client is closed")
             return self._connected
 
     def _shut(self, abandon: bool) -> None:
@@ -59,7 +63,7 @@ class BlockingClient(Blocking):
         return cast(ServerStatistics, super().statistics())
 
     def _forget_parent(self) -> None:
-        self._connecting = threading.Lock()
+        self._connecting = threading.RLock()
         threads, self._connected = self._connected, None
         if threads is not None:
             cast(ClientSession, threads.bridge.session).link.channel.close_in_fork()

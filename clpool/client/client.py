@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import AsyncIterator, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Unpack, cast
 
@@ -245,8 +246,19 @@ class ClientSession(RemoteSession):
                 self.tell(Call("unpin", *key))
 
     def statistics(self) -> ServerStatistics:
-        with os_errors_as(PoolClosed, "cannot ask for statistics"), ThreadPoolExecutor(1) as thread:
-            return thread.submit(trio.run, ask_statistics, self.route).result()
+        answer = Future[ServerStatistics]()
+
+        def ask() -> None:
+            try:
+                answer.set_result(trio.run(ask_statistics, self.route))
+            except BaseException as error:
+                answer.set_exception(error)
+
+        thread = threading.Thread(target=ask)  # executors share a lock, which a signal handler might find held
+        thread.start()
+        thread.join()
+        with os_errors_as(PoolClosed, "cannot ask for statistics"):
+            return answer.result()
 
 
 def _loads_here(source: object) -> bool:

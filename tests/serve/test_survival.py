@@ -16,10 +16,10 @@ import structlog
 import trio
 
 import clpool
-from clpool.protocol import frames, transfer
+from clpool.api.record import Record
+from clpool.protocol import frames, payloads, transfer
 from clpool.protocol.frames import Kind
-from clpool.serve import connection, logs, watch
-from clpool.serve.service import Service
+from clpool.serve import logs, watch
 from tests.cli.command import COMMAND
 from tests.pool.helpers import assert_scaled, numbered, pids, scaled, scaler, wait_until
 from tests.serve.servers import RawClient, ServerProcess, ServerThread
@@ -157,8 +157,8 @@ def test_a_fault_in_the_server_reaches_only_its_caller_and_as_an_error(monkeypat
 
     with ServerThread(scaler(), allow_swap=True, max_shared_bytes=0) as server:
         with clpool.BlockingClient(server.address, reconnect=0) as pool:
-            places = [(Service, "start"), (connection.Connection, "decode")]
-            places += [(connection.Connection, name) for name in ("gather", "send_results") if fault is MemoryError]
+            places = [(payloads, "decode_record"), (payloads, "split_inputs")]
+            places += [(Record, "read"), (payloads, "encode_result")] if fault is MemoryError else []
             for owner, name in places:
                 with monkeypatch.context() as patch:
                     patch.setattr(owner, name, fail)
@@ -168,4 +168,4 @@ def test_a_fault_in_the_server_reaches_only_its_caller_and_as_an_error(monkeypat
             with pytest.raises(clpool.RequestError, match=message):
                 pool.swap(scaled(3))
             assert_scaled(pool.forward(numbered(1)), numbered(1))
-        wait_until(lambda: server.server.service.memory.held == 0)
+        wait_until(lambda: server.holdings() == {})
