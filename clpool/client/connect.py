@@ -18,7 +18,7 @@ from clpool.transport.channel import BROKEN, Channel
 
 GREETING_SECONDS = 30.0
 
-_FEATURES = [calls.ARENAS, calls.METADATA, calls.VERSIONS, calls.WAIT_READY]
+_FEATURES = [calls.ARENAS, calls.METADATA, calls.VERSIONS]
 _STATISTICS_SECONDS = 30.0
 _SERVER_LIMITS: dict[int, int] = {
     Kind.GREETING: 1 << 24,

@@ -43,7 +43,7 @@ class RemoteModel(Signature):
     def succeed(self, before: "RemoteModel") -> None:
         """A restarted server reads its files again, and so loses what clients had sent to it."""
         old, new = before.lost or before.layout, self.layout
-        if new.version == 1 and old.version > 1 and old.digest not in ("", new.digest):
+        if new.version == 1 and old.version > 1 and old.digest != new.digest:
             self.lost = old
 
     def loss(self) -> RequestError:

@@ -173,7 +173,8 @@ class RemoteSession(Session[WireRecord]):
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._write, link.channel)
-                nursery.start_soon(self._requests.allocator.shrink_forever, 0, self._requests.resize)
+                # A server at its limit would refuse a smaller arena beside the old one, so that is given up first.
+                nursery.start_soon(self._requests.allocator.shrink_forever, 0, lambda _: self._requests.resize(0))
                 await link.channel.listen(functools.partial(self._take_frames, link.channel))
                 why = str(self._last_word)
                 nursery.cancel_scope.cancel()

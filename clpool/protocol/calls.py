@@ -12,8 +12,8 @@ T = TypeVar("T")
 
 NO_SWAP = "the server does not let clients change its networks; it needs --allow-swap, and on a port a token"
 
-FEATURES = ("arenas", "describe", "metadata", "versions", "wait_ready")
-ARENAS, DESCRIBE, METADATA, VERSIONS, WAIT_READY = FEATURES
+ARENAS, METADATA, VERSIONS = "arenas", "metadata", "versions"
+FEATURES = (ARENAS, METADATA, VERSIONS, "wait_ready")
 
 
 class Call(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):

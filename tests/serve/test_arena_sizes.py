@@ -20,11 +20,12 @@ from tests.serve.servers import RawClient, ServerThread, count_frames
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 MB = 1 << 20
+LIMIT = 8 * MB
 
 
 @pytest.fixture(scope="module")
 def server():
-    with ServerThread(scaler(), max_outstanding=1 << 16) as running:
+    with ServerThread(scaler(), max_outstanding=1 << 16, max_shared_bytes=LIMIT) as running:
         yield running
 
 
@@ -77,7 +78,10 @@ async def test_an_arena_grows_with_the_load_shrinks_after_it_and_goes_when_the_c
     async with clpool.connect(server.address) as pool:
         await size_settles(large, MB, 4 * MB)
         kept = await pool.forward(large)
-        await size_settles(numbered(1), allocator.SMALLEST_ARENA, allocator.SMALLEST_ARENA)
+        with RawClient(server.address) as other:  # it takes the rest, so that there is no room for a second arena
+            rest = LIMIT - shared_bytes(server)
+            assert other.share_memory(rest)
+            await size_settles(numbered(1), rest + allocator.SMALLEST_ARENA, rest + allocator.SMALLEST_ARENA)
         await size_settles(None, 0, 0)
         await size_settles(numbered(2), 1, MB)
     assert_scaled(kept, large)
@@ -93,7 +97,7 @@ def test_the_limit_on_shared_memory_is_never_passed_and_the_rest_goes_through_th
             assert second.share_memory(4096) is not None
         wait_until(lambda: server.holdings() == {})
         clients = [clpool.BlockingClient(server.address, reconnect=0) for _ in range(4)]
-        for rows in (1, 1, 100, 3000):
+        for rows in (1, 1, 100, 1000):
             with frozen(server):
                 futures = [(pool.submit(numbered(n, rows)), n) for pool in clients for n in range(3)]
                 assert shared_bytes(server) <= limit

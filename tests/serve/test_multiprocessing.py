@@ -1,9 +1,11 @@
 """`start_server`, and clients that cross into other processes."""
 
+import contextlib
 import gc
 import multiprocessing
 import os
 import pickle
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import clpool
+from clpool.client import blocking
 from tests.pool.helpers import alive, assert_scaled, frozen, numbered, pids, scaled, scaler, wait_until
 from tests.serve.servers import ServerThread
 
@@ -102,6 +105,7 @@ def test_a_failure_to_start_is_raised_in_the_parent(network, options, error, mes
 def test_the_server_ends_with_its_parent():
     program = """if True:
         import clpool
+from clpool.client import blocking
         server = clpool.start_server("builtin:go3-0x2", devices="numpy")
         device = clpool.BlockingClient(server.address).statistics().workers[0].pid
         print(server.address, device, flush=True)
@@ -113,3 +117,27 @@ def test_the_server_ends_with_its_parent():
     wait_until(lambda: not alive(int(device)))
     with pytest.raises(clpool.PoolClosed):
         clpool.BlockingClient(address)
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_signal_handler_may_use_or_close_a_copy_that_is_connecting(server, monkeypatch, closes):
+    def handler(*_):
+        assert copy.statistics().connections
+        assert_scaled(copy.forward(numbered(1)), numbered(1))
+        if closes:
+            copy.close()
+
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGUSR1)
+        return blocking.Threads(*arguments)
+
+    with clpool.BlockingClient(server.address) as client, pickle.loads(pickle.dumps(client)) as copy:
+        monkeypatch.setattr(blocking, "Threads", interrupted)
+        previous = signal.signal(signal.SIGUSR1, handler)
+        try:
+            with pytest.raises(clpool.PoolClosed) if closes else contextlib.nullcontext():
+                assert_scaled(copy.forward(numbered(2)), numbered(2))
+        finally:
+            signal.signal(signal.SIGUSR1, previous)
+        wait_until(lambda: client.statistics().connections == 3 - closes)
