@@ -221,9 +221,17 @@ def _parameters(call: Call) -> tuple[inspect.Signature, dict[str, Nesting], froz
     given, plain, arguments, omittable = call.arguments.nesting.parts, [], {}, set()
     for name, parameter in call.signature.parameters.items():
         default = _VARIADIC.get(parameter.kind, parameter.default)
-        arguments[name] = nesting = copy.deepcopy(given[name]) if name in given else Constant(name, default)
+        arguments[name] = nesting = copy.deepcopy(given[name]) if name in given else Constant(name, _portable(default))
         if name not in given or (isinstance(nesting, Constant) and _same(nesting.value, default)):
             omittable.add(name)
         has_default = parameter.default is not parameter.empty
         plain.append(parameter.replace(annotation=parameter.empty, default=None if has_default else parameter.empty))
     return inspect.Signature(plain), arguments, frozenset(omittable)
+
+
+def _portable(default: object) -> object:
+    """A default that actors cannot be sent, such as a lambda, can only be left out."""
+    try:
+        return pickle.loads(pickle.dumps(default))
+    except (TypeError, AttributeError, pickle.PicklingError):
+        return inspect.Parameter.empty

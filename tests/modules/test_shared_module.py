@@ -59,8 +59,8 @@ class Agent(nn.Module):
     def first(self, obs):
         return {"mark": obs[:, 0] * 0 + self.mark, "rows": obs.reshape(-1, 2).detach().numpy()}
 
-    def second(self, obs):
-        return obs[:, 0] * 0 + self.mark
+    def second(self, obs, finish=lambda y: y):
+        return finish(obs[:, 0] * 0 + self.mark)
 
     def sample(self, obs):
         return torch.multinomial(self(obs).policy, 1), self.body(obs)

@@ -105,6 +105,7 @@ FORMS = {
     "compiled and parallel": lambda module: torch.compile(nn.DataParallel(module), backend="eager"),
     "averaged": AveragedModel,
     "channels last": lambda module: module.to(memory_format=torch.channels_last),
+    "from inference mode": torch.inference_mode()(copy.deepcopy),
     "float64": nn.Module.double,
     "bfloat16": nn.Module.bfloat16,
 }

@@ -10,8 +10,9 @@ from clpool.errors import NetworkError
 from clpool.network.graph import FLOAT, Array
 from clpool.network.interface import NetworkLike
 from clpool.network.torch.arrays import to_array
-from clpool.network.torch.call import Call, Tensors
+from clpool.network.torch.call import Call
 from clpool.network.torch.probe import Layout, another_position
+from clpool.network.torch.substitutes import Substitutes
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-2, 1e-1
 """A module on a GPU multiplies in TF32. The second is for a module in fp16 or bf16."""
@@ -31,19 +32,17 @@ def take_samples(call: Call, rows: int, layouts: Mapping[str, Layout]) -> list[S
     generator = torch.Generator().manual_seed(0)
     planes = {name: another_position(x) for name, x in call.examples.items()}
     fractions = {n: torch.rand(x.shape, generator=generator).to(x) for n, x in planes.items() if x.is_floating_point()}
-    half = any(x.is_floating_point() and x.element_size() < 4 for x in call.module.parameters())
     samples = []
     for position in (call.examples, planes, planes | fractions):
-        results: Tensors | Exception = call.attempt(call.repeated(rows, position))
+        results = call.attempt(call.repeated(rows, position), run := Substitutes({}))
         if isinstance(results, Exception) or any(x[0].isnan().any() for x in position.values()):
             continue
         try:
             outputs = {name: to_array(layout.batch_first(results[name], rows)[0]) for name, layout in layouts.items()}
         except RuntimeError:
             raise NetworkError("the method's results have other shapes than the network's outputs") from None
-        low = half or any(y.is_floating_point() and y.element_size() < 4 for y in results.values())
         inputs = {name: to_array(x[0]) for name, x in position.items()}
-        samples.append(Sample(inputs, outputs, _HALF_TOLERANCE if low else _TOLERANCE))
+        samples.append(Sample(inputs, outputs, _HALF_TOLERANCE if run.half else _TOLERANCE))
     return samples
 
 

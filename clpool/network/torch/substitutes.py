@@ -75,6 +75,8 @@ class Substitutes(TorchFunctionMode):  # type: ignore[misc]
         self.tested: dict[Condition, torch.Tensor] = {}
         self.last_condition: Condition | None = None
         """None if a tensor has been computed or read since."""
+        self.half = False
+        """Whether anything was computed in fp16 or bf16, as under autocast."""
         self._answers = answers
         self._visits: Counter[tuple[CodeType, int]] = Counter()
 
@@ -91,4 +93,6 @@ class Substitutes(TorchFunctionMode):  # type: ignore[misc]
             return self.conditions[condition]
         if getattr(function, "__name__", "") not in _USED_IN_MESSAGES:
             self.last_condition = None
-        return _SUBSTITUTES.get(function, function)(*args, **(kwargs or {}))
+        result = _SUBSTITUTES.get(function, function)(*args, **(kwargs or {}))
+        self.half |= isinstance(result, torch.Tensor) and result.dtype in (torch.float16, torch.bfloat16)
+        return result

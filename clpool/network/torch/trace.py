@@ -123,6 +123,8 @@ class _Recorder(TorchFunctionMode):  # type: ignore[misc]
     def _record(
         self, name: str, arguments: Any, operands: list[_Step], results: list[torch.Tensor], written: list[torch.Tensor]
     ) -> None:
+        if name == "_cudnn_rnn_flatten_weight":  # it only moves an LSTM's weights, and only on a GPU
+            return
         if name in _CONVERSIONS and _plain(results[0].dtype) == _plain(arguments[0].dtype):
             self._note(results[0], operands[0])
             return
