@@ -6,12 +6,14 @@ The figures are positions a second, each from processes that are ready and warm.
 
 import argparse
 import copy
+import math
 import multiprocessing
 import statistics
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -32,6 +34,7 @@ from trainer import Model
 LIMIT = 5 * TOLERANCE["fp16"]
 """The promise is over many positions, and these checks see few."""
 STARTED = time.monotonic()
+FAILED: list[str] = []
 
 Call = Callable[[torch.Tensor], Sequence[torch.Tensor]]
 
@@ -40,9 +43,35 @@ def say(text: str) -> None:
     print(f"[{time.monotonic() - STARTED:3.0f} s] {text}", flush=True)
 
 
-def check(what: str, worst: float) -> None:
+def check(worst: float) -> None:
     if not worst <= LIMIT:
-        raise RuntimeError(f"the outputs of {what} are wrong by {worst:.2g}")
+        raise RuntimeError(f"the outputs are wrong by {worst:.2g}")
+
+
+def cause(failure: BaseException) -> str:
+    while isinstance(failure, BaseExceptionGroup):
+        failure = failure.exceptions[0]
+    place = traceback.extract_tb(failure.__traceback__)[-1]
+    return f"{type(failure).__name__}: {' '.join(str(failure).split())[:400]} ({place.filename}:{place.lineno})"
+
+
+@contextmanager
+def reporting(pipe: Connection) -> Iterator[None]:
+    """In a worker. Its reply is a number, or else the text of what went wrong."""
+    try:
+        yield
+    except Exception as failure:
+        pipe.send(cause(failure))
+
+
+@contextmanager
+def part(name: str) -> Iterator[None]:
+    """A part that fails says why, and the others go on."""
+    try:
+        yield
+    except Exception as failure:
+        FAILED.append(name)
+        say(f"{name} FAILED: {cause(failure)}")
 
 
 def tower(args: argparse.Namespace) -> Model:
@@ -55,44 +84,60 @@ def boards(seed: int) -> torch.Tensor:
     return (torch.rand(16, 1, 3, ROWS, COLUMNS, generator=torch.Generator().manual_seed(seed)) < 0.3).float()
 
 
-def on_the_gpu(module: Model) -> dict[str, Call]:
-    """As most actors are written, and at PyTorch's best."""
-    plain, half = copy.deepcopy(module).cuda(), copy.deepcopy(module).to("cuda", torch.half)
-    half.to(memory_format=torch.channels_last)
-    board, joined = boards(0)[0].to("cuda", torch.half), torch.empty(1, COLUMNS + 1, device="cuda")
-    graph = capture(lambda: joined.copy_(torch.cat(half(board), 1)), torch.cuda.Stream())
+def eager(module: Model) -> Call:
+    """As most actors are written."""
+    own = copy.deepcopy(module).cuda()
+    return lambda x: [y.cpu() for y in own(x.cuda())]
 
-    def replay(x: torch.Tensor) -> Sequence[torch.Tensor]:
-        board.copy_(x)
-        graph.replay()
-        return joined.cpu().split(COLUMNS, 1)
 
-    return {
-        "own copies on the GPU": lambda x: [y.cpu() for y in plain(x.cuda())],
-        "own copies on the GPU, in fp16 with CUDA graphs": replay,
-    }
+class Graphed:
+    """PyTorch at its best. A graph does not keep the weights that it reads alive, so this does."""
+
+    def __init__(self, module: Model) -> None:
+        self.module = copy.deepcopy(module).to("cuda", torch.half, memory_format=torch.channels_last)
+        self.board, self.joined = boards(0)[0].to("cuda", torch.half), torch.empty(1, COLUMNS + 1, device="cuda")
+        self.graph = capture(lambda: self.joined.copy_(torch.cat(self.module(self.board), 1)), torch.cuda.Stream())
+
+    def __call__(self, x: torch.Tensor) -> Sequence[torch.Tensor]:
+        self.board.copy_(x)
+        self.graph.replay()
+        return self.joined.cpu().split(COLUMNS, 1)
+
+
+def peers() -> dict[str, Callable[[Model], Call]]:
+    on_the_gpu = {"own copies on the GPU": eager, "own copies on the GPU, in fp16 with CUDA graphs": Graphed}
+    return {"own copies on the CPU": copy.deepcopy, **(on_the_gpu if torch.cuda.device_count() else {})}
 
 
 def actor(pipe: Connection, args: argparse.Namespace, seed: int) -> None:
-    """An order is the name of a copy or else a SharedModule, a time to start, and how long to go on."""
+    """An order is the name of a peer or else a SharedModule, a time to start, and how long to go on."""
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     module, positions = tower(args), boards(seed)
     expected = torch.cat(module(positions[:, 0]), 1).numpy()
-    copies = {"own copies on the CPU": module, **(on_the_gpu(module) if torch.cuda.is_available() else {})}
-    for call in copies.values():
+
+    @cache
+    def own_copy(peer: str) -> Call:
+        call = peers()[peer](module)
         call(positions[0])
-    pipe.send(list(copies))
-    for which, start, seconds in iter(pipe.recv, None):
-        call = copies[which] if isinstance(which, str) else which
-        check(str(which), error(torch.cat([torch.cat(list(call(x)), 1) for x in positions]).numpy(), expected, "fp16"))
-        while time.time() < start:
-            call(positions[0])
-        count, began = 0, time.perf_counter()
-        while time.time() < start + seconds or not count:
-            call(positions[count % len(positions)])
-            count += 1
-        pipe.send(count / (time.perf_counter() - began))
+        return call
+
+    for peer in peers():
+        with suppress(Exception):  # it is raised again, and reported, when that peer is measured
+            own_copy(peer)
+    pipe.send(0)
+    while True:
+        which, start, seconds = pipe.recv()
+        with reporting(pipe):
+            call = own_copy(which) if isinstance(which, str) else which
+            check(error(torch.cat([torch.cat(list(call(x)), 1) for x in positions]).numpy(), expected, "fp16"))
+            while time.time() < start:
+                call(positions[0])
+            count, began = 0, time.perf_counter()
+            while time.time() < start + seconds or not count:
+                call(positions[count % len(positions)])
+                count += 1
+            pipe.send(count / (time.perf_counter() - began))
 
 
 def first_row(outputs: Arrays) -> np.ndarray:
@@ -118,16 +163,16 @@ async def league(pipe: Connection, args: argparse.Namespace) -> None:
             rate, results = await sustained(forward, loads[rows], args.in_flight // rows, seconds)
             ends.append((number, rate, results[0]))
 
-        pipe.send(None)
-        while (order := await trio.to_thread.run_sync(pipe.recv)) is not None:
-            players, rows = order
+        pipe.send(0)
+        while True:
+            players, rows = await trio.to_thread.run_sync(pipe.recv)
             for seconds in args.seconds / 4, args.seconds:  # the first is a warm-up
                 ends: list[tuple[int, float, Arrays]] = []
                 async with trio.open_nursery() as nursery:
                     for seat in range(args.players):
                         nursery.start_soon(play, seat % players, rows, seconds, ends)
             for number, _, result in ends:
-                check(f"checkpoint {number}", error(first_row(result), expected(number, rows), "fp16"))
+                check(error(first_row(result), expected(number, rows), "fp16"))
             pipe.send(sum(rate for _, rate, _ in ends))
 
 
@@ -135,30 +180,53 @@ def run_league(pipe: Connection, args: argparse.Namespace) -> None:
     trio.run(league, pipe, args)
 
 
-@contextmanager
-def worker(target: Callable[..., None], *arguments: object) -> Iterator[Connection]:
+def work(target: Callable[..., None], pipe: Connection, *arguments: object) -> None:
+    """A worker replies once when it is ready, and then to each order. It ends when the pipe is closed."""
+    with suppress(OSError), reporting(pipe):
+        target(pipe, *arguments)
+
+
+def start(target: Callable[..., None], *arguments: object) -> Connection:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=target, args=(theirs, *arguments))
-    with ours:
-        process.start()
-        theirs.close()
-        yield ours
-        ours.send(None)
+    with theirs:
+        context.Process(target=work, args=(target, theirs, *arguments)).start()
+    return ours
+
+
+def replies(pipes: Sequence[Connection]) -> float:
+    received = [pipe.recv() for pipe in pipes]
+    if failures := [reply for reply in received if isinstance(reply, str)]:
+        raise RuntimeError(failures[0])
+    return sum(received)
 
 
 def ask(pipes: Sequence[Connection], order: object) -> float:
     for pipe in pipes:
         pipe.send(order)
-    return sum(pipe.recv() for pipe in pipes)
+    return replies(pipes)
 
 
-def measure_actors(model: clpool.SharedModule, actors: Sequence[Connection], peers: list[str], seconds: float) -> None:
-    shared = ask(actors, (model, time.time() + 1, seconds))
-    say(f"{len(actors)} actors with a SharedModule: {shared:,.0f}")
-    for peer in peers:
-        rate = ask(actors, (peer, time.time() + 0.5, seconds))
-        say(f"{len(actors)} actors with {peer}: {rate:,.0f}. The SharedModule gets {shared / rate:.2f} times that")
+def measure_actors(actors: Sequence[Connection], leagues: Sequence[Connection], args: argparse.Namespace) -> None:
+    @cache
+    def wait_for_workers() -> None:
+        replies(actors)
+        for pipe in leagues:
+            pipe.poll(None)
+
+    shared = math.nan
+    with part("The SharedModule"), clpool.SharedModule(tower(args), boards(0)[0], devices=args.devices) as model:
+        model.client.wait_ready()
+        say("The SharedModule is ready")
+        wait_for_workers()
+        shared = ask(actors, (model, time.time() + 1, args.seconds))
+        say(f"{len(actors)} actors with a SharedModule: {shared:,.0f}")
+        measure_call(model, args.seconds)
+    wait_for_workers()
+    for peer in peers():
+        with part(f"Actors with {peer}"):
+            rate = ask(actors, (peer, time.time() + 0.5, args.seconds))
+            say(f"{len(actors)} actors with {peer}: {rate:,.0f}. The SharedModule gets {shared / rate:.2f} times that")
 
 
 def measure_call(model: clpool.SharedModule, seconds: float) -> None:
@@ -176,6 +244,7 @@ def measure_call(model: clpool.SharedModule, seconds: float) -> None:
 
 
 def measure_league(pipe: Connection, args: argparse.Namespace) -> None:
+    replies([pipe])
     for rows in args.in_flight, 1:
         one, many = (ask([pipe], (players, rows)) for players in (1, args.players))
         say(
@@ -198,20 +267,15 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(1)
     with ExitStack() as stack:  # all parts get ready at once, and are then measured one at a time
-        leagues = [] if args.only == "actors" else [stack.enter_context(worker(run_league, args))]
+        leagues = [] if args.only == "actors" else [stack.enter_context(start(run_league, args))]
         if args.only != "league":
-            actors = [stack.enter_context(worker(actor, args, seed)) for seed in range(args.actors)]
-            with clpool.SharedModule(tower(args), boards(0)[0], devices=args.devices) as model:
-                model.client.wait_ready()
-                peers, *_ = [pipe.recv() for pipe in actors]
-                say("The actors are ready")
-                for pipe in leagues:
-                    pipe.poll(None)
-                measure_actors(model, actors, peers, args.seconds)
-                measure_call(model, args.seconds)
+            with part("The actors"):
+                actors = [stack.enter_context(start(actor, args, seed)) for seed in range(args.actors)]
+                measure_actors(actors, leagues, args)
         for pipe in leagues:
-            pipe.recv()
-            measure_league(pipe, args)
+            with part("The league"):
+                measure_league(pipe, args)
+    sys.exit(bool(FAILED))
 
 
 if __name__ == "__main__":
