@@ -1,6 +1,7 @@
 """`clpool bench`."""
 
 import itertools
+import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -98,6 +99,11 @@ def bench(
         _draw(plot, report, callers)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """One request at a time is what the user has asked to measure."""
+    return "one_request_at_a_time" not in record.getMessage()
+
+
 async def _sweep(
     network: Network,
     settings: Options,
@@ -109,6 +115,7 @@ async def _sweep(
     inputs = _positions(network, max(_CHECKED_ROWS, *sizes))
     checked = {name: x[:_CHECKED_ROWS] for name, x in inputs.items()}
     expected = finite_reference(network, checked)
+    logging.getLogger("clpool").addFilter(_is_news)
     async with open_pool(network, **settings) as pool:
         await pool.wait_ready()
         devices = [

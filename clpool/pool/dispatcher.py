@@ -10,6 +10,7 @@ from clpool.api.polling import Poller
 from clpool.device.messages import Done
 from clpool.errors import DeadlineExceeded, DeviceError, RequestError
 from clpool.ipc.arena import Arena
+from clpool.log import log
 from clpool.pool.batches import Batch, Chunk
 from clpool.pool.health import blame_for_crash
 from clpool.pool.lifecycle import Lifecycle
@@ -21,6 +22,8 @@ from clpool.pool.settings import Settings
 from clpool.pool.supervisor import Supervisor
 
 _GATHER_SECONDS = 50e-6  # for which requests from elsewhere may gather while they are polled for, to be taken together
+_LONE_BATCHES = 1000  # in a row, after which the caller is told that more at a time would be faster
+_MORE_CALLERS, _WORTH_SAYING = 16, 3  # if so many would get so many times the rate
 
 
 class Dispatcher(Lifecycle):
@@ -39,6 +42,7 @@ class Dispatcher(Lifecycle):
         self.clear_cache: Callable[[], object] = lambda: None
         self._retries = Retries(self, nursery)
         self._busy = False
+        self._lone_batches, self._suggested = 0, False
         nursery.start_soon(poller.run, self._step)
 
     def release(self, model: Model, users: int = 1) -> None:
@@ -105,6 +109,20 @@ class Dispatcher(Lifecycle):
             chunk.request.running += 1
         if soon and spin:
             self.poller.expect(2 * spin)
+        self._lone_batches = self._lone_batches + 1 if lone else 0
+        if self._lone_batches == _LONE_BATCHES:
+            self._suggest_more_callers(instance, batch.rows)
+
+    def _suggest_more_callers(self, instance: ModelInstance, rows: int) -> None:
+        gain = _MORE_CALLERS * instance.costs.seconds(rows) / instance.costs.seconds(_MORE_CALLERS * rows)
+        if gain >= _WORTH_SAYING and not self._suggested:
+            self._suggested = True
+            log().warning(
+                "one_request_at_a_time",
+                reason=f"the last {_LONE_BATCHES:,} requests each ran alone, and the device could do about {gain:.0f}"
+                f" times as much with {_MORE_CALLERS} at a time. Play several games at once, in threads or processes,"
+                " or put several positions in each request",
+            )
 
     def _polls_for(self, device: Supervisor, rows: int) -> bool:
         """Polling takes a core from a CPU device. There, it pays only if all of a server's callers wait for a batch."""
