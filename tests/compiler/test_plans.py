@@ -15,7 +15,7 @@ from clpool.network.graph import constant
 from clpool.network.network import Network
 from clpool.network.pointwise import Apply
 from clpool.network.reductions import Attention, Softmax
-from tests.kernels.cases import Sheet, sheet, tower
+from tests.kernels.cases import Sheet, sheet, tower, transformer
 from tests.runtimes import assert_close
 
 HOPPER = DeviceCaps(False, 132, 226 << 10, 1024, 1, matrix_unit=WGMMA)
@@ -94,6 +94,18 @@ def test_a_quick_plan_has_one_schedule_and_a_program_for_each_shape_of_layer(cap
     deep, shallow = quick(5), quick(2)
     assert len(deep) - len(shallow) == 2 * 3
     assert {launch.source for launch in deep} == {launch.source for launch in shallow}
+
+
+def test_a_portable_transformer_block_has_one_launch_each_for_its_projections_and_its_attention():
+    labels = [launch.label for launch in launches(sheet(transformer).network(), PLAIN_GPU, 64)]
+    assert [label for label in labels if "conv1x1" in label] == ["conv1x1 40>192"]
+    assert sum("attention" in label for label in labels) == 3
+    assert not any("matmul" in label for label in labels)
+
+
+def test_one_launch_does_winograds_transforms_between_two_layers():
+    labels = [launch.label for launch in launches(clpool.load("builtin:go-2x96"), PLAIN_GPU, 64)]
+    assert [labels.count(f"winograd {step}") for step in ("in", "out and in", "out")] == [1, 3, 1]
 
 
 def test_buffers_are_reused_whatever_the_depth():

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import clpool
@@ -11,15 +12,15 @@ from clpool.compiler.compile import Compiler
 from clpool.compiler.function import kernel_text
 from clpool.compiler.targets import choose_target, probe_capabilities
 from clpool.compiler.targets.matrix.capabilities import DPAS8, DPAS16, FRAGMENTS, RDNA3, RDNA4
-from clpool.compiler.targets.nvidia.capabilities import MMA
+from clpool.compiler.targets.nvidia.capabilities import MMA, TURING_MMA
 from clpool.network import layers
 from clpool.network.accuracy import error
 from clpool.network.reductions import Attention
 from tests.compiler.test_plans import HOPPER, PLAIN_GPU
-from tests.kernels.cases import SHEETS, Sheet, sheet, transformer
+from tests.kernels.cases import SHEETS, Sheet, convolutions, products, sheet, transformer
 from tests.kernels.emulation import ON_CPU, emulated
 from tests.kernels.test_operators import check
-from tests.runtimes import run_on
+from tests.runtimes import Target, assert_close, run_on, runtime_for
 
 DPAS_EXTENSION = "cl_intel_subgroup_matrix_multiply_accumulate"
 
@@ -42,6 +43,34 @@ def test_each_vendors_code_matches_the_reference(target, headroom):
 @pytest.mark.parametrize("fill", SHEETS)
 def test_every_operator_under_emulation(fill, target):
     check(sheet(fill), target, "fp16")
+
+
+@pytest.mark.parametrize("caps", [(), (("matrix_unit", TURING_MMA),)], ids=["own", "turing"])
+@pytest.mark.parametrize("fill", [convolutions, products, transformer])
+def test_a_large_batch_on_a_gpu(fill, caps):
+    check(sheet(fill), Target("gpu", "matrix", caps), "fp16", rows=251, limit=256)
+
+
+@pytest.mark.parametrize("target", [Target("gpu", "matrix"), Target("gpu", "portable")], ids=str)
+@pytest.mark.parametrize("keys", [1, 33, 200])
+def test_every_tile_of_attention(target, keys):
+    """Scores spread widely, so rows' peaks keep rising, and the first keys are masked."""
+    s = Sheet()
+    mask = np.where(np.arange(keys) < keys // 2, -np.inf, 0)
+    s["y"] = Attention(2)(s.input(4, 140, 24), s.input(2, keys, 24), s.input(2, keys, 40), layers.tensor(mask))
+    net, inputs = s.network(), s.draw(5)
+    choices = Compiler(net._graph, runtime_for(target).caps, "fp16", target.kernels).plan([256], {}).choices
+    (key,) = [key for key in choices if key.startswith("batch 256: attention")]
+    for tile in choices[key]:
+        results = run_on(target, net, inputs, "fp16", limit=256, tuning={key: tile})
+        assert_close(results, net.reference(inputs), "fp16")
+
+
+def test_the_sub_group_sizes_of_intels_runtime_are_read():
+    runtime = runtime_for(Target("intel"))
+    from clpool.device.probe import _Probes
+
+    assert {8, 16} <= set(_Probes(runtime.context, runtime.programs).subgroup_sizes())
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,11 @@ from tests.kernels.cases import Sheet, sheet, tower
 from tests.kernels.test_operators import check
 from tests.runtimes import Target, assert_close, run_on
 
-IN_FP16 = [Target("intel", "cpu"), Target("intel", "portable"), Target("gpu", "portable"), Target("gpu", "nvidia")]
+IN_FP16 = [
+    Target("intel", "cpu"),
+    Target("intel", "portable"),
+    *(Target("gpu", name) for name in ("portable", "matrix", "nvidia")),
+]
 
 
 def amplifier(sign=1):

@@ -186,6 +186,12 @@ def test_random_graphs_on_a_gpu(seed, precision):
     check(seed, Target("gpu"), precision)
 
 
+@pytest.mark.parametrize("kernels", ["portable", "matrix"])
+@pytest.mark.parametrize("seed", range(6))
+def test_random_graphs_in_fp16_as_on_any_gpu(seed, kernels):
+    check(seed, Target("gpu", kernels), "fp16")
+
+
 def check_local_memory(graph, caps, limits):
     plan = Compiler(graph, caps, "fp16").plan(limits, {})
     for launch in (launch for schedule in plan.schedules for launch in schedule.launches):

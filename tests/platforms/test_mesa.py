@@ -36,7 +36,7 @@ def test_operators_match_the_reference(fill, precision):
 def test_winograd():
     s = Sheet()
     x = s.conv(s.input(3, 7, 11), 98, (1, 1))
-    s["y"] = layers.apply("relu", layers.add(s.conv(x, 98), x))
+    s["y"] = layers.apply("relu", layers.add(s.conv(s.conv(x, 98), 98), x))
     check(s, "fp32")
 
 

@@ -68,8 +68,7 @@ def define_attention(function: DeviceFunction, anchor: FusedAttention, width: in
 
 def normalises_rows(tensor: Tensor, op: Normalize, longest: int) -> bool:
     """Whether it works along one axis, which is whole vectors of 8 and no longer than that."""
-    extent = tensor.shape[op.axes[0]]
-    return len(op.axes) == 1 and extent % 8 == 0 and extent <= longest
+    return len(op.axes) == 1 and tensor.shape[op.axes[0]] in range(8, longest + 1, 8)
 
 
 def row_norm(op: FusedOp, anchor: RowNorm, context: LaunchContext, threads: int) -> DeviceFunction:
