@@ -45,7 +45,9 @@ def read_onnx(
         graph, left_out, places = reading.graph(whole, False)
     if left_out:
         log().warning("outputs_left_out", network=description, outputs=left_out, remedy="name the others in outputs=")
-    return Network(with_checked_casts(graph), description, metadata={**_metadata(model), **places})
+    files = {str(x.value) for tensor in model.graph.initializer for x in tensor.external_data if x.key == "location"}
+    external = {"external_data": "\n".join(sorted(files))} if files else {}
+    return Network(with_checked_casts(graph), description, metadata={**_metadata(model), **places, **external})
 
 
 def _parse(data: bytes) -> ModelProto:
