@@ -111,8 +111,8 @@ class HostCosts:
     """Whether callers are on other threads or in other processes, so that they ask again only after a while."""
 
 
-THREADS = HostCosts(request=30e-6, remote=True)
-CONNECTIONS = HostCosts(batch=100e-6, request=4e-6, remote=True)
+THREADS = HostCosts(batch=300e-6, request=70e-6, remote=True)  # each system call hands the GIL over
+CONNECTIONS = HostCosts(batch=200e-6, request=4e-6, byte=0, remote=True)
 
 
 class Share(NamedTuple):
@@ -164,7 +164,7 @@ def _batch_size(costs: Costs, rows: int, requests: float, row_bytes: float, host
     def round_trip(batches: int) -> float:
         each = costs.seconds(rows / batches)
         queueing = (batches - 1) * host.batch / 2 if host.remote else 0  # for the host, behind the other batches
-        alone = each + max(serving / batches, think) + host.batch + host.wake_up + queueing
+        alone = each + serving / batches + think + host.batch + host.wake_up + queueing
         busy = min(each, costs.overlapped.seconds(rows / batches)) if costs.overlapped else each
         return max(batches * busy, serving + batches * host.batch, alone)
 

@@ -21,7 +21,9 @@ from clpool.pool.retries import Retries
 from clpool.pool.settings import Settings
 from clpool.pool.supervisor import Supervisor
 
-_GATHER_SECONDS = 50e-6  # for which requests from elsewhere may gather while they are polled for, to be taken together
+# Requests from elsewhere gather for so long while they are polled for, since taking them together costs less.
+_GATHER_SECONDS = 50e-6
+_BUSY_GATHER_SECONDS = 500e-6  # at most, while every device is busy
 _LONE_BATCHES = 1000  # in a row, after which the caller is told that more at a time would be faster
 _MORE_CALLERS, _WORTH_SAYING = 16, 3  # if so many would get so many times the rate
 
@@ -73,9 +75,13 @@ class Dispatcher(Lifecycle):
         self.poller.wake()
 
     def _step(self) -> float:
-        if self.arrivals and self.scheduler.host.remote and self.poller.active:
-            wait = self.arrivals_since + _GATHER_SECONDS - time.perf_counter()
-            if wait > 0 and not self.due:
+        if self.arrivals and self.scheduler.host.remote and self.poller.active and not self.due:
+            now = self.clock()
+            busy = min(
+                [device.free_at - now if device.batches else 0 for device in self.arrivals[0].model.costs] or [0]
+            )
+            gathered = time.perf_counter() - self.arrivals_since
+            if (wait := min(max(busy, _GATHER_SECONDS), _BUSY_GATHER_SECONDS) - gathered) > 0:
                 return wait
         self.dispatch(more_coming=False)
         return self.scheduler.held_until - self.clock()
