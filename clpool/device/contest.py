@@ -5,34 +5,29 @@ compiler or a kernel that crashes or hangs takes only that process with it. The 
 """
 
 import contextlib
-import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
 from clpool.compiler.plan import DeviceCaps
-from clpool.device import trials
-from clpool.device.backend import Backend, Variant
 from clpool.device.discovery import Address
 from clpool.device.drivers import start_driver_process
-from clpool.device.instance import Deployment
-from clpool.device.samples import ReferenceSamples
 from clpool.errors import DeviceError
-from clpool.ipc.child import Channel, pack, unpack
+from clpool.ipc.child import pack
 from clpool.network.network import Network
 
 if TYPE_CHECKING:
     from clpool.device.programs import Programs
+    from clpool.device.variants import KernelVariant
 
-ENTRY = f"{__name__}:main"
+ENTRY = "clpool.device.contest_worker:main"
 _STEP_SECONDS = 120.0
 _BUILD_SECONDS = 600.0
-_MOST_UNFINISHED = 2  # once may be a user's Ctrl-C
-_ROUNDS = 3
 _LEAST_GAIN = 1.03  # within the noise of a device that is serving, the usual kernels stay
+_MOST_UNFINISHED = 2  # once may be a user's Ctrl-C
 
 _Guard = contextlib.AbstractContextManager[None]
 _UNGUARDED = contextlib.nullcontext()
@@ -62,7 +57,7 @@ class Job:
 
 @dataclass(frozen=True)
 class CachedContest:
-    variant: Variant
+    variant: "KernelVariant"
     network: Network
     job: Job
     programs: "Programs"
@@ -123,54 +118,7 @@ def hold(job: Job, network: Network, probing: _Guard = _UNGUARDED, racing: _Guar
     return verdict
 
 
-def main(channel: Channel) -> None:
-    """Sends the verdict as it stands once the device is open, after the probe, after the builds, and at the end."""
-    from clpool.device.enumeration import find
-    from clpool.device.probe import check_product
-    from clpool.device.runtime import OutOfMemory, Runtime  # pyopencl is imported only where it is used
-
-    def report(verdict: Verdict) -> Verdict:
-        channel.send(verdict)
-        channel.receive()
-        return verdict
-
-    job, (file,) = channel.receive_with_files()
-    runtime, network = Runtime(find(job.address), job.caps), unpack(file)
-    assert runtime.caps.matrix_unit is not None
-    verdict = report(Verdict(1, runtime.caps.matrix_unit.instruction))
-    try:
-        check_product(runtime.context, runtime.programs, runtime.caps, job.target)
-        verdict = report(msgspec.structs.replace(verdict, probe_passed=True))
-        rows, samples = job.max_batch or runtime.default_max_batch(network._graph), ReferenceSamples(network)
-        rivals = [runtime.variants(network._graph, "fp16", name, job.headroom)[0] for name in (job.target, "portable")]
-        for rival in rivals:
-            rival.build(rows, background=False)
-        report(verdict)
-        timings = _race(runtime, rivals, rows, samples)
-        channel.send(msgspec.structs.replace(verdict, batch_seconds=timings, won=is_faster(*timings.values())))
-    except OutOfMemory as error:
-        channel.send(error)
-    except DeviceError as error:
-        channel.send(msgspec.structs.replace(verdict, problem=str(error)))
-
-
 def is_faster(new: dict[int, float], usual: dict[int, float]) -> bool:
     """Both at the largest batch that both were timed on, and on average over all of those."""
     gains = [usual[rows] / new[rows] for rows in sorted(new.keys() & usual.keys())]
     return min(gains[-1], statistics.geometric_mean(gains)) > _LEAST_GAIN
-
-
-def _race(
-    backend: Backend, variants: Sequence[Variant], rows: int, samples: ReferenceSamples
-) -> dict[str, dict[int, float]]:
-    """Each variant's best times, by its target. Raises DeviceError if the first fails its check."""
-    timings = {variant.family: dict[int, float]() for variant in variants}
-    with contextlib.ExitStack() as stack:
-        rivals = [stack.enter_context(contextlib.closing(Deployment(variant, rows, 1))) for variant in variants]
-        for rival in rivals * _ROUNDS:  # in turn, since the device may be serving meanwhile
-            best = timings[rival.variant.family]
-            for size, seconds in trials.time_batches(backend, rival.executors[0], samples.network, rows).items():
-                best[size] = min(best.get(size, math.inf), seconds)
-        rivals[0].loaded.rows_at_once = trials.safe_rows(timings[variants[0].family], backend.launch_seconds, rows)
-        rivals[0].check(samples)
-    return timings

@@ -58,10 +58,6 @@ class _Job:
     contests: dict[_Mode, Contest] = field(default_factory=dict)
     """Those that are still to be held."""
 
-    def on_trial(self, mode: _Mode) -> bool:
-        """Whether fp32 is there to fall back on."""
-        return self.command.precision == "auto" and mode.precision == "fp16"
-
 
 class _Upgrade(NamedTuple):
     """What is left to the background."""
@@ -126,7 +122,7 @@ class Loader:
             place = _place_to_start(candidates, job.max_batch)
             chosen = candidates.pop(place)
             try:
-                instance = self._largest(job, chosen.variant, needs_proof=job.on_trial(chosen.mode))
+                instance = self._largest(job, chosen.variant)
             except DeviceError as error:
                 job.failures.append((chosen, error))
                 job.errors.setdefault(chosen.mode.precision, error)
@@ -164,19 +160,20 @@ class Loader:
             return scaled + other_modes
         if isinstance(error, _Hopeless):
             return other_modes
-        if isinstance(error, WrongResult) and job.on_trial(mode) and not failed.contested:
+        fp32_follows = mode.precision == "fp16" and job.command.precision == "auto"
+        if isinstance(error, WrongResult) and fp32_follows and not failed.contested:
             # If it is fp16 that a network cannot bear, no other target's kernels will help.
             return [other for other in rest if other.mode != mode or other.variant.family == failed.variant.family]
         return rest
 
-    def _largest(self, job: _Job, variant: Variant, *, needs_proof: bool) -> ModelInstance:
+    def _largest(self, job: _Job, variant: Variant) -> ModelInstance:
         """Halves the batch until it fits."""
         rows = job.max_batch
         while True:
             try:
                 with contextlib.ExitStack() as undo:
                     deployment = undo.enter_context(contextlib.closing(Deployment(variant, rows, self._queues)))
-                    if needs_proof and not job.samples.result().usable:
+                    if variant.precision == "fp16" and variant.family != "numpy" and not job.samples.result().usable:
                         raise _Hopeless("the reference has no finite result for sample inputs to check it against")
                     self._prove(deployment, job.samples.result())
                     instance = ModelInstance(self._backend, job.command.key, job.network, deployment)

@@ -18,7 +18,7 @@ CAPS = dict(emulated(DPAS8).caps)
 
 
 def _install():
-    from clpool.device import programs, runtime
+    from clpool.device import contest_worker, programs, runtime
 
     fault, probe, build = os.environ["CLPOOL_TEST_FAULT"], runtime.probe, programs.Programs.build
 
@@ -40,9 +40,9 @@ def _install():
     if fault == "hang":
         contest._BUILD_SECONDS = 1
     if fault == "device lost":
-        contest._race = lambda *_: os.kill(os.getppid(), signal.SIGKILL) or threading.Event().wait()
+        contest_worker._race = lambda *_: os.kill(os.getppid(), signal.SIGKILL) or threading.Event().wait()
     if fault != "slower":  # as an emulation is
-        contest.is_faster = lambda *_: True
+        contest_worker.is_faster = lambda *_: True
 
 
 def _built_here(restore):
@@ -58,7 +58,9 @@ def contest_main(channel):
     _install()
     with Path(os.environ["CLPOOL_CACHE"], "contests").open("a") as file:
         file.write("held\n")
-    contest.main(channel)
+    from clpool.device import contest_worker  # pyopencl is imported only in child processes
+
+    contest_worker.main(channel)
 
 
 def report_main(channel):
