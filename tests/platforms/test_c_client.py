@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 import clpool
+from clpool.ipc.arena import FOR_CLIENTS
+from clpool.protocol.frames import Kind
 from tests.ipc.children import wait_until
-from tests.serve.servers import ServerThread
+from tests.serve.servers import ServerThread, count_frames
 
 pytestmark = pytest.mark.skipif("CLPOOL_TEST_PROGRAMS" not in os.environ, reason="needs the built clients")
 
@@ -37,11 +39,14 @@ def test_the_example_prints_the_networks_outputs(listen, tmp_path, monkeypatch):
     assert (gone.returncode, gone.stderr) == (1, f"{server.address}: {reason}\n")
 
 
-def test_the_threaded_search_finds_the_win_and_reports_a_lost_server():
+def test_the_threaded_search_finds_the_win_and_reports_a_lost_server(monkeypatch):
+    seen = count_frames(monkeypatch)
     with ServerThread(clpool.load("builtin:go7-1x8")) as server:
         search, four_in_a_row = [program("search"), server.address, "8"], map(str, [21, 0, 22, 2, 23, 4, 24, 6])
         said = subprocess.check_output([*search, "1500", *four_in_a_row], text=True).split()
         assert said[:6] == ["move", "25", "value", "1", "visits", "1500"]
+        assert seen[Kind.INFER] < 100 if FOR_CLIENTS else not seen[Kind.INFER_SHARED]
+        wait_until(lambda: server.holdings() == {})
         before = server.statistics().requests
         with subprocess.Popen([*search, "100000000"], stderr=subprocess.PIPE) as endless:
             wait_until(lambda: server.statistics().requests > before + 100)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import multiprocessing
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -17,12 +18,15 @@ import pytest
 import trio
 
 import clpool
+from clpool.api import allocator
 from clpool.ipc import local
-from clpool.protocol import frames
+from clpool.ipc.arena import FOR_CLIENTS
+from clpool.protocol import frames, payloads
+from clpool.protocol.frames import Kind
 from tests.cli.command import clpool_json
 from tests.ipc.children import alive, wait_until
 from tests.pool.helpers import assert_scaled, numbered, pids, scaled, scaler
-from tests.serve.servers import ServerProcess, ServerThread
+from tests.serve.servers import ServerProcess, ServerThread, count_frames
 
 windows = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
 
@@ -110,6 +114,33 @@ def test_frames_larger_than_a_sockets_buffers():
     net = clpool.Builder(1 << 15, "x").mul(2.0).output("y").build()
     with ServerThread(net) as server, clpool.BlockingClient(server.address) as pool:
         assert_scaled(pool.forward(x), x)
+
+
+def test_a_local_client_shares_memory_that_grows_outlasts_a_device_and_is_given_back(monkeypatch):
+    monkeypatch.setattr(allocator, "REVIEW_SECONDS", 1000)
+    seen = count_frames(monkeypatch)
+    with ServerThread(scaler(), max_outstanding=1 << 16) as server:
+        with clpool.BlockingClient(server.address) as pool:
+            for rows in (1, 1, 3, 20_000, 20_000):
+                assert_scaled(pool.forward(numbered(rows, rows)), numbered(rows, rows))
+            os.kill(pids(pool)[0], getattr(signal, "SIGKILL", signal.SIGTERM))
+            futures = [pool.submit(numbered(number)) for number in range(100)]
+            for number, future in enumerate(futures):
+                assert_scaled(future.result(120), numbered(number))
+            assert (server.holdings().get("shared bytes", 0) > 1 << 20) == FOR_CLIENTS
+        assert seen[Kind.INFER] == (2 if FOR_CLIENTS else 105)
+        wait_until(lambda: server.holdings() == {})
+
+
+@windows
+def test_a_client_that_cannot_see_the_servers_memory_uses_the_socket(monkeypatch):
+    """As in another login session, which has names of its own."""
+    encode = payloads.encode_map
+    monkeypatch.setattr(payloads, "encode_map", lambda size, base=0, name=None: encode(size, base, name and f"{name}x"))
+    with ServerThread(scaler()) as server, clpool.BlockingClient(server.address) as pool:
+        for number in range(1, 4):
+            assert_scaled(pool.forward(numbered(number)), numbered(number))
+        wait_until(lambda: "shared bytes" not in server.holdings())
 
 
 def play(client, number):

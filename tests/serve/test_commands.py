@@ -165,7 +165,7 @@ def test_mistakes_on_the_command_line_are_named(address):
     with pytest.raises(typer.BadParameter, match="--threads"):
         load(address, rate=10, threads=True)
     with pytest.raises(typer.BadParameter, match="give `board`"):
-        serve(config=Path("server.toml"), board=9)
+        serve(config=Path("server.toml"), board="9")
 
 
 def test_a_sweep_of_an_embedded_pool_gives_a_knee_a_table_and_a_plot(tmp_path):
