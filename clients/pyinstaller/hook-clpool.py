@@ -11,4 +11,4 @@ datas = [(str(files(name)), name.replace(".", "/")) for name in DATA_PACKAGES]
 datas += collect_data_files("pyopencl") + copy_metadata("pyopencl")
 
 # These are large. An application that uses clpool with one of them imports it too.
-excludedimports = ["matplotlib", "onnxscript", "torch"]
+excludedimports = ["matplotlib", "onnx_ir", "onnxscript", "torch"]
