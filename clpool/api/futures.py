@@ -1,22 +1,72 @@
-"""The futures that threads get from `submit`, and the thread that runs their callbacks."""
+"""The futures that threads get from `submit`, and the threads that run their callbacks.
 
+A signal handler may call the pool while the code that it interrupted holds a future's lock. So trio's thread never
+waits for a lock that one of the program's threads can hold, and waiting for a future or reading it takes none.
+"""
+
+import functools
 import inspect
 import queue
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import TypeVar
+from concurrent.futures import CancelledError, Future
+from concurrent.futures._base import CANCELLED, CANCELLED_AND_NOTIFIED, FINISHED
+from typing import TypeVar, cast
 
 from clpool.api.callbacks import JOIN_IN_CALLBACK
 from clpool.api.record import Outcome
 from clpool.api.result import Result
-from clpool.errors import PoolClosed
+from clpool.errors import PoolClosed, RequestError
 from clpool.ipc import signals, system
 from clpool.log import log
 
 T = TypeVar("T")
 FutureCallback = Callable[["Future[Result]"], object]
+
+_STUCK_SECONDS = 5.0  # a future's lock that is held for so long belongs to code that a signal handler has interrupted
+
+
+class Completer:
+    """A thread that completes the futures for whose locks trio's thread might have had to wait.
+
+    `stopped` is called after the last of them.
+    """
+
+    def __init__(self, stopped: Callable[[], object]) -> None:
+        self._due: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._added = self._finished = 0
+        self._progress = signals.Notifier()
+        self.thread = threading.Thread(target=self._run, args=(stopped,), name="clpool-futures", daemon=True)
+        self.thread.start()
+
+    @property
+    def idle(self) -> bool:
+        return self._finished == self._added
+
+    def add(self, complete: Callable[[], object]) -> None:
+        """On trio's thread."""
+        self._added += 1
+        self._due.put(complete)
+
+    def wait_idle(self) -> bool:
+        """False if it is stuck on a lock that the calling thread holds."""
+        patience = _STUCK_SECONDS if signals.on_main_thread() else None
+        while (finished := self._finished) < self._added:
+            if not self._progress.wait_for(lambda: self._finished > finished, patience):
+                return False
+        return True
+
+    def stop(self) -> None:
+        self._due.put(None)
+
+    def _run(self, stopped: Callable[[], object]) -> None:
+        while complete := self._due.get():
+            complete()
+            del complete  # it holds a result
+            self._finished += 1
+            self._progress.notify_all()
+        stopped()
 
 
 class CallbackThread:
@@ -30,7 +80,9 @@ class CallbackThread:
         self._waiting_rows = 0  # of the results that wait here for their callbacks
         self._overtaking_rows = 0  # of the futures without a callback that have ended during the present callback
         self._stopped = False
-        self._progress = threading.Condition()
+        self._counting = threading.Lock()  # only clpool's own threads take it
+        self._progress = signals.Notifier()
+        self.completer = Completer(functools.partial(self._due.put, None))
         self._thread = threading.Thread(target=self._run, name="clpool-callbacks", daemon=True)
         self._thread.start()
         _threads.add(self)
@@ -46,20 +98,19 @@ class CallbackThread:
 
     def overtake(self, rows: int) -> None:
         """A future without a callback has ended."""
-        with self._progress:
+        with self._counting:
             if self._unfinished:
                 self._overtaking_rows += rows
 
     def add(self, callback: FutureCallback, future: "ResultFuture") -> None:
-        with self._progress:
+        with self._counting:
             self._unfinished += 1
             self._waiting_rows += future.rows
         self._due.put((callback, future))
 
     def wait_for_room(self, has_room: Callable[[], bool], timeout: float | None) -> bool:
         """False if the timeout passed first. The wait also ends when the pool closes."""
-        seconds = None if timeout is None else min(timeout, threading.TIMEOUT_MAX)
-        return signals.wait_for(self._progress, lambda: self._stopped or has_room(), seconds)
+        return self._progress.wait_for(lambda: self._stopped or has_room(), timeout)
 
     def check_outside(self) -> None:
         if self.is_current:
@@ -67,20 +118,23 @@ class CallbackThread:
 
     @property
     def idle(self) -> bool:
-        return not self._unfinished
+        return self.completer.idle and not self._unfinished
 
     def wait_idle(self) -> None:
-        signals.wait_for(self._progress, lambda: self.idle)
+        if not self.completer.wait_idle():
+            raise RequestError("join() would wait for a future that is locked by the code which this call interrupted")
+        self._progress.wait_for(lambda: not self._unfinished)
 
     def stop(self, _: object = None) -> None:
         """Those that are due still run."""
-        self._due.put(None)
-        with self._progress:
-            self._stopped = True
-            self._progress.notify_all()
+        self.completer.stop()
+        self._stopped = True
+        self._progress.notify_all()
 
     def join(self) -> None:
-        if not self.is_current:
+        """Where a signal handler holds up a future, both threads end by themselves once it has returned."""
+        if not self.is_current and self.completer.wait_idle():
+            signals.join(self.completer.thread)
             signals.join(self._thread)
 
     def _run(self) -> None:
@@ -95,23 +149,38 @@ class CallbackThread:
                 raise TypeError("a callback here must be a plain function; for an async one, use open_pool or connect")
         except BaseException:  # this thread serves every future, and there is nobody above it
             log().exception("callback_failed", callback=repr(callback))
-        with self._progress:
+        with self._counting:
             self._unfinished -= 1
             self._waiting_rows -= future.rows
             self._overtaking_rows = 0
-            self._progress.notify_all()
+        self._progress.notify_all()
 
 
 class InterruptibleFuture(Future[T]):
-    """Ctrl-C interrupts a wait for it, on Windows too."""
+    """Ctrl-C interrupts a wait for it, on Windows too. Its state is read without its lock."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._ended = ended = signals.Notifier()
+        Future.add_done_callback(self, lambda _: ended.notify_all())
+
+    def cancelled(self) -> bool:
+        return self._state in (CANCELLED, CANCELLED_AND_NOTIFIED)
+
+    def done(self) -> bool:
+        return self._state in (FINISHED, CANCELLED, CANCELLED_AND_NOTIFIED)
 
     def result(self, timeout: float | None = None) -> T:
-        signals.wait_for(self._condition, self.done, timeout)
-        return super().result(0)
+        if (error := self.exception(timeout)) is not None:
+            raise error
+        return cast(T, self._result)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        signals.wait_for(self._condition, self.done, timeout)
-        return super().exception(0)
+        if not self._ended.wait_for(self.done, timeout):
+            raise TimeoutError
+        if self.cancelled():
+            raise CancelledError
+        return self._exception
 
 
 class ResultFuture(InterruptibleFuture[Result]):
@@ -121,14 +190,14 @@ class ResultFuture(InterruptibleFuture[Result]):
         super().__init__()
         self.rows = 0
         self._callbacks = callbacks
-        self._has_callback = False
+        self._added_callbacks: list[FutureCallback] = []
 
     def add_done_callback(self, fn: FutureCallback) -> None:
-        if self.done():
-            super().add_done_callback(fn)
-        else:
-            self._has_callback = True
-            super().add_done_callback(lambda _: self._callbacks.add(fn, self))
+        with self._condition:
+            if not self.done():
+                self._added_callbacks.append(fn)
+                return
+        super().add_done_callback(fn)
 
     def follow(self, rows: int, cancel: Callable[[], object]) -> None:
         """On trio's thread, once the request is admitted."""
@@ -137,20 +206,34 @@ class ResultFuture(InterruptibleFuture[Result]):
         super().add_done_callback(lambda future: cancel() if future.cancelled() else None)
 
     def complete(self, callback: FutureCallback | None, outcome: Outcome) -> None:
-        self._callbacks.pending.discard(self)
+        """On trio's thread, when the request ends, even if that is because the future was cancelled."""
+        if self._condition.acquire(blocking=False):
+            try:
+                if not self._waiters:  # those of `wait` and `as_completed` have locks of their own
+                    self._complete(callback, outcome)
+                    return
+            finally:
+                self._condition.release()
+        self._callbacks.completer.add(functools.partial(self._complete, callback, outcome))
+
+    def _complete(self, callback: FutureCallback | None, outcome: Outcome) -> None:
         if self.set_running_or_notify_cancel():
             if isinstance(outcome, Result):
                 self.set_result(outcome)
             else:
                 self.set_exception(type(outcome)(*outcome.args))  # one error may end many requests
+        self._callbacks.pending.discard(self)
+        due, self._added_callbacks = self._added_callbacks, []
         if callback is not None:
-            self._callbacks.add(callback, self)
-        elif not self._has_callback:
+            due.append(callback)
+        for function in due:
+            self._callbacks.add(function, self)
+        if not due:
             self._callbacks.overtake(self.rows)
 
     def _fail_in_fork(self) -> None:
         """Its lock may be held by a thread that the fork lacks, and its callbacks are the parent's to run."""
-        Future.__init__(self)
+        InterruptibleFuture.__init__(self)
         self.set_exception(PoolClosed("the request belongs to the process that made it, and this is a fork"))
 
 

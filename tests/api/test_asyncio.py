@@ -8,6 +8,7 @@ import threading
 import pytest
 
 import clpool
+from clpool.client.client import Client
 from tests.pool.helpers import assert_scaled, frozen, numbered, scaled, scaler
 
 
@@ -34,6 +35,7 @@ async def until(condition):
 @under_asyncio
 async def test_tasks_get_their_own_rows_and_networks_change(open_pool):
     async with open_pool(scaler(), max_outstanding=16) as pool:
+        assert type(pool) in (clpool.Pool, Client)
         await pool.wait_ready()
         for number, result in enumerate(await asyncio.gather(*(pool.forward(numbered(n)) for n in range(200)))):
             assert_scaled(result, numbered(number))
