@@ -1,18 +1,12 @@
 """NaNs and wrong numbers, from a faulty device or from hard inputs: only the one at fault pays."""
 
-import contextlib
-
 import numpy as np
 import pytest
 import trio
 
 import clpool
 from clpool.pool import retries
-from clpool.pool.opening import open_session
 from clpool.pool.precision import FEWEST_OVERFLOWS
-from clpool.serve.listeners import open_listeners
-from clpool.serve.server import Server
-from clpool.serve.settings import server_settings
 from tests.pool.faults import (
     FOREVER,
     INEXACT,
@@ -26,6 +20,7 @@ from tests.pool.faults import (
     worker,
 )
 from tests.pool.helpers import WIDTH, assert_scaled, numbered, scaled, scaler, until
+from tests.pool.served import served
 
 
 @pytest.fixture
@@ -44,21 +39,6 @@ async def use_until(pool, x, condition):
     with trio.fail_after(120):
         while not condition():
             await pool.forward(x)
-
-
-@contextlib.asynccontextmanager
-async def served(device, **options):
-    """The server's own pool, and its address."""
-    settings = server_settings(listen=["tcp://127.0.0.1:0"])
-    with open_listeners(settings) as listeners:
-        async with (
-            open_faulty(scaler(), device, opener=open_session, **options) as pool,
-            trio.open_nursery() as nursery,
-        ):
-            server = Server(pool, settings, listeners)
-            nursery.start_soon(server.run)
-            yield server.service.pool, str(*listeners.sockets)
-            nursery.cancel_scope.cancel()
 
 
 @pytest.mark.parametrize("cache_bytes", [0, 1 << 20])
