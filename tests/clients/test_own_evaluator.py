@@ -10,9 +10,9 @@ from onnx import TensorProto, helper
 
 import clpool
 from tests.cli.command import COMMAND
+from tests.clients.test_c_client import FOLDER, build
 from tests.formats.katago_file import KataGoFile
 from tests.pool.helpers import wait_until
-from tests.serve.test_c_client import FOLDER, build
 
 
 def test_the_example_loads_a_file_with_options_and_describes_it(tmp_path):

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import clpool
+from tests.clients.test_c_client import FOLDER, build
 from tests.serve.servers import ServerThread
-from tests.serve.test_c_client import FOLDER, build
 
 RELEASES = ["db6d17d", "3231499"]
 NET = "builtin:go3-0x2"

@@ -1,4 +1,4 @@
-"""What the clients do beyond the pool's interface, which tests/pool checks them against."""
+"""What the clients do beyond the pool's interface, which tests/api checks them against."""
 
 import contextlib
 import multiprocessing
