@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 class Threads:
-    """The two threads behind a Blocking. They are running, and the pool is open, once this is constructed.
+    """The threads behind a Blocking. They are running, and the pool is open, once this is constructed.
 
     When `owner` is garbage collected, the pool closes after its last request.
     """
@@ -50,7 +50,7 @@ class Threads:
         if self.bridge.pid != system.pid:
             return
         self.bridge.stop(abandon)
-        if self.bridge.is_current:  # the pool then closes once the log handler or the finalizer has returned
+        if self.bridge.is_current:  # the pool then closes once the finalizer has returned
             return
         try:
             signals.join(self.bridge.thread)

@@ -22,7 +22,7 @@ from clpool.api.result import Result, cancellation
 from clpool.api.session import Session
 from clpool.errors import PoolClosed, RequestError, os_errors_as
 from clpool.ipc import signals, system
-from clpool.log import log
+from clpool.log import in_background, log
 from clpool.network.arrays import Inputs
 
 Opening = AbstractAsyncContextManager[Session[Any]]
@@ -222,6 +222,7 @@ class Bridge:
             self._empty_inbox()
 
     def _run(self, opening: Opening) -> None:
+        in_background.set(True)
         try:
             with self._woken, os_errors_as(PoolClosed, "cannot run an event loop"):
                 trio.run(self._serve, opening)

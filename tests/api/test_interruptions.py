@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import itertools
+import logging
 import os
 import signal
 import sys
@@ -160,6 +161,48 @@ def test_a_signal_handler_may_close_the_pool_while_its_thread_has_locked_a_futur
             wait([future], 60)
     assert handled
     assert_scaled(called.result(60).result(0), numbered(1))
+
+
+@contextlib.contextmanager
+def log_handler(emit):
+    handler, logger = logging.Handler(), logging.getLogger("clpool")
+    handler.emit = lambda record: emit(record.getMessage())
+    logger.addHandler(handler)
+    try:
+        yield logger
+    finally:
+        logger.removeHandler(handler)
+
+
+def test_a_log_handler_may_call_the_pool_about_the_pools_own_event(monkeypatch):
+    def emit(message):
+        if "device_failed" in message:
+            seen.set_result((pool.statistics().workers[0].last_fault, pool.forward(numbered(1))))
+
+    monkeypatch.setattr("clpool.log._HANDLER_SECONDS", 0.01)
+    seen = Future()
+    with clpool.BlockingPool(scaler(), devices="numpy") as pool, log_handler(emit):
+        os.kill(*pids(pool), signal.SIGKILL)
+        fault, result = seen.result(60)
+    assert "signal 9" in fault
+    assert_scaled(result, numbered(1))
+
+
+def test_the_pool_answers_a_thread_that_holds_a_log_handlers_lock(monkeypatch, caplog):
+    """As a signal handler's thread does, if it was logging."""
+
+    def emit(message):
+        messages.append(message)
+        if message == "reload":
+            pool.swap(scaled(3))
+
+    monkeypatch.setattr("clpool.log._HANDLER_SECONDS", 0.01)
+    messages = []
+    with clpool.BlockingPool(scaler(), devices="numpy") as pool, log_handler(emit) as logger:
+        caplog.set_level(logging.INFO, "clpool")
+        logger.info("reload")
+        assert_scaled(pool.forward(numbered(1)), numbered(1), 3)
+        wait_until(lambda: any("network_serving" in message and "version=2" in message for message in messages))
 
 
 def test_code_that_runs_on_the_pools_thread_gets_statistics_or_an_error(open_blocking):
