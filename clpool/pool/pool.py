@@ -143,6 +143,7 @@ class PoolSession(Session[PoolRecord]):
         return model.version, self._use(model)
 
     async def clear_cache(self) -> None:
+        self._dispatcher.dispatch()  # or a request that has only just been made would be stored afterwards
         self._dispatcher.clear_cache()
         await trio.lowlevel.checkpoint()
 

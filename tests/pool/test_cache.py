@@ -49,6 +49,16 @@ async def test_the_callers_key_stands_for_the_input(open_pool):
                 await pool.forward(numbered(1, 2), key=key)
 
 
+async def test_a_request_made_before_a_clearing_is_not_stored_after_it(open_pool):
+    async with open_pool(scaler(), cache_bytes=MEGABYTE) as pool:
+        await pool.forward(numbered(0, 100), cache=False)  # from now on, one position is no full batch
+        with frozen(pool):
+            earlier = pool.submit_nowait(numbered(1), key=1)
+            await pool.clear_cache()
+        assert_scaled(await earlier.result(), numbered(1))
+        assert_scaled(await pool.forward(numbered(5), key=1), numbered(5))
+
+
 async def test_it_keeps_the_recently_used_within_its_bytes(open_pool):
     async with open_pool(scaler(), cache_bytes=4000) as pool:
         for number in range(1, 50):
