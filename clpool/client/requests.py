@@ -10,7 +10,7 @@ from clpool.api.record import Outcome, Submission
 from clpool.api.result import out_of_memory
 from clpool.client.remote_model import WireRecord
 from clpool.errors import PoolClosed
-from clpool.ipc.arena import OFFSET_BITS, OFFSET_MASK, Arena
+from clpool.ipc.arena import OFFSET_BITS, OFFSET_MASK, Arena, is_visible
 from clpool.protocol import frames, payloads
 from clpool.protocol.frames import HEADER, Kind, ProtocolError
 from clpool.transport.channel import Channel
@@ -142,7 +142,7 @@ class Requests:
         self._channel.expects_file, self._next_map = False, self._clock() + REVIEW_SECONDS
         file = self._channel.files.popleft() if self._channel.files else None
         try:
-            if base and (name or file is not None):
+            if base and (file is not None or is_visible(name)):
                 self.allocator.switch(Arena(base >> OFFSET_BITS, size, name, file))
                 self._next_map = -math.inf
                 return

@@ -21,6 +21,17 @@ FOR_CLIENTS = _SEALS or sys.platform == "win32"
 """Whether an arena is safe to hand to a client. One that could shrink it would kill its other users with SIGBUS."""
 
 
+def is_visible(name: str) -> bool:
+    """Each login session of Windows has its own names. For one that it cannot see, mmap would make other memory."""
+    if sys.platform == "win32":
+        import _winapi
+
+        with contextlib.suppress(OSError):
+            _winapi.CloseHandle(_winapi.OpenFileMapping(_winapi.FILE_MAP_READ, False, name))
+            return True
+    return False
+
+
 class Arena:
     """Maps the memory that `name` stands for on Windows, and that `descriptor` stands for elsewhere."""
 
