@@ -57,29 +57,38 @@ class Poller:
         self._selector = selectors.DefaultSelector()
         self._sockets = 0
         self._alarm = Alarm()
+        self._parked = trio.lowlevel.ParkingLot()
+        """The sockets' tasks that wait for the polling to stop."""
         self._until = self._crowded_until = -math.inf
 
     @contextlib.contextmanager
-    def including(self, connection: Readable, ready: Callable[[], object]) -> Iterator[None]:
-        """Within the block, a poll calls `ready` when the socket is readable. That must not raise or block."""
+    def including(self, connection: Readable, ready: Callable[[], object]) -> Iterator[bool]:
+        """Within the block, a poll calls `ready` when the socket is readable. That must not raise or block.
+
+        It yields False if there are too many sockets to poll this one.
+        """
         with contextlib.ExitStack() as stack:
-            if self._sockets < _MOST_SOCKETS:
+            if polled := self._sockets < _MOST_SOCKETS:
                 number = connection.fileno()
                 self._selector.register(number, selectors.EVENT_READ, ready)
                 stack.callback(self._selector.unregister, number)
             self._sockets += 1
             try:
-                yield
+                yield polled
             finally:
                 self._sockets -= 1
 
     @trio.lowlevel.enable_ki_protection
     async def watch(self, connection: Readable, ready: Callable[[], object]) -> NoReturn:
         """Call `ready` whenever the socket is readable. It may find that a poll has come first."""
-        with self.including(connection, ready):
+        with self.including(connection, ready) as polled:
             while True:
                 await trio.lowlevel.wait_readable(connection)
                 ready()
+                if polled and self.active:  # each further wake-up of this task would cost more than a poll
+                    if not self.led:
+                        self._alarm.ring()
+                    await self._parked.park()
 
     def expect(self, seconds: float) -> None:
         """Poll for the next so many seconds."""
@@ -105,6 +114,8 @@ class Poller:
         self.led = False
         if self.wanted or self._due < math.inf or (others_wait and self.active):
             self._alarm.ring()
+        elif self._parked:
+            self._parked.unpark_all()
 
     @trio.lowlevel.enable_ki_protection
     async def run(self, step: Callable[[], float] = lambda: math.inf) -> NoReturn:
@@ -112,11 +123,13 @@ class Poller:
         self._step = step
         while True:
             seconds = self._due - time.perf_counter()
-            if self.led or (seconds == math.inf and not (self.wanted or self.active)):
-                await self._alarm.wait()
-            elif self.wanted or self.active:
+            if not self.led and (self.wanted or self.active):
                 await self.poll_for(_Never(), leading=False)
                 continue
+            if not self.led:
+                self._parked.unpark_all()
+            if self.led or seconds == math.inf:
+                await self._alarm.wait()
             elif seconds > 2 * _TIMER_SECONDS:
                 with trio.move_on_after(seconds - _TIMER_SECONDS):
                     await self._alarm.wait()
@@ -146,8 +159,7 @@ class Poller:
                     self._step_if_due(now)
                 if not (self._crowded_until < now < self._until and self._sockets):
                     return
-                if not (self.woke_tasks or self.woke_callers):
-                    self._poll(now)
+                self._poll(now)
                 if awaited.outcome is not None:
                     return
                 if self.woke_tasks or self.woke_callers:
@@ -166,6 +178,8 @@ class Poller:
         if events := self._selector.select(0):
             for key, _ in events:
                 key.data()
+            return
+        if self.woke_tasks or self.woke_callers:
             return
         system.yield_core()
         if (after := time.perf_counter()) - now > _SLOW_YIELD_SECONDS:  # a thread that sleeps gets its core back sooner

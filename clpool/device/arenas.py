@@ -71,4 +71,4 @@ class Arenas:
                 pin.release()
         elif arena.size + sum(other.size for other in self.pinned) <= _MOST_PINNED_BYTES:
             with contextlib.suppress(self._out_of_memory):  # its rows are then copied
-                self.pinned[arena] = self._backend.pin(np.frombuffer(arena.memory, np.uint8))
+                self.pinned[arena] = self._backend.pin(np.frombuffer(arena.memory, np.uint8), in_use=True)

@@ -82,7 +82,7 @@ class Backend(Protocol):
     def default_max_batch(self, graph: Graph) -> int: ...
     def variants(self, graph: Graph, precision: Precision, kernels: str, headroom: bool) -> Sequence[Variant]: ...
     def contest(self, network: Network, precision: Precision, headroom: bool, max_batch: int) -> Contest | None: ...
-    def pin(self, memory: Array) -> Pin: ...
+    def pin(self, memory: Array, *, in_use: bool = False) -> Pin: ...
 
 
 def open_backend(device: DeviceInfo) -> tuple[Backend, type[Exception]]:
@@ -116,7 +116,7 @@ class NumpyRuntime:
     def contest(self, network: Network, precision: Precision, headroom: bool, max_batch: int) -> Contest | None:
         return None
 
-    def pin(self, memory: Array) -> Pin:
+    def pin(self, memory: Array, *, in_use: bool = False) -> Pin:
         return memory.data
 
 

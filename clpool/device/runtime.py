@@ -1,5 +1,6 @@
 """One OpenCL device, with a context of its own, on which networks can be loaded."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -28,19 +29,22 @@ _LAUNCH_SECONDS = 0.5  # Windows resets a display's GPU that has been busy with 
 class Pin:
     """Keeps host memory page-locked, so that a GPU copies straight from it and to it."""
 
-    def __init__(self, context: cl.Context, memory: Array | None) -> None:
-        self._held = None
-        if memory is not None:
+    def __init__(self, context: cl.Context, memory: Array | None, in_use: bool) -> None:
+        self._undo = contextlib.ExitStack()
+        if memory is None:
+            return
+        buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
+        self._undo.callback(buffer.release)
+        # A driver may put the locking off until the buffer is mapped. But a mapping may also write an older copy over
+        # the memory, as NVIDIA's does, and so undo what another process has just written.
+        if not in_use:
             queue = cl.CommandQueue(context)
-            buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
             flags: Any = cl.map_flags.READ | cl.map_flags.WRITE
-            self._held = queue, buffer, cl.enqueue_map_buffer(queue, buffer, flags, 0, memory.shape, memory.dtype)[0]
+            mapped: Any = cl.enqueue_map_buffer(queue, buffer, flags, 0, memory.shape, memory.dtype)[0]
+            self._undo.callback(lambda: mapped.base.release(queue).wait())
 
     def release(self) -> None:
-        if self._held is not None:
-            (queue, buffer, mapped), self._held = self._held, None
-            mapped.base.release(queue).wait()
-            buffer.release()
+        self._undo.close()
 
 
 class Runtime:
@@ -85,8 +89,8 @@ class Runtime:
             identity(self.device), family, precision, database.kernel_digest(), database.signature(graph)
         )
 
-    def pin(self, memory: Array) -> Pin:
+    def pin(self, memory: Array, *, in_use: bool = False) -> Pin:
         try:
-            return Pin(self.context, None if self.caps.is_cpu else memory)
+            return Pin(self.context, None if self.caps.is_cpu else memory, in_use)
         except cl.Error as error:
             raise OutOfMemory(f"{self.device.name} could not lock {memory.nbytes >> 20} MB: {error}") from None
