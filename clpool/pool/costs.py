@@ -104,6 +104,8 @@ class HostCosts:
     batch: float = 30e-6
     request: float = 10e-6
     """From answering one of many callers to having its next request."""
+    transit: float = 0
+    """What each request adds to its batch's round trip in other processes, which wake its caller and copy its rows."""
     byte: float = 1e-10
     wake_up: float = 80e-6
     """From a device's finishing to its starting again, where nothing was queued on it."""
@@ -111,8 +113,8 @@ class HostCosts:
     """Whether callers are on other threads or in other processes, so that they ask again only after a while."""
 
 
-THREADS = HostCosts(batch=300e-6, request=70e-6, remote=True)  # each system call hands the GIL over
-CONNECTIONS = HostCosts(batch=200e-6, request=4e-6, byte=0, remote=True)
+THREADS = HostCosts(batch=400e-6, request=120e-6, remote=True)  # each system call hands the GIL over
+CONNECTIONS = HostCosts(batch=200e-6, request=4e-6, transit=4e-6, byte=0, remote=True)
 
 
 class Share(NamedTuple):
@@ -164,7 +166,8 @@ def _batch_size(costs: Costs, rows: int, requests: float, row_bytes: float, host
     def round_trip(batches: int) -> float:
         each = costs.seconds(rows / batches)
         queueing = (batches - 1) * host.batch / 2 if host.remote else 0  # for the host, behind the other batches
-        alone = each + serving / batches + think + host.batch + host.wake_up + queueing
+        away = max(serving / batches, think) + requests * host.transit / batches
+        alone = each + away + host.batch + host.wake_up + queueing
         busy = min(each, costs.overlapped.seconds(rows / batches)) if costs.overlapped else each
         return max(batches * busy, serving + batches * host.batch, alone)
 
