@@ -104,11 +104,11 @@ class HostCosts:
     batch: float = 30e-6
     request: float = 10e-6
     """From answering one of many callers to having its next request."""
-    transit: float = 0
-    """What each request adds to its batch's round trip in other processes, which wake its caller and copy its rows."""
     byte: float = 1e-10
     wake_up: float = 80e-6
     """From a device's finishing to its starting again, where nothing was queued on it."""
+    transit: float = 0
+    """What each request adds to its batch's round trip in other processes, which wake its caller and copy its rows."""
     remote: bool = False
     """Whether callers are on other threads or in other processes, so that they ask again only after a while."""
 
