@@ -168,6 +168,24 @@ def test_rewriting_a_request_cannot_poison_the_cache():
         assert server.statistics().rows == 2  # the cache answered one
 
 
+@pytest.mark.parametrize("fate", ["cancels", "times out", "leaves"])
+def test_a_request_that_waits_in_the_cache_for_anothers_outlives_it(fate):
+    with ServerThread(scaler(), cache_bytes=1 << 20) as server, RawClient(server.address) as second:
+        with frozen(server), RawClient(server.address) as first:
+            leading, following = first.share_memory(), second.share_memory()
+            first.socket.sendall(leading.place(0, numbered(1, 2), timeout=0.2 * (fate == "times out")))
+            wait_until(lambda: taken(server) or server.statistics().failed)
+            send(following, numbered(1, 2))
+            second.socket.sendall(frames.encode_call(2, b'{"call": "pin"}'))  # its reply comes after the look-up
+            assert second.receive()[0] == Kind.REPLY
+            if fate == "cancels":
+                first.socket.sendall(frames.frame(Kind.CANCEL, leading.base))
+            elif fate == "leaves":
+                first.socket.close()
+            wait_until(lambda: server.statistics().failed)
+        assert_scaled(*answers(following, 1), numbered(1, 2))
+
+
 def test_no_client_sees_anything_of_another(server, client, arena):
     secret = np.full((300, 4), 1234.5, np.float32)
     with RawClient(server.address) as earlier:
