@@ -88,6 +88,8 @@ class Link:
         for seconds in timeout, 0.05:  # it may be this thread that was held up, with the reply waiting
             with trio.move_on_after(seconds):
                 reply = await self._replies.receive()
+                if self.failed:  # since the reply came, which would now describe a process that is gone
+                    break
                 self._loaded_for, self._loading_since = self._load_seconds(), None
                 return reply
         self.fail(f"it hung for {timeout:g} s while {doing}")

@@ -10,7 +10,9 @@ import trio
 import trio.testing
 
 import clpool
+from clpool.device.messages import Load, Unload
 from clpool.pool.health import CRASHES_TO_FAIL, LOAD_ATTEMPTS
+from clpool.pool.link import Link
 from tests.pool.faults import FOREVER, POISON, TIMEOUT, Faults, assert_serves, open_faulty, precision, worker
 from tests.pool.helpers import alive, assert_scaled, frozen, numbered, pids, scaled, scaler, until
 
@@ -55,6 +57,32 @@ async def test_a_fault_at_start_or_in_a_build_is_hidden(device, stage, action, c
         async with open_faulty(scaler(), device) as pool:
             await assert_serves(pool)
             assert worker(pool).restarts == 1
+
+
+@pytest.mark.parametrize("kind", [Load, Unload])
+async def test_a_fault_between_a_reply_and_its_handling_is_hidden(device, kind, monkeypatch):
+    class Fault(trio.abc.Instrument):
+        def __init__(self, link):
+            self.link, self.task = link, trio.lowlevel.current_task()
+
+        def before_task_step(self, task):
+            if task is self.task:
+                trio.lowlevel.remove_instrument(self)
+                self.link.fail("it hung")
+
+    def ask(link, command, *arguments):
+        if isinstance(command, kind):
+            monkeypatch.undo()
+            trio.lowlevel.add_instrument(Fault(link))
+        return usual(link, command, *arguments)
+
+    async with open_faulty(scaler(), device) as pool:
+        usual = Link.ask
+        monkeypatch.setattr(Link, "ask", ask)
+        await pool.swap(scaled(3))
+        await until(lambda: worker(pool).restarts)
+        await assert_serves(pool, factor=3)
+        assert (worker(pool).restarts, worker(pool).last_fault) == (1, "it hung")
 
 
 async def test_inputs_that_live_only_in_the_arena_survive_a_kill(device):
