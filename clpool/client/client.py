@@ -42,7 +42,7 @@ from clpool.errors import Error, PoolClosed, RequestError, os_errors_as
 from clpool.ipc import system
 from clpool.network.builtin import PREFIX
 from clpool.network.network import Network
-from clpool.network.torch import is_module
+from clpool.network.torch import is_module, is_tensor
 from clpool.protocol import calls, frames, payloads, transfer
 from clpool.protocol.calls import Call
 from clpool.protocol.frames import Layout
@@ -178,7 +178,9 @@ class ClientSession(RemoteSession):
 
         def resolve(layout: Layout) -> object:
             """A module's state is checked here, where PyTorch is. Plain weights go as they are."""
-            if is_module(source) or (is_weights(source) and "module_record" in layout.metadata) or _loads_here(source):
+            tensors = isinstance(source, Mapping) and any(map(is_tensor, source.values()))
+            checked = "module_record" in layout.metadata or (tensors and "folded_weight" in layout.metadata)
+            if is_module(source) or (is_weights(source) and checked) or _loads_here(source):
                 return successor(source, self._download(layout.name))
             return source
 

@@ -16,7 +16,7 @@ from clpool.network.graph import Array, Graph, Tensor, TensorSpec, constant, eva
 from clpool.network.load_options import LoadOptions
 from clpool.network.serialised import save
 from clpool.network.symmetry import Symmetries, Tensors, declare
-from clpool.network.torch import Module, is_module
+from clpool.network.torch import Module, is_module, is_tensor
 from clpool.network.torch.record import Record
 
 Sampler = Callable[[np.random.Generator, int], Mapping[str, Array]]
@@ -77,6 +77,11 @@ class Network:
             raise NetworkError(f"expected a mapping from names to arrays, got {type(weights).__name__}")
         if "module_record" in self._metadata:
             weights = Record.from_metadata(self._metadata).weights_in_state(weights, self.weights)
+        elif (folded := self._metadata.get("folded_weight")) and any(map(is_tensor, weights.values())):
+            raise NetworkError(
+                f"the exporter folded or transposed weights such as {folded!r}, so a module's tensors do not fit this"
+                " network; use clpool.from_torch, or export with optimize=False: see docs/networks.md"
+            )
         return self._with_arrays(weights)
 
     def _with_arrays(self, weights: Mapping[str, ArrayLike]) -> Self:

@@ -1,5 +1,6 @@
 """Parses a model, picks its outputs, and finds the reading of its batch under which it is a function of a position."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,7 @@ from clpool.network.load_options import LoadOptions, check_names
 from clpool.network.network import Metadata, Network
 
 _NO_OPTIONS = LoadOptions()
+_MADE_BY_EXPORTER = re.compile(r"(?:onnx::\w+|val)_\d+")
 
 
 def read_onnx(
@@ -73,7 +75,19 @@ def _metadata(model: ModelProto) -> Metadata:
     own = {str(entry.key): str(entry.value) for entry in model.metadata_props}
     opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
     producer = {"producer": str(model.producer_name), "producer_version": str(model.producer_version)}
-    return {**own, "format": "onnx", "opset": opset, **producer}
+    folded = {"folded_weight": name} if (name := _folded_weight(model)) else {}
+    return {**own, "format": "onnx", "opset": opset, **producer, **folded}
+
+
+def _folded_weight(model: ModelProto) -> str | None:
+    """A layer's weight that one of PyTorch's exporters has transposed, or has folded a batch norm into."""
+    stored = {tensor.name for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul") and stored.intersection(node.input[1:2]):
+            fused = any("FuseBatchNorm" in str(entry.value) for entry in node.metadata_props)
+            if fused or _MADE_BY_EXPORTER.fullmatch(str(node.input[1])):
+                return str(node.input[1])
+    return None
 
 
 def _inputs(model: ModelProto, options: LoadOptions) -> tuple[dict[str, Input], dict[str, Empty | Refusal]]:

@@ -12,6 +12,11 @@ class Module(Protocol):
     def state_dict(self) -> Any: ...
 
 
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
 def is_module(source: object) -> TypeGuard[Module]:
     torch = sys.modules.get("torch")  # a program that has a module has imported it
     return torch is not None and isinstance(source, torch.nn.Module)
