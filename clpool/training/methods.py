@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,6 @@ from clpool.network.torch.probe import another_position
 from clpool.network.torch.record import Record
 from clpool.network.torch.substitutes import NumpyResult
 
-_NUMPY_FLOATS = (torch.float32, torch.float64, torch.float16)
 _SCALARS = (type(None), bool, int, float, str)
 _VARIADIC: dict[object, object] = {inspect.Parameter.VAR_POSITIONAL: (), inspect.Parameter.VAR_KEYWORD: {}}
 
@@ -39,19 +38,20 @@ class _Output:
     """Where the method has the batch. None if the output is the same for any batch."""
     shapes: dict[Rows, Shape]
     """For up to three positions, where the method takes so many. `squeeze()` makes one position a special case."""
-    dtype: torch.dtype
+    cast: torch.dtype | None
+    """The method's type, where the network has another."""
     numpy: bool
 
     def restore(self, array: Array, rows: Rows) -> Any:
         if rows is None or rows == 1:
-            array = array.reshape(self.shapes.get(rows, array.shape))
+            if (shape := self.shapes.get(rows, array.shape)) != array.shape:
+                array = array.reshape(shape)
         elif self.axis is None:
             array = array[0, ...]
         elif two := self.shapes.get(2):
             array = np.ascontiguousarray(np.moveaxis(array, 0, self.axis)) if self.axis else array
             array = array.reshape(*two[: self.axis], two[self.axis] // 2 * rows, *two[self.axis + 1 :])
-        tensor = torch.from_numpy(array)
-        tensor = tensor if tensor.dtype is self.dtype else tensor.to(self.dtype)
+        tensor = torch.from_numpy(array) if self.cast is None else torch.from_numpy(array).to(self.cast)
         return tensor.numpy() if self.numpy else tensor
 
 
@@ -73,8 +73,17 @@ class Method:
     """Makes the result's other values that a caller could change, or that follow the number of positions."""
     takes_unbatched: bool
 
+    @cached_property
+    def required(self) -> list[str]:
+        """The positional parameters that have no default."""
+        positional = (p for p in self.signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD)
+        return [parameter.name for parameter in positional if parameter.default is parameter.empty]
+
     def call(self, client: BlockingClient, network: str | None, /, *args: Any, **kwargs: Any) -> Any:
-        given = self.signature.bind(*args, **kwargs).arguments
+        if len(args) == len(self.required) and not kwargs:  # `bind` would be a third of what a call costs here
+            given = dict(zip(self.required, args, strict=True))
+        else:
+            given = self.signature.bind(*args, **kwargs).arguments
         arrays: dict[str, Array] = {}
         for parameter, nesting in self.arguments.items():
             if parameter in given:
@@ -92,8 +101,10 @@ class Method:
     def _collect(self, nesting: Nesting, value: Any, arrays: dict[str, Array]) -> None:
         if isinstance(nesting, Leaf):
             if isinstance(value, torch.Tensor):
-                unusual = value.dtype not in _NUMPY_FLOATS and value.is_floating_point()
-                arrays[nesting.name] = (value.float() if unusual else value).numpy(force=True)
+                try:
+                    arrays[nesting.name] = value.numpy()
+                except (TypeError, RuntimeError):  # it is on a GPU, needs gradients, or has a type that NumPy lacks
+                    arrays[nesting.name] = (value.float() if value.is_floating_point() else value).numpy(force=True)
             elif isinstance(value, np.ndarray | np.generic):
                 arrays[nesting.name] = np.asarray(value)
             else:
@@ -158,7 +169,7 @@ def describe_method(original: nn.Module, name: str, example: object, network: Ne
         output: _Output(
             recorded.outputs[output][1],
             {rows: tuple(_tensor(found[output]).shape) for rows, (_, found) in results.items()},
-            _tensor(leaf).dtype,
+            None if str(_tensor(leaf).dtype) == f"torch.{network.outputs[output].dtype}" else _tensor(leaf).dtype,
             isinstance(leaf, NumpyResult),
         )
         for output, leaf in leaves.items()

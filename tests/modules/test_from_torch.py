@@ -230,3 +230,22 @@ def test_the_manuals_program_runs_both_ways(tmp_path):
 def test_clpool_does_not_import_torch():
     program = "import sys, clpool.cli; [getattr(clpool, n) for n in clpool.__all__]; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], timeout=100).returncode == 0
+
+
+class Lookups(nn.Embedding):
+    def guarded(self, x):
+        return self(x) if (x < 5).all() else self(x * 0) + 1
+
+    def classes(self, x):
+        return nn.functional.one_hot(x, 5).float()
+
+
+@pytest.mark.parametrize(("method", "valid", "invalid"), [("guarded", [1, 7], [-1]), ("classes", [0, 4], [-1, 5])])
+def test_an_index_fails_a_request_just_where_it_fails_the_module(method, valid, invalid):
+    module = Lookups(5, 2)
+    net = clpool.from_torch(module, torch.tensor([1]), method=method).with_weights(module)
+    for index in valid:
+        assert_same(net.reference(np.array([index])), in_eval_mode(module, torch.tensor([index]), method=method))
+    for index in invalid:
+        with pytest.raises(clpool.RequestError, match="out of range"):
+            net.reference(np.array([index]))

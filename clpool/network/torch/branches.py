@@ -55,14 +55,16 @@ def find_paths(call: Call, inputs: Tensors) -> list[Path]:
 def run_paths(call: Call, inputs: Tensors, paths: Sequence[Path]) -> Tensors:
     """The results of the path that the inputs take, found without a look at any tensor's values."""
     answers = {answer for path in paths for answer in path.items()}
-    results = call(inputs, Substitutes(paths[0]))
-    for path in paths[1:]:
-        others = call(inputs, run := Substitutes(path))
-        agreements = [
-            run.tested[condition].reshape(()).bool() == answer
-            for condition, answer in path.items()
-            if (condition, not answer) in answers
-        ]
-        taken = reduce(operator.and_, agreements)
-        results = {name: torch.where(taken, others[name], y) for name, y in results.items()}
+    results: Tensors = {}
+    for path in paths:
+        own = call(inputs, run := Substitutes(path))
+        forks = [condition for condition, answer in path.items() if (condition, not answer) in answers]
+        if not forks:
+            return own
+        taken = reduce(operator.and_, [run.tested[fork].reshape(()).bool() == path[fork] for fork in forks])
+        if run.conditions_before_integers > list(path).index(forks[0]):
+            # The branch may guard an index, a divisor or a cast. Every path is known to work on the example.
+            example = call.repeated(len(next(iter(inputs.values()))))
+            own = call({name: torch.where(taken, x, example[name]) for name, x in inputs.items()}, Substitutes(path))
+        results = {name: torch.where(taken, own[name], y) for name, y in results.items()} or own
     return results

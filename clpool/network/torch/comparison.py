@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from clpool.errors import NetworkError
+from clpool.errors import NetworkError, RequestError
 from clpool.network.graph import FLOAT, Array
 from clpool.network.interface import NetworkLike
 from clpool.network.torch.arrays import to_array
@@ -57,15 +57,12 @@ def check_agreement(network: NetworkLike, samples: list[Sample]) -> None:
 
 def disagreements(network: NetworkLike, samples: list[Sample], outputs: Iterable[str]) -> list[str]:
     """Those outputs that the network does not compute as the module did."""
-    if not samples:
-        return []
-    batch = _answer(network, {name: np.stack([sample.inputs[name] for sample in samples]) for name in network.inputs})
-    results = [{name: y[row] for name, y in batch.items()} for row in range(len(samples))]
+    answered = [(sample, result) for sample in samples if (result := _answer(network, sample.inputs))]
 
     def differs(name: str) -> bool:
-        wrong = [(s, r) for s, r in zip(samples, results, strict=True) if _apart(r[name], s.outputs[name], s.tolerance)]
-        if len(wrong) == len(samples):
-            return True
+        wrong = [(s, r) for s, r in answered if _apart(r[name], s.outputs[name], s.tolerance)]
+        if len(wrong) == len(answered):
+            return bool(wrong)
         # Ties decide integers, a pool fails a request with a NaN, and rounding decides a result that is at a step.
         return network.outputs[name].dtype == FLOAT and any(
             not np.isnan(result[name]).any() and not _at_a_step(network, sample, name, result[name])
@@ -76,7 +73,11 @@ def disagreements(network: NetworkLike, samples: list[Sample], outputs: Iterable
 
 
 def _answer(network: NetworkLike, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    return network.reference({name: inputs[name] for name in network.inputs})
+    """Empty if a pool would fail the request, as for a cast out of range, which is no wrong answer."""
+    try:
+        return network.reference({name: inputs[name] for name in network.inputs})
+    except RequestError:
+        return {}
 
 
 def _apart(actual: Array, expected: Array, tolerance: float) -> bool:
@@ -96,6 +97,6 @@ def _at_a_step(network: NetworkLike, sample: Sample, name: str, result: Array) -
     for _ in range(_NUDGES):
         other = network._with_arrays({key: nudged(x) for key, x in network.weights.items()})
         inputs = {k: x + size * rng.random(x.shape, FLOAT) if x.dtype == FLOAT else x for k, x in sample.inputs.items()}
-        if _apart(_answer(other, inputs)[name], result, sample.tolerance):
+        if (answer := _answer(other, inputs)) and _apart(answer[name], result, sample.tolerance):
             return True
     return False

@@ -75,6 +75,8 @@ def unflatten(nesting: Nesting, values: Mapping[str, Any]) -> Any:
     if isinstance(nesting, Constant):
         return values.get(nesting.name, nesting.value)
     kind, parts = nesting.kind, [unflatten(part, values) for part in nesting.parts.values()]
+    if kind is tuple:
+        return tuple(parts)
     if not isinstance(kind, type):
         return pytree.tree_unflatten(parts, kind)
     if issubclass(kind, tuple | list | deque):

@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from clpool.errors import NetworkError
+from clpool.network.torch.replica import tensors_in
 
 Condition = tuple[CodeType, int, int]
 """One test of a tensor's truth: the code, the instruction in it, and how often a run has been there, this time too."""
@@ -20,6 +21,7 @@ Condition = tuple[CodeType, int, int]
 MAX_CONDITIONS = 500
 """In one run. A loop that was given a contrary answer might never end."""
 
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _USED_IN_MESSAGES = ("__format__", "__repr__", "__get__", "size")
 
 
@@ -58,10 +60,24 @@ def _distances(x1: Any, x2: Any, p: float = 2.0, compute_mode: str = "") -> Any:
     return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, dim=-1)
 
 
+def _embedding(indices: Any, table: Any, *args: Any, **kwargs: Any) -> Any:
+    """A negative index must fail, as in PyTorch. In ONNX it counts from the end."""
+    return functional.embedding(torch.where(indices < 0, table.shape[0], indices), table, *args, **kwargs)
+
+
+def _one_hot(tensor: Any, num_classes: int = -1) -> Any:
+    """A class out of range must fail, as in PyTorch. In ONNX it gives zeros, so it goes through a lookup first."""
+    if num_classes > 0:
+        tensor = torch.arange(num_classes, device=tensor.device)[torch.where(tensor < 0, num_classes, tensor)[None]][0]
+    return functional.one_hot(tensor, num_classes)
+
+
 _SUBSTITUTES: dict[object, Callable[..., Any]] = {
     torch.Tensor.data.__get__: torch.Tensor.detach,
     torch.Tensor.numpy: lambda tensor, force=False: NumpyResult(tensor),
     torch.cdist: _distances,
+    functional.embedding: _embedding,
+    functional.one_hot: _one_hot,
     functional.scaled_dot_product_attention: _attention,
 }
 
@@ -77,6 +93,8 @@ class Substitutes(TorchFunctionMode):  # type: ignore[misc]
         """None if a tensor has been computed or read since."""
         self.half = False
         """Whether anything was computed in fp16 or bf16, as under autocast."""
+        self.conditions_before_integers = 0
+        """How many had been met at the last step that took or gave integers."""
         self._answers = answers
         self._visits: Counter[tuple[CodeType, int]] = Counter()
 
@@ -94,5 +112,7 @@ class Substitutes(TorchFunctionMode):  # type: ignore[misc]
         if getattr(function, "__name__", "") not in _USED_IN_MESSAGES:
             self.last_condition = None
         result = _SUBSTITUTES.get(function, function)(*args, **(kwargs or {}))
+        if any(x.dtype in _INTEGERS for x in tensors_in((*args, *(kwargs or {}).values(), result))):
+            self.conditions_before_integers = len(self.conditions)
         self.half |= isinstance(result, torch.Tensor) and result.dtype in (torch.float16, torch.bfloat16)
         return result
