@@ -121,8 +121,8 @@ class Channel:
         if (alone or len(frame) >= _SMALL_BYTES) and not self.unsent and self._socket is not None:
             try:
                 sent = system.write_socket(self._socket.fileno(), frame)
-            except OSError:
-                sent = 0  # full, or broken, which the writer will find too
+            except (OSError, ValueError):
+                sent = 0  # full, broken or closed. A request can end after its connection
             if sent == len(frame):
                 return
             if sent:

@@ -246,6 +246,17 @@ def test_a_cancelled_request_is_answered_at_once_and_its_region_counts_until_no_
         assert_scaled(results[number], numbered(number, 1))
 
 
+def test_a_client_may_leave_while_a_device_has_a_request_that_it_cancelled(server):
+    with frozen(server):
+        with RawClient(server.address) as client:
+            send(arena := client.share_memory(), numbered(1, 1))
+            wait_until(lambda: server.statistics().outstanding)
+            server.call(lambda: server.server.service.dispatcher.dispatch(more_coming=False))
+            client.socket.sendall(frames.frame(Kind.CANCEL, arena.base))
+            client.error()
+        wait_until(lambda: server.statistics().connections == 1)
+
+
 def test_an_arena_that_is_unmapped_lasts_until_its_requests_have_ended(server, client, arena):
     with frozen(server):
         client.socket.sendall(arena.place(0, numbered(1, 2)) + frames.frame(Kind.UNMAP, arena.base))
