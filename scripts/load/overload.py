@@ -34,7 +34,8 @@ async def main() -> dict[str, bool]:
                 nursery.cancel_scope.cancel()
         describe(f"{rate:,.0f} requests/s", flood)
         bounded = server.memory_check()
-    early, late = max(memory[:20]), max(memory[20:])
+    half = len(memory) // 2  # a generator that falls behind takes fewer samples
+    early, late = max(memory[: half or 1]), max(memory[half:])
     useful = flood.requests_per_second / peak.requests_per_second
     accounted = flood.answered + flood.refused + flood.expired == round(rate * args.seconds)
     return bounded | {

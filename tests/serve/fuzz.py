@@ -240,7 +240,9 @@ def fuzz(seeds, transports=("socket", "shared_memory", "http")):
     """Raises at the first fault. Returns the bystander's answers, and the rise in the server's peak memory."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         Path(folder, "server.toml").write_text(SETTINGS)
-        server = stack.enter_context(ServerProcess(NETWORK, "--config", Path(folder, "server.toml")))
+        server = ServerProcess(NETWORK, "--config", Path(folder, "server.toml"))
+        stack.push(lambda _, error, __: error and error.add_note("".join(server.lines)))
+        stack.enter_context(server)
         pool = stack.enter_context(clpool.BlockingClient(server.address, reconnect=0))
         fuzzer, pid, answers = Fuzzer(server), server.process.pid, 0
         resource.prlimit(pid, resource.RLIMIT_AS, (_status(pid, "VmSize") + MORE_ADDRESS_SPACE, resource.RLIM_INFINITY))
