@@ -105,7 +105,6 @@ def test_a_failure_to_start_is_raised_in_the_parent(network, options, error, mes
 def test_the_server_ends_with_its_parent():
     program = """if True:
         import clpool
-from clpool.client import blocking
         server = clpool.start_server("builtin:go3-0x2", devices="numpy")
         device = clpool.BlockingClient(server.address).statistics().workers[0].pid
         print(server.address, device, flush=True)
