@@ -9,6 +9,7 @@ from clpool.compiler.ops import FusedOp, Gemm, ceil_div, round_up
 from clpool.compiler.plan import Work
 from clpool.compiler.symbols import Node, flatten, variable
 from clpool.compiler.targets.base import Target, packed, pad_to, shares_right, tuning_key
+from clpool.compiler.targets.portable.capabilities import INTEL_GPU_ACCUMULATORS
 from clpool.network.graph import FLOAT, DType
 
 
@@ -33,6 +34,8 @@ class Tile(NamedTuple):
 
 
 _MOST_CANDIDATES = 6
+_TALL_TILE = Tile(128, 32, 16, 8, 4)
+"""On older Intel GPUs it spills in a long epilogue, such as Mish with two stores."""
 _TILES = [
     Tile(128, 64, 16, 8, 8),
     Tile(64, 128, 16, 8, 8),
@@ -41,7 +44,7 @@ _TILES = [
     Tile(64, 96, 16, 4, 12),
     Tile(64, 64, 16, 8, 4),
     Tile(64, 64, 16, 4, 4),
-    Tile(128, 32, 16, 8, 4),
+    _TALL_TILE,
     Tile(64, 32, 32, 4, 4),
     Tile(32, 64, 32, 4, 4),
     Tile(32, 32, 32, 4, 4),
@@ -69,6 +72,7 @@ def gemm(op: FusedOp, anchor: Gemm, context: LaunchContext, target: Target) -> D
     def fits(tile: Tile) -> bool:
         allowed = tile.threads <= caps.max_threads and context.threads in (None, tile.threads)
         spills = tile.own_rows * tile.own_columns > caps.max_accumulators
+        spills = spills or (tile == _TALL_TILE and caps.max_accumulators <= INTEL_GPU_ACCUMULATORS)
         return allowed and not spills and tile.scratch <= context.scratch
 
     fitting = list(filter(fits, _TILES)) or list(filter(fits, _SMALL_TILES))
