@@ -4,6 +4,7 @@ CI's `onnxruntime` and `wine` jobs build the program, and put it in $CLPOOL_TEST
 Wine a compiler would take minutes, so $CLPOOL_TEST_LIBRARY is a build of clpool's.
 """
 
+import ctypes
 import os
 import shutil
 import signal
@@ -77,9 +78,13 @@ def engine(tmp_path_factory):
     subprocess.run([sys.executable, ROOT / "scripts" / "bundle", work / "dist", *compiled], check=True)
     (archive,) = (work / "dist").iterdir()
     shutil.unpack_archive(archive, folder)
+    for runtime in folder.glob("ucrtbase.dll"):  # Wine's own lacks functions that NumPy calls
+        shutil.copy(runtime, folder / "clpool")
     (folder / "tools").mkdir()
     if linker := sys.platform != "win32" and shutil.which("ld"):  # PoCL runs it
         (folder / "tools" / "ld").symlink_to(linker)
+    if sys.platform == "win32":  # or the real library would make Wine start its desktop, which keeps our pipes open
+        ctypes.windll.user32.GetDesktopWindow()
     return folder, play(folder).stdout
 
 
