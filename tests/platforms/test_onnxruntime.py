@@ -74,8 +74,10 @@ def engine(tmp_path_factory):
     folder = Path(shutil.copytree(os.environ["CLPOOL_TEST_ENGINE"], work / "an engine", symlinks=True))
     write_model(work / "float32.onnx", "float", np.float32)
     write_model(work / "float16.onnx", "float16", np.float16)
-    compiled = ["--library", path] if (path := os.environ.get("CLPOOL_TEST_LIBRARY")) else []
-    subprocess.run([sys.executable, ROOT / "scripts" / "bundle", work / "dist", *compiled], check=True)
+    options = []
+    if library := os.environ.get("CLPOOL_TEST_LIBRARY"):  # under Wine, where trio also needs its patch
+        options = [f"--library={library}", f"--runtime-hook={ROOT / 'scripts' / 'platforms' / 'wine_site.py'}"]
+    subprocess.run([sys.executable, ROOT / "scripts" / "bundle", work / "dist", *options], check=True)
     (archive,) = (work / "dist").iterdir()
     shutil.unpack_archive(archive, folder)
     for runtime in folder.glob("ucrtbase.dll"):  # Wine's own lacks functions that NumPy calls
