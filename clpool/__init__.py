@@ -16,14 +16,14 @@ if TYPE_CHECKING:
     from clpool.device.discovery import DeviceInfo, devices
     from clpool.formats import load
     from clpool.formats.torch import from_torch
-    from clpool.ipc.child import freeze_support
+    from clpool.ipc.subprocess import freeze_support
     from clpool.network.builder import Builder
     from clpool.network.graph import TensorSpec
     from clpool.network.network import Network
     from clpool.pool.blocking import BlockingPool
     from clpool.pool.opening import open_pool
     from clpool.pool.pool import Pool
-    from clpool.serve.child import start_server
+    from clpool.serve.spawn import start_server
     from clpool.training.module import SharedModule
 
 __version__ = "0.2.0.dev0"
@@ -78,11 +78,11 @@ _HOMES = {
     "Ticket": "api.ticket",
     "connect": "client.client",
     "devices": "device.discovery",
-    "freeze_support": "ipc.child",
+    "freeze_support": "ipc.subprocess",
     "from_torch": "formats.torch",
     "load": "formats",
     "open_pool": "pool.opening",
-    "start_server": "serve.child",
+    "start_server": "serve.spawn",
 }
 
 if not TYPE_CHECKING:

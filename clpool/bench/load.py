@@ -20,7 +20,7 @@ from clpool.client.blocking import BlockingClient
 from clpool.client.client import Client, connect
 from clpool.client.connect import ClientOptions
 from clpool.errors import DeadlineExceeded, Error, PoolFull
-from clpool.ipc.child import Channel, Child
+from clpool.ipc.subprocess import Child, ControlChannel
 from clpool.network.accuracy import error as difference
 from clpool.network.graph import Array
 from clpool.network.ties import nearest_allowed
@@ -293,7 +293,7 @@ async def _hear(children: Sequence[Child], seconds: float) -> list[Any]:
     return messages
 
 
-def _generate(channel: Channel) -> None:
+def _generate(channel: ControlChannel) -> None:
     """A client process."""
     clients, plan = channel.receive()
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from clpool.bench.load import Plan
-from clpool.device.checks import finite_reference
+from clpool.device.audit import finite_reference
 from clpool.network.accuracy import TOLERANCE, Precision
 from clpool.network.graph import FLOAT, Array, TensorSpec
 from clpool.network.network import Network

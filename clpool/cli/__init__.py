@@ -2,7 +2,7 @@
 
 import sys
 
-from clpool.ipc.child import freeze_support
+from clpool.ipc.subprocess import freeze_support
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from clpool.cli import options
 from clpool.cli.output import OnDevice, duration, progress, show, show_json, table
 from clpool.cli.plot import check_plot, draw
 from clpool.cli.profile import show_profile
-from clpool.device.checks import finite_reference
+from clpool.device.audit import finite_reference
 from clpool.errors import DeviceError
 from clpool.formats import load
 from clpool.network.accuracy import TOLERANCE, Precision

@@ -16,7 +16,7 @@ from clpool.cli import options
 from clpool.cli.output import OnDevice, plain, progress, show, show_json, table
 from clpool.compiler.targets.matrix.target import Matrix
 from clpool.device import contest
-from clpool.device.checks import finite_reference
+from clpool.device.audit import finite_reference
 from clpool.device.discovery import DeviceInfo, Enumeration, enumerate_devices, select
 from clpool.device.report import Trial, standard_networks, try_contest, try_variants, without_paths
 from clpool.errors import DeviceError, Error

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from clpool.cli import options
-from clpool.serve import process
+from clpool.serve import main
 from clpool.serve.settings import name_networks, read_configuration
 
 
@@ -81,4 +81,4 @@ def serve(
         "log_format": log_format and log_format.value,
     }
     pool = options.pool_options(devices, precision, kernels, max_batch)
-    process.run(*read_configuration(config, name_networks(networks or [], **loading), server, pool), private)
+    main.run(*read_configuration(config, name_networks(networks or [], **loading), server, pool), private)

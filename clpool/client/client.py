@@ -34,7 +34,7 @@ from clpool.api.sources import (
     to_network,
 )
 from clpool.api.statistics import ServerStatistics
-from clpool.client.connect import ClientOptions, Link, Route, ask_statistics, first_dial, route_to
+from clpool.client.connect import ClientOptions, Route, ServerLink, ask_statistics, first_dial, route_to
 from clpool.client.remote_model import RemoteModel, ServedNetwork, WireRecord
 from clpool.client.requests import Sent
 from clpool.client.session import RemoteSession
@@ -77,7 +77,7 @@ class _Pin:
 class ClientSession(RemoteSession):
     """What it knows of the server's networks, and what it asks of them."""
 
-    def __init__(self, route: Route, link: Link, nursery: trio.Nursery, poller: Poller) -> None:
+    def __init__(self, route: Route, link: ServerLink, nursery: trio.Nursery, poller: Poller) -> None:
         super().__init__(route, link, nursery, poller)
         self._served: dict[str, RemoteModel] = {}
         self._known: dict[int, RemoteModel] = {}

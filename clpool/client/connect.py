@@ -67,7 +67,7 @@ def route_to(address: str, **options: Unpack[ClientOptions]) -> Route:
     return Route(parsed, addresses.read_token(None, token), tls, reconnect)
 
 
-class Link(NamedTuple):
+class ServerLink(NamedTuple):
     channel: Channel
     limits: Limits
     layouts: list[Layout]
@@ -79,7 +79,7 @@ class Link(NamedTuple):
         await trio.aclose_forcefully(self.channel.stream)
 
 
-async def dial(route: Route, seconds: float, negotiate: bool = True) -> Link:
+async def dial(route: Route, seconds: float, negotiate: bool = True) -> ServerLink:
     """Raises PoolClosed if there is no server, or what the server refused the connection with."""
     stream = None
     try:
@@ -98,7 +98,7 @@ async def dial(route: Route, seconds: float, negotiate: bool = True) -> Link:
                 raise type(refusal)(f"{route.address} refused the connection: {refusal}")
             if kind != Kind.GREETING:
                 raise ProtocolError(f"expected a GREETING, got a {Kind(kind).name}")
-            link = Link(channel, *frames.decode_greeting(payload))
+            link = ServerLink(channel, *frames.decode_greeting(payload))
             if negotiate:
                 link = await _negotiate(link)
         stream = None
@@ -118,7 +118,7 @@ class _Negotiated(msgspec.Struct):
     features: list[str]
 
 
-async def _negotiate(link: Link) -> Link:
+async def _negotiate(link: ServerLink) -> ServerLink:
     await link.channel.write_all(frames.encode_call(1, msgspec.json.encode(Call("negotiate", features=_FEATURES))))
     while (frame := await link.channel.receive())[0] == Kind.GREETING:
         link = link._replace(layouts=frames.decode_greeting(frame[2])[1])
@@ -127,7 +127,7 @@ async def _negotiate(link: Link) -> Link:
     return link._replace(features=calls.decode(frame[2], _Negotiated, "the REPLY").features)
 
 
-async def first_dial(route: Route, negotiate: bool = True) -> Link:
+async def first_dial(route: Route, negotiate: bool = True) -> ServerLink:
     return await dial(route, max(route.reconnect, GREETING_SECONDS), negotiate)
 
 

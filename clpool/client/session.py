@@ -12,7 +12,7 @@ import trio
 from clpool.api.polling import Poller
 from clpool.api.record import Outcome
 from clpool.api.session import Session
-from clpool.client.connect import GREETING_SECONDS, Link, Route, dial
+from clpool.client.connect import GREETING_SECONDS, Route, ServerLink, dial
 from clpool.client.remote_model import WireRecord
 from clpool.client.requests import Requests, Sent, numbers
 from clpool.errors import Error, PoolClosed
@@ -37,7 +37,7 @@ class _Reply:
 class RemoteSession(Session[WireRecord]):
     forked_message = "this client belongs to the process that opened it; after a fork, use a BlockingClient"
 
-    def __init__(self, route: Route, link: Link, nursery: trio.Nursery, poller: Poller) -> None:
+    def __init__(self, route: Route, link: ServerLink, nursery: trio.Nursery, poller: Poller) -> None:
         super().__init__(nursery, poller, "client", link.limits.max_rows, link.limits.max_bytes)
         self.unanswered = PoolClosed("the client closed before the server answered")
         self.route = route
@@ -154,7 +154,7 @@ class RemoteSession(Session[WireRecord]):
     def _is_for_one_version(self, submission: Sent) -> bool:
         return bool(submission.record.parameters.version) or submission in self._pieces
 
-    async def _reconnect(self, error: Error) -> Link:
+    async def _reconnect(self, error: Error) -> ServerLink:
         """It never stops trying. But once the time allowed is up, each failure ends the requests that wait."""
         give_up, delay = self.clock() + self.route.reconnect, _FIRST_DELAY
         while True:
@@ -167,7 +167,7 @@ class RemoteSession(Session[WireRecord]):
             except Error as failure:
                 error, delay = PoolClosed(f"the server was lost, and {failure}"), min(2 * delay, _LONGEST_DELAY)
 
-    async def _converse(self, link: Link) -> Error:
+    async def _converse(self, link: ServerLink) -> Error:
         """Returns why the connection ended."""
         why, self._last_word = "it broke", None
         try:

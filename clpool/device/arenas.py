@@ -10,7 +10,7 @@ import numpy as np
 from clpool.device.backend import Backend, Pin
 from clpool.device.messages import Attach, Detach
 from clpool.ipc.arena import Arena
-from clpool.ipc.child import Channel
+from clpool.ipc.subprocess import ControlChannel
 
 _MOST_PINNED_BYTES = 512 << 20
 
@@ -42,7 +42,7 @@ class Arenas:
             self._changes.put(arena)
         return False
 
-    def listen(self, channel: Channel) -> None:
+    def listen(self, channel: ControlChannel) -> None:
         while True:
             self._obey(*channel.receive_with_files())
 

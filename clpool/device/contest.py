@@ -16,7 +16,7 @@ from clpool.compiler.plan import DeviceCaps
 from clpool.device.discovery import Address
 from clpool.device.drivers import start_driver_process
 from clpool.errors import DeviceError
-from clpool.ipc.child import pack
+from clpool.ipc.subprocess import pack
 from clpool.network.network import Network
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from clpool.device import trials
+from clpool.device import load_check
 from clpool.device.backend import Variant
 from clpool.device.contest import Verdict, is_faster
 from clpool.device.enumeration import find
@@ -15,12 +15,12 @@ from clpool.device.probe import check_product
 from clpool.device.runtime import OutOfMemory, Runtime
 from clpool.device.samples import ReferenceSamples
 from clpool.errors import DeviceError
-from clpool.ipc.child import Channel, unpack
+from clpool.ipc.subprocess import ControlChannel, unpack
 
 _ROUNDS = 3
 
 
-def main(channel: Channel) -> None:
+def main(channel: ControlChannel) -> None:
     """Sends the verdict as it stands once the device is open, after the probe, after the builds, and at the end."""
 
     def report(verdict: Verdict) -> Verdict:
@@ -57,8 +57,8 @@ def _race(
         rivals = [stack.enter_context(contextlib.closing(Deployment(variant, rows, 1))) for variant in variants]
         for rival in rivals * _ROUNDS:  # in turn, since the device may be serving meanwhile
             best = timings[rival.variant.family]
-            for size, seconds in trials.time_batches(runtime, rival.executors[0], samples.network, rows).items():
+            for size, seconds in load_check.time_batches(runtime, rival.executors[0], samples.network, rows).items():
                 best[size] = min(best.get(size, math.inf), seconds)
-        rivals[0].loaded.rows_at_once = trials.safe_rows(timings[variants[0].family], runtime.launch_seconds, rows)
+        rivals[0].loaded.rows_at_once = load_check.safe_rows(timings[variants[0].family], runtime.launch_seconds, rows)
         rivals[0].check(samples)
     return timings

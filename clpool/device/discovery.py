@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 from clpool.device.drivers import start_driver_process
 from clpool.errors import DeviceError
-from clpool.ipc.child import Child
 from clpool.ipc.opencl import INSTALL_ADVICE, NONE_LISTED
+from clpool.ipc.subprocess import Child
 
 DeviceType = Literal["gpu", "accelerator", "cpu", "numpy"]
 Selector = int | str

@@ -5,7 +5,7 @@ from importlib import metadata
 
 from clpool.device.disk import writable_folder
 from clpool.ipc import opencl
-from clpool.ipc.child import Child, working_folder
+from clpool.ipc.subprocess import Child, working_folder
 
 _PATH_VARIABLES = ("CLPOOL_CACHE", "POCL_CACHE_DIR", "XDG_CACHE_HOME", "CUDA_CACHE_PATH", "TMPDIR")
 _SEARCH_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "OCL_ICD_VENDORS", "OCL_ICD_FILENAMES")

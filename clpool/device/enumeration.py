@@ -17,7 +17,7 @@ from clpool.device.disk import isolate_pocl, writable_folder
 from clpool.device.programs import BUILD_OPTIONS
 from clpool.errors import DeviceError
 from clpool.ipc import opencl
-from clpool.ipc.child import Channel
+from clpool.ipc.subprocess import ControlChannel
 
 _DEVICE_UUID_KHR = 0x106A
 _DEVICE_PCI_BUS_INFO_KHR = 0x410F
@@ -29,7 +29,7 @@ kernel void square(global int *x) { x[get_global_id(0)] = squared(x[get_global_i
 """
 
 
-def main(channel: Channel) -> None:
+def main(channel: ControlChannel) -> None:
     """Sends a Step before each risk, a DeviceInfo or a complaint after it, and None at the end."""
     fatal: Mapping[Step, str]
     fatal, trust_cache, spare_cpus = channel.receive()

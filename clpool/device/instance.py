@@ -7,9 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from clpool.device import trials
+from clpool.device import load_check
+from clpool.device.audit import AuditWindow
 from clpool.device.backend import Backend, Variant
-from clpool.device.checks import AuditWindow
 from clpool.device.samples import ReferenceSamples
 from clpool.device.staging import Staging
 from clpool.errors import DeviceError
@@ -51,14 +51,14 @@ class Deployment:
     def check(self, samples: ReferenceSamples) -> None:
         """Raises WrongResult unless every kernel schedule agrees with the reference."""
         precision = self.variant.precision
-        run = partial(trials.run, self.executors[0], samples.network)
-        problem = trials.disagreement(self.executors, self.loaded.batch_limits, samples, precision)
+        run = partial(load_check.run, self.executors[0], samples.network)
+        problem = load_check.disagreement(self.executors, self.loaded.batch_limits, samples, precision)
         if problem and precision == "fp16":
             if samples.suspect_rows(run({name: x[: self.max_batch] for name, x in samples.inputs.items()})).any():
                 raise Overflow(problem)
             if (more := samples.enlarged()) is not samples:
                 samples = more
-                problem = trials.disagreement(self.executors, self.loaded.batch_limits, samples, precision)
+                problem = load_check.disagreement(self.executors, self.loaded.batch_limits, samples, precision)
         if problem := problem or samples.judge_extremes(run, precision):
             raise WrongResult(problem)
         self.samples = samples
@@ -98,7 +98,7 @@ class ModelInstance:
                     return None
                 deployment = self.deployment
                 limits, samples = deployment.loaded.batch_limits, deployment.samples
-                if problem := trials.disagreement([self.executors[index]], limits, samples, self.precision):
+                if problem := load_check.disagreement([self.executors[index]], limits, samples, self.precision):
                     return problem
         return None
 

@@ -13,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from clpool.device import trials
+from clpool.device import load_check
 from clpool.device.backend import Backend, Contest, Variant
 from clpool.device.instance import Deployment, ModelInstance, Overflow, WrongResult
 from clpool.device.messages import Load, Ready, Upgraded
@@ -192,10 +192,10 @@ class Loader:
         variant, rows = deployment.variant, deployment.max_batch
         kind = signature(samples.network._graph), variant.precision, variant.name, rows
         if kind not in self._timings:
-            self._timings[kind] = trials.time_batches(self._backend, deployment.executors[0], samples.network, rows)
+            self._timings[kind] = load_check.time_batches(self._backend, deployment.executors[0], samples.network, rows)
         deployment.timings = self._timings[kind]
         if not math.isinf(limit):
-            deployment.loaded.rows_at_once = trials.safe_rows(deployment.timings, limit, rows)
+            deployment.loaded.rows_at_once = load_check.safe_rows(deployment.timings, limit, rows)
             deployment.check(samples)
 
     def _ready(self, deployment: Deployment, compromises: list[str], *, building: bool = False) -> Ready:

@@ -46,7 +46,7 @@ def encode(message: tuple[Any, ...]) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
-class Reader:
+class MessageReader:
     """Takes what `encode` made from a socket."""
 
     def __init__(self) -> None:

@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from clpool.device.arenas import Arenas
+from clpool.device.audit import Auditor
 from clpool.device.backend import Executor
-from clpool.device.checks import Auditor
 from clpool.device.instance import ModelInstance
-from clpool.device.messages import Reader, Work, encode
+from clpool.device.messages import MessageReader, Work, encode
 from clpool.device.staging import Staged, least_direct_bytes
 from clpool.ipc import system
 from clpool.ipc.arena import OFFSET_BITS
@@ -78,7 +78,7 @@ class Queue:
         self._index = index
         self._instances = instances
         self._arenas = arenas
-        self._reader = Reader()
+        self._reader = MessageReader()
         self._meter = meter
         self._auditor = auditor
         connection.setblocking(True)

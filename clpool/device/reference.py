@@ -13,7 +13,7 @@ import numpy as np
 
 from clpool.errors import DeviceError
 from clpool.ipc import system
-from clpool.ipc.child import Channel, Child, unpack
+from clpool.ipc.subprocess import Child, ControlChannel, unpack
 from clpool.network.graph import Array
 from clpool.network.indices import MarkingReference
 from clpool.network.network import Network
@@ -70,7 +70,7 @@ class ReferenceProcesses:
             raise
 
 
-def main(channel: Channel) -> None:
+def main(channel: ControlChannel) -> None:
     """A reference process. It answers positions, which come with a packed network, and then lets that go."""
     while True:
         inputs, (file,) = channel.receive_with_files()

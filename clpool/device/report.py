@@ -14,14 +14,14 @@ import msgspec
 import numpy as np
 
 from clpool.compiler.targets.matrix.target import Matrix
-from clpool.device import contest, trials
+from clpool.device import contest, load_check
 from clpool.device.backend import Backend, Variant, open_backend
 from clpool.device.discovery import DeviceInfo
 from clpool.device.drivers import start_driver_process
 from clpool.device.instance import Deployment
 from clpool.device.samples import ReferenceSamples
 from clpool.errors import DeviceError, Error
-from clpool.ipc.child import Channel, pack, unpack
+from clpool.ipc.subprocess import ControlChannel, pack, unpack
 from clpool.network.accuracy import Precision, worst_error
 from clpool.network.builder import Builder
 from clpool.network.builtin import builtin
@@ -113,7 +113,7 @@ def without_paths(text: str) -> str:
     return text if len(text) <= _PROBLEM_LENGTH else f"{text[:_PROBLEM_LENGTH]}..."
 
 
-def main(channel: Channel) -> None:
+def main(channel: ControlChannel) -> None:
     """Sends each trial twice, before it starts and with its result, and None at the end."""
     job, (file,) = channel.receive_with_files()
     (backend, out_of_memory), network = open_backend(job.device), unpack(file)
@@ -139,10 +139,10 @@ def _try(backend: Backend, variant: Variant, samples: ReferenceSamples, trial: T
     rows = backend.default_max_batch(network._graph)
     with contextlib.closing(Deployment(variant, rows, 1)) as deployment:
         built, (executor,) = time.perf_counter() - started, deployment.executors
-        timings = trials.time_batches(backend, executor, network, rows)
-        deployment.loaded.rows_at_once = trials.safe_rows(timings, backend.launch_seconds, rows)
+        timings = load_check.time_batches(backend, executor, network, rows)
+        deployment.loaded.rows_at_once = load_check.safe_rows(timings, backend.launch_seconds, rows)
         deployment.check(samples)
-        actual = trials.run(executor, network, {name: x[:rows] for name, x in samples.inputs.items()})
+        actual = load_check.run(executor, network, {name: x[:rows] for name, x in samples.inputs.items()})
     error, _ = worst_error(actual, {name: y[:rows] for name, y in samples.expected.items()}, variant.precision)
     return replace(trial, ok=True, error=error if samples.usable else None, build_seconds=built, batch_seconds=timings)
 

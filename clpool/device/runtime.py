@@ -9,7 +9,7 @@ import pyopencl as cl
 from clpool.compiler.plan import DeviceCaps
 from clpool.compiler.repack import Plans
 from clpool.compiler.targets import contested_target
-from clpool.device.builders import Builders
+from clpool.device.compile_workers import Builders
 from clpool.device.contest import CachedContest, Job
 from clpool.device.enumeration import address_of
 from clpool.device.executor import Loaded

@@ -10,7 +10,7 @@ from clpool.compiler.compile import Compiler
 from clpool.compiler.plan import DeviceCaps
 from clpool.compiler.repack import Planned, Plans
 from clpool.compiler.targets import choose_target
-from clpool.device.builders import Builders
+from clpool.device.compile_workers import Builders
 from clpool.device.executor import Loaded, WorkGroupTooLarge, check_memory
 from clpool.device.programs import Programs
 from clpool.device.tuning import database

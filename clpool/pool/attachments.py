@@ -8,7 +8,7 @@ import trio
 from clpool.api.alarm import Alarm
 from clpool.device.messages import Attach, Detach
 from clpool.ipc.arena import Arena
-from clpool.ipc.child import Channel
+from clpool.ipc.subprocess import ControlChannel
 
 _AT_A_TIME = 32  # so that a message has few enough files, and fits in any socket that is writable
 _SEND_SECONDS = 5
@@ -36,7 +36,7 @@ class Attachments:
     @trio.lowlevel.enable_ki_protection
     async def send_forever(self, connection: socket.socket, pid: int, broken: Callable[[], object]) -> None:
         connection.settimeout(_SEND_SECONDS)
-        channel = Channel(connection, pid)
+        channel = ControlChannel(connection, pid)
         while True:
             while not self._unsent:
                 await self._added.wait()

@@ -15,7 +15,7 @@ from clpool.pool.batches import Batch, Chunk
 from clpool.pool.health import blame_for_crash
 from clpool.pool.lifecycle import Lifecycle
 from clpool.pool.link import InFlightBatch
-from clpool.pool.model import Model, ModelInstance
+from clpool.pool.model import InstanceHandle, Model
 from clpool.pool.request import Flow, Request
 from clpool.pool.retries import Retries
 from clpool.pool.settings import Settings
@@ -104,7 +104,7 @@ class Dispatcher(Lifecycle):
         if not (self.scheduler.active or self.arrivals or self._retries.waiting or self.admission.shed):
             self.poller.wanted = False  # a step would find nothing to do
 
-    def send(self, batch: Batch, instance: ModelInstance, now: float) -> None:
+    def send(self, batch: Batch, instance: InstanceHandle, now: float) -> None:
         device: Supervisor = batch.device  # type: ignore[assignment]
         assert device.link is not None
         lone = batch.rows == self.admission.rows and batch.queue.callers == len(batch.chunks) == 1
@@ -119,7 +119,7 @@ class Dispatcher(Lifecycle):
         if self._lone_batches == _LONE_BATCHES:
             self._suggest_more_callers(instance, batch.rows)
 
-    def _suggest_more_callers(self, instance: ModelInstance, rows: int) -> None:
+    def _suggest_more_callers(self, instance: InstanceHandle, rows: int) -> None:
         gain = _MORE_CALLERS * instance.costs.seconds(rows) / instance.costs.seconds(_MORE_CALLERS * rows)
         if gain >= _WORTH_SAYING and not self._suggested:
             self._suggested = True
@@ -167,7 +167,7 @@ class Dispatcher(Lifecycle):
             if request.ended and not request.running:
                 self.let_go(request)
 
-    def _sound_chunks(self, batch: Batch, instance: ModelInstance, done: Done, now: float) -> list[Chunk]:
+    def _sound_chunks(self, batch: Batch, instance: InstanceHandle, done: Done, now: float) -> list[Chunk]:
         """Those of living requests that can be answered. Rows with a NaN in an input fail, and suspect ones rerun."""
         if not (done.suspect or done.invalid):
             chunks = [chunk for chunk in batch.chunks if not chunk.request.ended]
@@ -196,7 +196,7 @@ class Dispatcher(Lifecycle):
         return [chunk for chunk in sound if not chunk.request.ended]
 
     def _set_aside(
-        self, instance: ModelInstance, chunk: Chunk, rows: list[int], with_nan: Collection[str | None], now: float
+        self, instance: InstanceHandle, chunk: Chunk, rows: list[int], with_nan: Collection[str | None], now: float
     ) -> None:
         """`with_nan` has, for each of these rows of a request, the input in which the device found a NaN, or None."""
         request = chunk.request

@@ -28,7 +28,7 @@ _MAX_RESTART_DELAY = 30.0
 _MAX_DOUBLINGS = 6
 
 
-class Limits(NamedTuple):
+class HealthLimits(NamedTuple):
     """As in the pool's settings."""
 
     max_failures: int
@@ -62,7 +62,7 @@ class Demotion:
 class DeviceHealth:
     """Each method is an event. A process ends with `lost`, and `restart_delay` then says when the next begins."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: HealthLimits) -> None:
         self.state: State = "starting"
         self.failures = 0
         """In a row: since the last batch that came back."""

@@ -13,12 +13,12 @@ import trio
 
 from clpool.api.alarm import Alarm
 from clpool.api.polling import Poller
-from clpool.device.messages import Connect, Done, Load, Mismatch, Reader, Upgraded, encode
+from clpool.device.messages import Connect, Done, Load, MessageReader, Mismatch, Upgraded, encode
 from clpool.ipc import system
-from clpool.ipc.child import Child, Files
+from clpool.ipc.subprocess import Child, Files
 from clpool.pool.attachments import Attachments
 from clpool.pool.batches import Batch
-from clpool.pool.model import ModelInstance
+from clpool.pool.model import InstanceHandle
 
 _PATIENCE = 10  # times what the batches in flight should take, on top of batch_timeout
 _LOADING_PATIENCE = 10  # times batch_timeout: a driver may hold up batches while it compiles another network's kernels
@@ -27,7 +27,7 @@ _MESSAGE_SECONDS = 5  # messages are short and written whole, so this only guard
 
 class InFlightBatch(NamedTuple):
     batch: Batch
-    instance: ModelInstance
+    instance: InstanceHandle
     sent: float
 
 
@@ -37,7 +37,7 @@ class Worker:
 
     connection: socket.socket | None = None
     in_flight: deque[InFlightBatch] = field(default_factory=deque)
-    reader: Reader = field(default_factory=Reader)
+    reader: MessageReader = field(default_factory=MessageReader)
     unsent: bytes = b""
     blocked: Alarm = field(default_factory=Alarm)
     """Rung when the socket has not taken all of a message."""
@@ -45,7 +45,7 @@ class Worker:
     rows: int = 0
 
 
-class Owner(Protocol):
+class LinkOwner(Protocol):
     def on_batch_done(self, sent: InFlightBatch, done: Done) -> None: ...
     def mismatched(self, mismatch: Mismatch) -> None: ...
     def upgraded(self, upgrade: Upgraded) -> None: ...
@@ -56,7 +56,7 @@ class Link:
     """Any fault, wherever it is noticed, goes to `fail`, which cancels the nursery's tasks."""
 
     def __init__(
-        self, child: Child, owner: Owner, nursery: trio.Nursery, clock: Callable[[], float], poller: Poller
+        self, child: Child, owner: LinkOwner, nursery: trio.Nursery, clock: Callable[[], float], poller: Poller
     ) -> None:
         self.child = child
         self.failed = False
@@ -128,13 +128,13 @@ class Link:
             self._nursery.start_soon(self.arenas.send_forever, ours.pop(), self.child.pid, lambda: self.fail(None))
             for worker, connection in zip(workers, ours, strict=True):
                 connection.setblocking(False)
-                worker.connection, worker.reader, worker.unsent = connection, Reader(), b""
+                worker.connection, worker.reader, worker.unsent = connection, MessageReader(), b""
                 self._nursery.start_soon(self._poller.watch, connection, functools.partial(self._drain, worker))
                 self._nursery.start_soon(self._write_forever, worker, connection)
             await self.ask(Connect(), start_timeout, "starting", theirs)
         self._nursery.start_soon(self._watch, batch_timeout)
 
-    def send(self, batch: Batch, instance: ModelInstance, now: float, spin: float, lone: bool) -> None:
+    def send(self, batch: Batch, instance: InstanceHandle, now: float, spin: float, lone: bool) -> None:
         worker = self._workers[0]
         if worker.in_flight:
             worker = min(self._workers, key=lambda worker: len(worker.in_flight))

@@ -14,7 +14,7 @@ from clpool.pool.batches import DeviceState
 from clpool.pool.costs import Costs
 from clpool.pool.health import DeviceHealth, Loading
 from clpool.pool.link import Link
-from clpool.pool.model import Model, ModelInstance
+from clpool.pool.model import InstanceHandle, Model
 from clpool.pool.scheduler import Scheduler
 from clpool.pool.settings import Settings
 
@@ -52,9 +52,9 @@ class ModelLoader:
         owner: Owner,
         notify: Callable[[], None],
     ) -> None:
-        self.instances: dict[Model, ModelInstance] = {}
+        self.instances: dict[Model, InstanceHandle] = {}
         """Those that the scheduler sends batches to."""
-        self.retired: list[ModelInstance] = []
+        self.retired: list[InstanceHandle] = []
         self.loading: Attempt | None = None
         self._device = device
         self._info = info
@@ -63,14 +63,14 @@ class ModelLoader:
         self._owner = owner
         self._notify = notify
         self._keys = itertools.count()
-        self._for_retries: dict[Model, ModelInstance | Literal["wanted", "refused"]] = {}
+        self._for_retries: dict[Model, InstanceHandle | Literal["wanted", "refused"]] = {}
         self._upgrades: dict[int, Ready] = {}
         """By key. One can overtake the handling of its own Load's reply, so they are applied between commands."""
 
-    def in_use(self) -> list[ModelInstance]:
-        return [*self.instances.values(), *(x for x in self._for_retries.values() if isinstance(x, ModelInstance))]
+    def in_use(self) -> list[InstanceHandle]:
+        return [*self.instances.values(), *(x for x in self._for_retries.values() if isinstance(x, InstanceHandle))]
 
-    def in_fp32(self, model: Model) -> ModelInstance | None:
+    def in_fp32(self, model: Model) -> InstanceHandle | None:
         """The instance for retries. If the network runs in fp16, the first call has one loaded."""
         if (instance := self.instances.get(model)) is None or instance.ready.precision == "fp32":
             return instance
@@ -78,7 +78,7 @@ class ModelLoader:
             self._for_retries[model] = "wanted"
             self._notify()
         found = self._for_retries[model]
-        return found if isinstance(found, ModelInstance) else None
+        return found if isinstance(found, InstanceHandle) else None
 
     def refuses_fp32(self, model: Model) -> bool:
         return self._for_retries.get(model) == "refused"
@@ -148,7 +148,7 @@ class ModelLoader:
             return
         self._health.loaded(load)
         self._report(model, reply.compromises)
-        instance = ModelInstance(command.key, model, reply, self._costs(model, reply))
+        instance = InstanceHandle(command.key, model, reply, self._costs(model, reply))
         if purpose == "retry":
             self._for_retries[model] = instance
             self._owner.device_changed()
@@ -156,7 +156,7 @@ class ModelLoader:
             instance.demoted = demoted
             self._install(instance)
 
-    def _install(self, instance: ModelInstance) -> None:
+    def _install(self, instance: InstanceHandle) -> None:
         model, precision = instance.model, instance.ready.precision
         if (old := self.instances.get(model)) is not None:
             self.retire(model)
@@ -189,7 +189,7 @@ class ModelLoader:
                 instance.demoted = True  # in name only, so that it is not tried again in this spell
         self._owner.device_changed()
 
-    def _attach(self, instance: ModelInstance) -> None:
+    def _attach(self, instance: InstanceHandle) -> None:
         self._owner.scheduler.attach(instance.model, self._device, instance.costs, self._owner.clock())
         self._owner.device_changed()
 
@@ -214,7 +214,7 @@ class ModelLoader:
         self.retired.append(self.instances.pop(model))
 
     def _retire_for_retries(self, model: Model) -> None:
-        if isinstance(found := self._for_retries.pop(model, None), ModelInstance):
+        if isinstance(found := self._for_retries.pop(model, None), InstanceHandle):
             self.retired.append(found)
 
     async def unload_one(self, link: Link) -> bool:

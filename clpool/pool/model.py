@@ -56,7 +56,7 @@ class Model(ModelQueue, Signature):
 
 
 @dataclass(eq=False)
-class ModelInstance:
+class InstanceHandle:
     """A model that one device has loaded. `key` is how that device's process knows it."""
 
     key: int

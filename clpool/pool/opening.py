@@ -19,7 +19,7 @@ from clpool.device.drivers import start_driver_process
 from clpool.device.messages import Opener
 from clpool.errors import DeviceError, os_errors_as
 from clpool.formats import load
-from clpool.ipc.child import Child
+from clpool.ipc.subprocess import Child
 from clpool.log import log
 from clpool.pool.core import Core
 from clpool.pool.pool import Pool, PoolSession
@@ -60,7 +60,7 @@ async def open_session(
             # Both children spend their first tenths of a second on imports, while this process reads the files.
             with os_errors_as(DeviceError, "cannot start a device process"):
                 enumerator = cleanup.enter_context(start_driver_process(ENUMERATOR))
-                ahead = cleanup.enter_context(start_driver_process("clpool.device.process:main_with_opencl"))
+                ahead = cleanup.enter_context(start_driver_process("clpool.device.worker:main_with_opencl"))
             log().debug("pool_opening", devices=settings.devices)
             for name, source in sources.items():
                 if isinstance(source, str | os.PathLike):

@@ -8,7 +8,7 @@ import trio
 from clpool.api.options import bad_name, unknown_network
 from clpool.api.sources import Source, Weights, successor, to_network
 from clpool.errors import DeviceError, NetworkError, PoolClosed, RequestError, os_errors_as
-from clpool.ipc.child import pack
+from clpool.ipc.subprocess import pack
 from clpool.log import log
 from clpool.pool.dispatcher import Dispatcher
 from clpool.pool.model import Model

@@ -22,7 +22,7 @@ from clpool.network.indices import MarkingReference
 from clpool.network.network import Network
 from clpool.pool.batches import Batch, Chunk, ModelQueue
 from clpool.pool.link import InFlightBatch
-from clpool.pool.model import Model, ModelInstance
+from clpool.pool.model import InstanceHandle, Model
 from clpool.pool.request import Flow, Request
 from clpool.pool.scheduler import Scheduler
 from clpool.pool.statistics import History
@@ -41,14 +41,14 @@ _FEWEST_REFERENCE_ROWS = 8
 _Rows = dict[Request[Model], list[int]]
 
 
-class Owner(Protocol):
+class RetryOwner(Protocol):
     scheduler: Scheduler
     history: History
     devices: list[Supervisor]
     clock: Callable[[], float]
     answered_at: float
 
-    def send(self, batch: Batch, instance: ModelInstance, now: float) -> None: ...
+    def send(self, batch: Batch, instance: InstanceHandle, now: float) -> None: ...
     def complete(self, model: Model, chunks: Sequence[Chunk]) -> None: ...
     def end(self, request: Request[Model], error: Error) -> None: ...
     def wake(self) -> None: ...
@@ -101,7 +101,7 @@ class Retries:
     A connection's rows give theirs back, or one client could fill the pool with them. Its window bounds them instead.
     """
 
-    def __init__(self, dispatcher: Owner, nursery: trio.Nursery) -> None:
+    def __init__(self, dispatcher: RetryOwner, nursery: trio.Nursery) -> None:
         self.batch: Batch | None = None
         """The one on a device."""
         self._dispatcher = dispatcher
@@ -153,7 +153,7 @@ class Retries:
                 self._send(*min(free, key=lambda pair: pair[1].costs.seconds(1)), now)
                 return
 
-    def _send(self, device: Supervisor, instance: ModelInstance, now: float) -> None:
+    def _send(self, device: Supervisor, instance: InstanceHandle, now: float) -> None:
         model, costs = instance.model, instance.costs
         limit = costs.rows_within(max(_BATCH_SECONDS, 2 * costs.seconds(1)))
         self._running = self._for_devices.take(model, int(min(limit, costs.max_batch)))

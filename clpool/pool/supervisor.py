@@ -13,13 +13,13 @@ from clpool.device.discovery import DeviceInfo
 from clpool.device.drivers import start_driver_process
 from clpool.device.messages import BATCHES_PER_QUEUE, Done, Mismatch, Opener, SelfTest, SelfTested, Start, Upgraded
 from clpool.errors import DeviceError
-from clpool.ipc.child import Child
+from clpool.ipc.subprocess import Child
 from clpool.log import log
 from clpool.pool import loading
 from clpool.pool.batches import DeviceState
-from clpool.pool.health import DeviceHealth, Limits
+from clpool.pool.health import DeviceHealth, HealthLimits
 from clpool.pool.link import InFlightBatch, Link, Worker
-from clpool.pool.model import Model, ModelInstance
+from clpool.pool.model import InstanceHandle, Model
 from clpool.pool.request import Request
 from clpool.pool.settings import Settings
 
@@ -52,7 +52,9 @@ class Supervisor(DeviceState):
     ) -> None:
         super().__init__()
         self.info = info
-        self.health = DeviceHealth(Limits(settings.max_failures, settings.restart_delay, settings.quarantine_time))
+        self.health = DeviceHealth(
+            HealthLimits(settings.max_failures, settings.restart_delay, settings.quarantine_time)
+        )
         self.loader = loading.ModelLoader(self, info, self.health, settings, owner, self.notify)
         self.instances = self.loader.instances
         self.link: Link | None = None
@@ -67,7 +69,7 @@ class Supervisor(DeviceState):
         self._child = child
         self._chores = trio.Event()
         self._refuses_load = self._shortage = False
-        self._doubted: dict[ModelInstance, trio.Event] = {}
+        self._doubted: dict[InstanceHandle, trio.Event] = {}
         """Those due for a self-test, each with the event that is set after it."""
         self._next_self_test = -math.inf
         self._lost_requests: list[Request[Model]] = []
@@ -112,7 +114,7 @@ class Supervisor(DeviceState):
     async def _use_a_process(self) -> str:
         """Serve until the process fails, and say how it did."""
         try:
-            child = self._child = self._child or start_driver_process("clpool.device.process:main")
+            child = self._child = self._child or start_driver_process("clpool.device.worker:main")
         except OSError as error:
             self._shortage = True
             self.health.lost()
@@ -186,7 +188,7 @@ class Supervisor(DeviceState):
         self._lost_requests.clear()
         return True
 
-    def doubt(self, instance: ModelInstance) -> None:
+    def doubt(self, instance: InstanceHandle) -> None:
         """It gave a suspect result. A self-test will tell whether the device or the input is at fault."""
         if instance not in self._doubted:
             self._doubted[instance] = trio.Event()
@@ -209,7 +211,7 @@ class Supervisor(DeviceState):
         if (tested := self._doubted.pop(instance, None)) is not None:
             tested.set()
 
-    def _proved_wrong(self, instance: ModelInstance, reason: str) -> None:
+    def _proved_wrong(self, instance: InstanceHandle, reason: str) -> None:
         if self.link is None or instance not in self.loader.in_use():
             return
         model, instance.unhealthy = instance.model, True

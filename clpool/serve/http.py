@@ -30,7 +30,7 @@ from clpool.network.arrays import check_inputs
 from clpool.network.graph import Array
 from clpool.pool.model import Model
 from clpool.pool.request import Flow
-from clpool.serve import inference
+from clpool.serve import open_inference
 from clpool.serve.budget import MOST_TRANSFORMS, Reservation
 from clpool.serve.metrics import CONTENT_TYPE, Metrics
 from clpool.serve.service import Service
@@ -254,7 +254,7 @@ class Http:
 
     async def _model_metadata(self, request: Request) -> Response:
         model = self._find(request)
-        inputs, outputs = inference.describe(model.network.inputs), inference.describe(model.network.outputs)
+        inputs, outputs = open_inference.describe(model.network.inputs), open_inference.describe(model.network.outputs)
         versions = [str(model.version)]
         return JSONResponse(
             {"name": model.name, "versions": versions, "platform": "clpool", "inputs": inputs, "outputs": outputs}
@@ -281,22 +281,22 @@ class Http:
     async def _answer(self, request: Request, reserved: Reservation) -> Response:
         body = await self._read_body(request, reserved)
         network = self._find(request).network
-        asked = inference.decode_request(body, _length(request, _JSON_SIZE, len(body)), network.outputs)
+        asked = open_inference.decode_request(body, _length(request, _JSON_SIZE, len(body)), network.outputs)
         del body
-        self._check_size(inference.parsed_bytes(asked, network.inputs))
+        self._check_size(open_inference.parsed_bytes(asked, network.inputs))
         inputs = {name: await self._to_array(tensor, reserved) for name, tensor in asked.inputs.items()}
         model = self._find(request)  # a swap may have come meanwhile
         arrays, rows, single = check_inputs(model.network.inputs, inputs)
         size = rows * model.result_bytes + sum(array.nbytes for array in arrays)
         self._check_size(size)
         copies = 1 + MOST_TRANSFORMS if asked.options.get("symmetry") == "all" else 1
-        reserved.grow(copies * size + inference.response_bytes(asked, model.network.outputs, rows))
+        reserved.grow(copies * size + open_inference.response_bytes(asked, model.network.outputs, rows))
         result = await self._evaluate(request.state.flow, model, arrays, rows, asked)
-        document = await _collect(inference.encode_document(model.name, asked, result, single))
-        return _Pieces(document, inference.encode_binaries(asked, result))
+        document = await _collect(open_inference.encode_document(model.name, asked, result, single))
+        return _Pieces(document, open_inference.encode_binaries(asked, result))
 
-    async def _to_array(self, tensor: Array | inference.JsonTensor, reserved: Reservation) -> Array:
-        if not isinstance(tensor, inference.JsonTensor):
+    async def _to_array(self, tensor: Array | open_inference.JsonTensor, reserved: Reservation) -> Array:
+        if not isinstance(tensor, open_inference.JsonTensor):
             return tensor
         reserved.grow(_BYTES_A_NUMBER * math.prod(tensor.shape))
         return tensor.join(await _collect(tensor.pieces()))
@@ -322,7 +322,7 @@ class Http:
         raise HTTPException(408, f"the body did not arrive within {self._service.settings.stall_timeout:g} s")
 
     async def _evaluate(
-        self, flow: Flow, model: Model, arrays: list[Array], rows: int, asked: inference.Inference
+        self, flow: Flow, model: Model, arrays: list[Array], rows: int, asked: open_inference.Inference
     ) -> Result:
         core, ended = self._service.core, trio.Event()
         data, form = model.check(dict(zip(model.network.inputs, arrays, strict=True)))

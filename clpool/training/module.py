@@ -14,7 +14,7 @@ from clpool.formats.torch import from_torch
 from clpool.network.torch import Module, is_module
 from clpool.network.torch.record import Record, belongs_to_wrapper, unwrapped_names
 from clpool.pool.settings import Options, read_settings
-from clpool.serve.child import start_server
+from clpool.serve.spawn import start_server
 
 if TYPE_CHECKING:
     from clpool.training.methods import Method

@@ -16,7 +16,7 @@ import trio
 import clpool
 from clpool.device.backend import open_backend
 from clpool.device.drivers import start_driver_process
-from clpool.ipc.child import Channel
+from clpool.ipc.subprocess import ControlChannel
 
 POSITION = np.ones(8, np.float32)
 ROUNDS = 5
@@ -26,7 +26,7 @@ def trivial() -> clpool.Network:
     return clpool.Builder(8).add(1.0).output("y").build()
 
 
-def own_round_trip(channel: Channel) -> None:
+def own_round_trip(channel: ControlChannel) -> None:
     """In a child: write, launch, read and wait, with no pool."""
     device, precision = channel.receive()
     backend, _ = open_backend(device)

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import clpool
-from clpool.device import trials
+from clpool.device import load_check
+from clpool.device.audit import Auditor
 from clpool.device.backend import NumpyExecutor, NumpyLoaded, NumpyRuntime
-from clpool.device.checks import Auditor
 from clpool.device.loader import Loader
 from clpool.device.messages import Load
 
@@ -176,8 +176,8 @@ def test_a_mismatch_blames_the_device_only_if_it_fails_what_it_once_passed(broke
 def test_no_batch_nears_a_displays_time_limit_from_the_first_one_on(each, safe, monkeypatch):
     bench = Bench(variant := Scripted("fused"))
     bench.launch_seconds = 0.5001
-    monkeypatch.setattr(trials, "time", types.SimpleNamespace(perf_counter=lambda: each * sum(variant.batches)))
-    monkeypatch.setattr(trials, "disagreement", lambda *_: None)  # a real executor cuts its batches into parts
+    monkeypatch.setattr(load_check, "time", types.SimpleNamespace(perf_counter=lambda: each * sum(variant.batches)))
+    monkeypatch.setattr(load_check, "disagreement", lambda *_: None)  # a real executor cuts its batches into parts
     assert bench.install(max_batch=256).max_batch == 256
     assert (variant.batches[0], bench.loader.instances[0].deployment.loaded.rows_at_once) == (1, safe)
     assert max(variant.batches) <= safe

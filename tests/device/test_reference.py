@@ -5,7 +5,7 @@ import pytest
 
 import clpool
 from clpool.device import reference
-from clpool.ipc.child import pack
+from clpool.ipc.subprocess import pack
 
 NET = clpool.load("builtin:go5-1x4")
 

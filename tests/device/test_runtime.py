@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import clpool
-from clpool.device import disk, trials
+from clpool.device import disk, load_check
 from tests.runtimes import Target, assert_close, runtime_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:Non-empty compiler output")
@@ -40,7 +40,7 @@ def new_programs(runtime, monkeypatch, tmp_path):
 
 def assert_right(loaded, net, rows):
     inputs = {"x": RNG.normal(size=(rows, *net.inputs["x"].shape)).astype(np.float32)}
-    assert_close(trials.run(loaded.executor(), net, inputs), net.reference(inputs))
+    assert_close(load_check.run(loaded.executor(), net, inputs), net.reference(inputs))
 
 
 def test_a_binary_does_not_outlive_the_options_that_it_was_built_with(new_programs, monkeypatch):
@@ -77,7 +77,7 @@ def test_a_claimed_folder_is_empty_and_no_one_elses(tmp_path):
 
 
 def test_builder_processes_hand_back_programs_and_build_errors(runtime, new_programs):
-    from clpool.device.builders import Builders
+    from clpool.device.compile_workers import Builders
 
     programs = new_programs()
     programs.build = None  # nothing may be compiled in this process
@@ -146,14 +146,14 @@ def test_a_command_that_fails_in_the_middle_of_a_batch_is_noticed(runtime, monke
     failed.set_status(cl.status_code.OUT_OF_RESOURCES)
     monkeypatch.setattr(cl, "enqueue_nd_range_kernel", lambda *_: failed)
     with pytest.raises(clpool.DeviceError, match="failed in a batch"):
-        trials.run(executor, net, net.sample_inputs(1))
+        load_check.run(executor, net, net.sample_inputs(1))
 
 
 def test_a_large_network_on_a_gpu_is_not_planned_just_to_learn_that_it_was_never_built(
     runtime, new_programs, monkeypatch
 ):
     from clpool.device import variants
-    from clpool.device.builders import Builders
+    from clpool.device.compile_workers import Builders
 
     def fused():
         """As a new process would see it."""
@@ -193,4 +193,4 @@ def test_on_a_gpu_only_new_programs_are_launched_to_warm_up(runtime, monkeypatch
         executor.warm_up()
         assert bool(launches) == new
         inputs = net.sample_inputs(50)
-        assert_close(trials.run(executor, net, inputs), net.reference(inputs))
+        assert_close(load_check.run(executor, net, inputs), net.reference(inputs))

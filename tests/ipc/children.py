@@ -7,7 +7,7 @@ import sys
 import time
 
 from clpool.ipc import system
-from clpool.ipc.child import unpack
+from clpool.ipc.subprocess import unpack
 
 SERVE = f"{__name__}:serve"
 

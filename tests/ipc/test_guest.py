@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the hosts use L
 PRELUDE = """
 import ctypes, os, resource, signal, socket, sys, tempfile, time
 import numpy as np, clpool
-from clpool.ipc.child import Child
+from clpool.ipc.subprocess import Child
 from tests.ipc.children import SERVE, alive, wait_until
 """
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from clpool.ipc.child import Child
+from clpool.ipc.subprocess import Child
 from tests.ipc.children import SERVE, alive, wait_until
 
 KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
@@ -20,7 +20,7 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such 
 PRELUDE = """
 import os, signal, sys, time
 from clpool.ipc import system
-from clpool.ipc.child import Child
+from clpool.ipc.subprocess import Child
 from tests.ipc.children import SERVE
 """
 

@@ -9,7 +9,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from clpool.errors import NetworkError
-from clpool.formats.onnx import growth, read_onnx, storage, walk
+from clpool.formats.onnx import limits, read_onnx, storage, walk
 from tests.onnx_reader.models import Model, read
 
 
@@ -143,7 +143,7 @@ def test_limit_on_all_computed_constants_together():
 
 
 def test_limit_on_the_steps_of_all_recurrent_layers_together(monkeypatch):
-    monkeypatch.setattr(growth, "MAX_TENSORS", 1000)
+    monkeypatch.setattr(limits, "MAX_TENSORS", 1000)
     m = Model()
     x = m.input(20, 2, batch_axis=1)
     layers = [m.LSTM(x, m.random(1, 8, 2), m.random(1, 8, 2), hidden_size=2) for _ in range(10)]

@@ -7,7 +7,7 @@ from onnx import TensorProto, helper
 from onnxruntime import quantization
 
 import clpool
-from clpool.device.checks import AuditWindow
+from clpool.device.audit import AuditWindow
 from clpool.device.samples import ReferenceSamples
 from clpool.errors import NetworkError
 from clpool.formats import load

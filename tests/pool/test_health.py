@@ -10,7 +10,7 @@ from clpool.pool.health import (
     LOAD_ATTEMPTS,
     MAX_SKIP,
     DeviceHealth,
-    Limits,
+    HealthLimits,
     Loading,
     blame_for_crash,
 )
@@ -22,7 +22,7 @@ SERVING, NEW = Loading(1, "kind", "auto", required=True), Loading(2, "kind", "au
 
 
 def device(max_failures=5):
-    return DeviceHealth(Limits(max_failures, 0.05, QUARANTINE))
+    return DeviceHealth(HealthLimits(max_failures, 0.05, QUARANTINE))
 
 
 def request():

@@ -12,14 +12,14 @@ import numpy as np
 from clpool.compiler.compile import Compiler
 from clpool.compiler.plan import Launch
 from clpool.device import enumeration
-from clpool.device.checks import finite_reference
+from clpool.device.audit import finite_reference
 from clpool.device.executor import Executor, Loaded
 from clpool.device.runtime import Runtime
 from clpool.device.tuning import database
 from clpool.device.tuning.roofline import measure_roofline
 from clpool.device.tuning.runner import Job, LaunchTime, Opened
 from clpool.errors import DeviceError, Error
-from clpool.ipc.child import Channel, unpack
+from clpool.ipc.subprocess import ControlChannel, unpack
 from clpool.network.accuracy import TOLERANCE, Precision
 from clpool.network.graph import Array
 from clpool.network.network import Network
@@ -142,7 +142,7 @@ class Benchmarks:
         return executors
 
 
-def main(channel: Channel) -> None:
+def main(channel: ControlChannel) -> None:
     job, (file,) = channel.receive_with_files()
     try:
         benchmarks = Benchmarks(job, unpack(file))

@@ -8,7 +8,7 @@ from clpool.device.discovery import DeviceInfo
 from clpool.device.drivers import start_driver_process
 from clpool.device.tuning.database import Key
 from clpool.errors import DeviceError, Error
-from clpool.ipc.child import Child, pack
+from clpool.ipc.subprocess import Child, pack
 from clpool.network.accuracy import Precision
 from clpool.network.network import Network
 

@@ -8,10 +8,10 @@ from functools import partial
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TensorProto, defs
 
 from clpool.errors import NetworkError
+from clpool.formats.onnx.batch_indices import has_numbering, translate_numbered
 from clpool.formats.onnx.empty import translate_empty
-from clpool.formats.onnx.growth import Growth, PastLimit
+from clpool.formats.onnx.limits import Growth, PastLimit
 from clpool.formats.onnx.node import Known, Node, Subgraph
-from clpool.formats.onnx.numbering import has_numbering, translate_numbered
 from clpool.formats.onnx.operators import OPERATORS
 from clpool.formats.onnx.ordering import count_nodes, needed_nodes
 from clpool.formats.onnx.refusals import STANDARD_DOMAINS, Refusal, Refused, label

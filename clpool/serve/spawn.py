@@ -14,13 +14,13 @@ import trio
 from clpool.api.sources import Source, to_network
 from clpool.errors import DeviceError, Error, os_errors_as
 from clpool.ipc import local, signals, system
-from clpool.ipc.child import Channel, Child, pack, unpack
+from clpool.ipc.subprocess import Child, ControlChannel, pack, unpack
 from clpool.log import log
 from clpool.pool.opening import DEFAULT_NAME, Networks, open_session
 from clpool.pool.settings import Options, Settings, read_settings
 from clpool.serve.listeners import Listeners, open_listeners
 from clpool.serve.logs import LogWriter
-from clpool.serve.process import prepare_process, stop_on_signals
+from clpool.serve.main import prepare_process, stop_on_signals
 from clpool.serve.server import Server
 from clpool.serve.settings import ServerSettings, server_settings
 
@@ -123,7 +123,7 @@ def _report(event: _Event) -> None:
         getattr(log(), event.level)(event.text, **event.fields)
 
 
-def main(channel: Channel) -> None:
+def main(channel: ControlChannel) -> None:
     """In the child. It sends None once it is serving, or else the error; and it drains when it is sent anything."""
     (folder, settings, pool_settings), (file,) = channel.receive_with_files()
     sources = unpack(file)
@@ -152,7 +152,7 @@ def main(channel: Channel) -> None:
 
 
 async def _serve(
-    channel: Channel,
+    channel: ControlChannel,
     writer: LogWriter[object],
     sources: dict[str, Source],
     settings: ServerSettings,

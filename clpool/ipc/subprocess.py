@@ -35,7 +35,7 @@ _MAX_FILES = 64
 _ALIGNMENT = 64
 _OUTPUT_TAIL = 1000  # bytes of a dead child's output that go into the error
 _EXIT_SECONDS = 5
-_ARGUMENTS = ["-P", "-m", "clpool.ipc.child"]
+_ARGUMENTS = ["-P", "-m", "clpool.ipc.subprocess"]
 
 
 def working_folder() -> str:
@@ -49,7 +49,7 @@ def working_folder() -> str:
 _FOLDER_AT_IMPORT = working_folder()  # what relative entries of sys.path meant when clpool was found
 
 
-class Channel:
+class ControlChannel:
     """Messages, with open files attached, over a stream socket. Any thread may send; one at a time may receive.
 
     `peer` is the process at the other end. Keep attached files open until it replies, or macOS may drop them.
@@ -137,7 +137,7 @@ class Child:
             undo.pop_all()
         self._process = self._native.popen
         self.pid = self._process.pid
-        self.channel = Channel(ours, self.pid)
+        self.channel = ControlChannel(ours, self.pid)
 
     def __enter__(self) -> Self:
         return self
@@ -250,7 +250,7 @@ def _main(function: str, parent: str, guard: str) -> None:
     try:
         connection = system.enter_child(int(parent), guard)
         connection.setblocking(True)
-        pkgutil.resolve_name(function)(Channel(connection, int(parent)))
+        pkgutil.resolve_name(function)(ControlChannel(connection, int(parent)))
     except (EOFError, ConnectionError):
         pass
     except BaseException:

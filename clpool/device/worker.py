@@ -11,25 +11,25 @@ from collections.abc import Callable
 import numpy as np
 
 from clpool.device.arenas import Arenas
-from clpool.device.checks import Auditor
+from clpool.device.audit import Auditor
 from clpool.device.disk import isolate_pocl
 from clpool.device.loader import Loader
 from clpool.device.messages import Connect, Load, Ready, Refused, SelfTest, SelfTested, Start, Unload
 from clpool.device.queues import Meter, Queue, multiplex
 from clpool.device.reference import ReferenceProcesses
 from clpool.errors import DeviceError, Error, NetworkError
-from clpool.ipc.child import Channel, unpack
+from clpool.ipc.subprocess import ControlChannel, unpack
 
 # A load or an audit is Python code that would otherwise keep a queue from the GIL for 5 ms at a time.
 _SWITCH_SECONDS = 200e-6
 
 
-def main(channel: Channel) -> None:
+def main(channel: ControlChannel) -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
     _or_exit(lambda: _Process(channel).obey())
 
 
-def main_with_opencl(channel: Channel) -> None:
+def main_with_opencl(channel: ControlChannel) -> None:
     """For a process started ahead of the choice of its device: it loads the drivers while it has nothing to do."""
     with contextlib.suppress(Exception):  # the enumeration meets the same trouble, and reports it
         import pyopencl
@@ -61,7 +61,7 @@ def _start_thread(function: Callable[[], None]) -> None:
 
 
 class _Process:
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: ControlChannel) -> None:
         start: Start = channel.receive()
         self._channel = channel
         backend, out_of_memory = start.opener(start.device)
@@ -95,7 +95,7 @@ class _Process:
                 self._loader.start_upgrade(command.key)
 
     def _serve(self, connections: list[socket.socket]) -> None:
-        meter, arenas, channel = Meter(), self._arenas, Channel(connections.pop())
+        meter, arenas, channel = Meter(), self._arenas, ControlChannel(connections.pop())
         channel.socket.setblocking(True)
         _start_thread(lambda: arenas.listen(channel))
         queues = [Queue(i, end, self._instances, arenas, meter, self._auditor) for i, end in enumerate(connections)]

@@ -3,7 +3,7 @@ import pytest
 
 import clpool
 from clpool.device import samples as samples_module
-from clpool.device.checks import AuditWindow, finite_reference
+from clpool.device.audit import AuditWindow, finite_reference
 from clpool.device.samples import ReferenceSamples
 from clpool.network import layers
 from clpool.network.accuracy import TOLERANCE, error

@@ -7,7 +7,7 @@ import pytest
 import clpool
 from clpool.device.drivers import start_driver_process
 from clpool.ipc import system
-from clpool.ipc.child import Child, pack
+from clpool.ipc.subprocess import Child, pack
 from tests.ipc.children import SERVE
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no empty variables")

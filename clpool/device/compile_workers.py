@@ -13,7 +13,7 @@ from clpool.device.drivers import start_driver_process
 from clpool.device.programs import Programs
 from clpool.errors import DeviceError
 from clpool.ipc import system
-from clpool.ipc.child import Channel, Child
+from clpool.ipc.subprocess import Child, ControlChannel
 
 _MOST_PROCESSES = 8
 _EARLY_PROCESSES = 4
@@ -132,7 +132,7 @@ def _ask(child: Child, source: str) -> bytes:
     return reply
 
 
-def main(channel: Channel) -> None:
+def main(channel: ControlChannel) -> None:
     """A builder process: it is sent an address and then sources, and answers each source with a binary or an error."""
     address: Address = channel.receive()
     device = enumeration.find(address)
