@@ -96,7 +96,7 @@ def test_rotary_attention_with_shared_heads_needs_no_gather_and_no_pass_of_its_o
     assert Attention(1.0) in operators
     assert not any(isinstance(op, Gather) for op in operators)
     labels = [op.label.split()[0] for op in Compiler(read(proto)._graph, HOPPER, "fp16")._lowered.ops]
-    assert labels == ["map", "matmul", "norm", "matmul", "matmul", "matmul", "attention"]
+    assert labels == ["map", "matmul", "norm", "matmul", "attention"]  # one product gives Q, K and V
 
 
 @pytest.mark.parametrize("target", [Target("intel"), Target("gpu", "nvidia")], ids=str)

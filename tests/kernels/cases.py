@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from clpool.network import layers
+from clpool.network.conditions import Double, Require
 from clpool.network.graph import Graph, constant, placeholder
 from clpool.network.movement import Broadcast, Gather, Pad, Slice
 from clpool.network.network import Network
@@ -71,6 +72,10 @@ def pointwise(s):
     for dtype in (np.int32, np.uint8, bool):
         s[f"cast to {np.dtype(dtype)}"] = layers.cast(layers.apply("abs", layers.mul(floats[0], 2)), dtype)
     s["cast to float"] = layers.cast(whole[0], np.float32)
+    s["condition"] = Require("a square is negative")(
+        floats[1], layers.apply("less", -1, layers.mul(floats[1], floats[1]))
+    )
+    s["double"] = layers.cast(layers.mul(Double()(floats[1]), 3), np.float32)
 
 
 def movement(s):
