@@ -121,6 +121,7 @@ def test_an_output_that_cannot_be_written_is_found_before_the_work(tmp_path, mon
         ("good.npz", "nowhere/out.npz", "there is no folder"),
     ],
 )
+@pytest.mark.long
 def test_a_failed_run_names_the_cause_and_changes_no_file(tmp_path, source, target, message):
     np.savez(tmp_path / "good.npz", planes=np.zeros((112, 8, 8)))
     np.savez(tmp_path / "objects.npz", planes=np.array([None]))

@@ -8,6 +8,7 @@ from tests.cli.command import clpool, clpool_json
 NET = "builtin:go4-1x16"
 
 
+@pytest.mark.long
 def test_tune_keeps_to_its_budget_and_says_where_it_saved(tmp_path):
     (report,) = clpool_json("tune", NET, "--seconds", 3, "--max-batch", 4, CLPOOL_CACHE=str(tmp_path))
     assert len(json.loads(Path(report["file"]).read_text())["choices"]) == report["choices"]

@@ -21,6 +21,7 @@ def read():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.long
 def test_altered_files(read, kind, tmp_path):
     counts, failures = fuzz(read, KINDS[kind](tmp_path), tmp_path, range(1500 if kind == "onnx-nodes" else 80))
     assert failures == {}

@@ -21,6 +21,7 @@ from tests.runtimes import NO_WGMMA, Target, assert_close, run_on, runtime_for
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_other_candidates_for_the_weightiest_choices(target, precision, limit, channels, most):
     cases = sheet(tower, channels, (6, 7), 1)
     net, inputs = cases.network(), cases.draw(limit - 1)

@@ -85,6 +85,7 @@ def test_depthwise_runs_that_do_not_divide_the_width(target):
 @pytest.mark.parametrize(
     "target", [Target("intel", "portable"), Target("pocl", "cpu"), Target("gpu", "portable")], ids=str
 )
+@pytest.mark.long
 def test_winograd_on_a_ragged_board(target):
     s = Sheet()
     x = s.conv(s.input(3, 7, 11), 98, (1, 1))
@@ -94,6 +95,7 @@ def test_winograd_on_a_ragged_board(target):
 
 
 @pytest.mark.parametrize("target", [Target("pocl", "cpu"), Target("intel", "cpu", (("vector_width", 8),))], ids=str)
+@pytest.mark.long
 def test_a_lone_position_on_a_small_board_reads_half_the_winograd_weights(target):
     s = Sheet()
     s["y"] = s.conv(layers.apply("relu", s.conv(s.input(37, 6, 7), 70)), 40)

@@ -218,6 +218,7 @@ def test_what_is_not_a_finished_module():
         clpool.from_torch(nn.Sequential(torch.jit.script(nn.Linear(4, 4))), X)
 
 
+@pytest.mark.long
 def test_the_manuals_program_runs_both_ways(tmp_path):
     page = (Path(__file__).resolve().parents[2] / "docs" / "pytorch.md").read_text()
     serial, parallel, *_ = re.findall(r"```python\n(.*?)```", page, re.DOTALL)

@@ -11,6 +11,7 @@ from torch import nn
 import clpool
 from tests.modules import alphazero, muzero, policies, transformers
 from tests.modules.helpers import FORK, POOL_OPTIONS, SPAWN, assert_equivalent, assert_same, leaves, trained
+from tests.runtimes import long_case
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork:DeprecationWarning")
 
@@ -96,7 +97,9 @@ def actors():
         yield forked, spawned
 
 
-@pytest.mark.parametrize("family", [alphazero, muzero, policies, transformers], ids=lambda family: family.__name__)
+@pytest.mark.parametrize(
+    "family", [muzero, *map(long_case, [alphazero, policies, transformers])], ids=lambda family: family.__name__
+)
 def test_they_match_pytorch_before_and_after_a_change_of_weights(actors, family):
     """A family's cases are parts of one module, so that they share a server."""
     torch.manual_seed(0)

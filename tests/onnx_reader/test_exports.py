@@ -39,6 +39,7 @@ def test_transformers_keep_no_batch_axis_and_no_shape_arithmetic(export, batch):
 
 
 @pytest.mark.parametrize("name", LIGHT_MODELS)
+@pytest.mark.long
 def test_light_models(name):
     net, inputs, expected = light_case(name)
     assert_close(net.reference(inputs), expected)

@@ -127,6 +127,7 @@ def address():
         yield server.address
 
 
+@pytest.mark.long
 def test_load_from_several_processes_at_a_fixed_rate(address):
     before = command.clpool_json("stats", address)["rows"]
     options = ["--rate", 200, "--seconds", 0.5, "--rows", 3, "--processes", 2, "--connections", 5, "--check", TINY]
@@ -136,6 +137,7 @@ def test_load_from_several_processes_at_a_fixed_rate(address):
     assert command.clpool_json("stats", address)["rows"] - before == 303  # one request tries the plan first
 
 
+@pytest.mark.long
 def test_load_with_a_thousand_connections(address):
     options = ["--concurrency", 1000, "--connections", 1000, "--seconds", 0.3, "--check", TINY]
     (report,) = command.clpool_json("load", address, *options)["results"]
@@ -143,6 +145,7 @@ def test_load_with_a_thousand_connections(address):
 
 
 @pytest.mark.parametrize("options", [[], ["--processes", 2, "--connections", 3], None], ids=["one", "many", "embedded"])
+@pytest.mark.long
 def test_load_from_threads_that_wait(address, options):
     target = [TINY, "-d", "numpy"] if options is None else [address, *options]
     (report,) = command.clpool_json("load", *target, "--threads", "--seconds", 0.3, "--check", TINY)["results"]

@@ -78,6 +78,7 @@ def test_a_failure_to_accept_is_logged_once_and_tried_again(monkeypatch, caplog)
 
 @linux_only
 @pytest.mark.parametrize("log", ["reader gone", "reader stopped", "disk full", "closed"])
+@pytest.mark.long
 def test_a_server_without_its_log_serves_swaps_and_drains(arguments, tmp_path, log):
     redirection = {"disk full": "2>/dev/full", "closed": "2>&-"}.get(log, "")
     command = ["sh", "-c", f'exec "$@" {redirection}', "sh", *COMMAND, "serve", *arguments]
