@@ -173,7 +173,7 @@ class Session(abc.ABC, Generic[R]):
     def start(self, submission: Submission[R], wait: bool = True) -> None:
         """From here on the request is sure to end. Unless it may `wait` for room, this raises PoolFull instead."""
         record = submission.record
-        has_room = (not self.waiting and self._fits(record.rows, record.bytes)) or not record.rows
+        has_room = self.has_room(record.rows, record.bytes)
         if not (has_room or wait):
             raise PoolFull(
                 f"no room for {record.rows} more: {self.rows} of {self.max_rows} positions and {self.bytes:,} of"

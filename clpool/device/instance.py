@@ -78,7 +78,7 @@ class ModelInstance:
         """By rows, about the shortest time that such a batch takes."""
         self.audits = AuditWindow(deployment.samples, self.precision)
         self.regions = regions = Regions(network.inputs, network.outputs)
-        size = regions.region(bytes(len(network.inputs)) + regions.all_outputs, deployment.max_batch).size
+        size = regions.region(regions.widest_header, deployment.max_batch).size
         memory = memoryview(mmap.mmap(-1, size * len(self.executors)))
         self.stagings = [
             Staging(regions, deployment.max_batch, memory[start : start + size], deployment.samples.maskable)

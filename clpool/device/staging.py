@@ -85,7 +85,7 @@ class Staging:
     def _common_region(self, headers: Collection[bytes]) -> Region:
         """It has each input in the widest type among these, and every output that any of them wants."""
         count = len(self._regions.inputs)
-        columns = list(zip(*headers or [bytes(count) + self._regions.all_outputs], strict=True))
+        columns = list(zip(*headers or [self._regions.widest_header], strict=True))
         return self._regions.region(bytes([*map(min, columns[:count]), *map(max, columns[count:])]), self._max_batch)
 
     def scatter(self, staged: Staged) -> None:

@@ -55,6 +55,8 @@ class Regions:
         self.outputs = outputs
         self.all_outputs = bytes([1] * len(outputs))
         """The end of a header that wants them all."""
+        self.widest_header = bytes(len(inputs)) + self.all_outputs
+        """That of the largest region for a number of rows."""
         self._regions: dict[tuple[bytes, int], Region] = {}
 
     def region(self, header: bytes, rows: int) -> Region:
