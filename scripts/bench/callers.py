@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import results
 import trio
 
 import clpool
@@ -161,7 +162,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("networks", nargs="*", default=NETWORKS, help="built-in networks")
     parser.add_argument("--seconds", type=float, default=1.0, help="of each measurement")
-    args = parser.parse_args()
+    results.add_option(parser)
+    args, records = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(PROCESSES) as workers:
         program = build(folder)
         for name in args.networks:
@@ -169,6 +171,8 @@ def main() -> None:
             print(name)
             for label, rate, batched in measure(net, random_load(net, args.seconds), program, workers):
                 print(f"  {label:42} {rate:10,.0f}  {rate / batched:5.0%} of {batched:,.0f}", flush=True)
+                records.append({"network": name, "callers": label, "rate": rate, "batched": batched})
+                results.save(args.json, records)
 
 
 if __name__ == "__main__":
