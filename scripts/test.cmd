@@ -6,5 +6,5 @@ call "%root%\scripts\environment.cmd" "test"
 if errorlevel 1 exit /b 1
 
 cd /d "%root%"
-"%venv%\Scripts\python.exe" -m pytest -o "testpaths=tests/ipc tests/platforms" %*
+"%venv%\Scripts\python.exe" -m pytest -o "testpaths=tests/ipc tests/platforms" --ignore-glob "*/test_mesa.py" --ignore-glob "*_abi.py" %*
 exit /b %errorlevel%

@@ -16,10 +16,11 @@ import trustme
 
 import clpool
 from clpool.protocol import calls, transfer
+from clpool.protocol.frames import Kind
 from tests.cli.command import NET
 from tests.pool.helpers import assert_scaled, frozen, numbered, scaled, scaler, until
 from tests.runtimes import assert_close
-from tests.serve.servers import ServerThread
+from tests.serve.servers import ServerThread, count_frames
 from tests.shared import network_path
 
 
@@ -107,7 +108,7 @@ async def test_many_pins_may_end_behind_a_request_that_waits_for_room():
                 await pinned()
 
 
-async def test_what_a_draining_server_turns_away_goes_to_its_successor(address, tmp_path):
+async def test_what_a_draining_server_turns_away_goes_to_its_successor(address, tmp_path, monkeypatch):
     with ServerThread(scaler(2), listen=[address]) as first:
         async with clpool.connect(address) as pool:
             with frozen(first):
@@ -115,8 +116,9 @@ async def test_what_a_draining_server_turns_away_goes_to_its_successor(address, 
                 await until(lambda: first.statistics().outstanding)
                 first.drain()
                 await until(lambda: not (tmp_path / "s").exists())
+                seen = count_frames(monkeypatch)
                 late = await pool.submit(numbered(1))
-                await trio.sleep(0.05)
+                await until(lambda: seen[Kind.ERROR])
             with ServerThread(scaler(3), listen=[address]):
                 assert_scaled(await taken.result(), numbered(1), 2)
                 assert_scaled(await late.result(), numbered(1), 3)

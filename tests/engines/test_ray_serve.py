@@ -7,7 +7,6 @@ import json
 import os
 import re
 import signal
-import time
 import urllib.error
 import urllib.request
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
@@ -63,13 +62,17 @@ def check(answer, rows):
 
 @contextlib.contextmanager
 def under_load(handle):
-    """Gives the list of the weights that have answered. Every answer is checked, and none may be late."""
+    """Gives the list of the weights that have answered, and for each caller that list's length when it last asked.
+
+    Every answer is checked, and none may be late.
+    """
     from ray_serve import forward
 
-    answered, stopping = [], []
+    answered, asked_at, stopping = [], [0] * 8, []
 
     async def caller(first):
         for row in range(first, 100_000, 8):
+            asked_at[first] = len(answered)
             rows = [row % len(PLANES), (7 * row + 1) % len(PLANES)]
             answered.append(check(await asyncio.wait_for(forward(handle, PLANES[rows]), 60), rows))
             if stopping:
@@ -82,7 +85,7 @@ def under_load(handle):
     with ThreadPoolExecutor(1) as thread:
         load = thread.submit(asyncio.run, callers())
         try:
-            yield answered
+            yield answered, asked_at
         finally:
             stopping.append(True)
             load.result()
@@ -93,7 +96,7 @@ def test_a_swap_and_a_killed_replica_under_load(cluster):
     assert len({replica["node_id"] for replica in before}) == 2
     pids = {replica["pid"] for replica in before}
 
-    with under_load(handle) as answered:
+    with under_load(handle) as (answered, asked_at):
         eventually(lambda: len(answered) > 50)
         assert set(answered) == {OLD}
 
@@ -101,10 +104,9 @@ def test_a_swap_and_a_killed_replica_under_load(cluster):
         swapped = len(answered) + 8
         eventually(lambda: len(answered) > swapped + 50)
 
-        # Stopped first, so that it surely dies with requests on it.
-        os.kill(victim := pids.pop(), signal.SIGSTOP)
-        time.sleep(0.3)
-        os.kill(victim, signal.SIGKILL)
+        with stopped(children(victim := pids.pop())):  # so that it dies with a request on it
+            eventually(lambda: len(answered) > min(asked_at) + 100)
+            os.kill(victim, signal.SIGKILL)
         (newcomer,) = eventually(lambda: {replica["pid"] for replica in cluster.replicas()} - pids - {victim})
 
         os.kill(pids.pop(), signal.SIGKILL)  # now only the replica that started after the swap can answer

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the hosts use Linux's calls")
+pytestmark = pytest.mark.linux
 
 PRELUDE = """
 import ctypes, os, resource, signal, socket, sys, tempfile, time

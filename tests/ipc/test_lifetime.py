@@ -15,7 +15,6 @@ from tests.ipc.children import SERVE, alive, wait_until
 
 KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 PORTABLE = ["0", "1"] if sys.platform == "linux" else ["1"]
-posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such signals, and no fork")
 
 PRELUDE = """
 import os, signal, sys, time
@@ -100,7 +99,7 @@ def leave_a_note(channel):
     Path(os.environ["NOTE"]).write_text(signal.sigwait([signal.SIGTERM]).name)
 
 
-@posix
+@pytest.mark.posix
 def test_such_a_child_is_asked_to_end_first(tmp_path):
     program = f"""
         child = Child("{__name__}:leave_a_note", any_thread=True)

@@ -1,5 +1,4 @@
 import os
-import sys
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from clpool.ipc import system
 from clpool.ipc.subprocess import Child, pack
 from tests.ipc.children import SERVE
 
-posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no empty variables")
+posix = pytest.mark.posix  # Windows has no empty variables
 
 
 def test_messages_and_arrays_of_any_size_cross():

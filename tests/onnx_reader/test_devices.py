@@ -17,13 +17,14 @@ from tests.onnx_reader.node_cases import agrees, as_position, cases, excluded
 from tests.runtimes import TARGETS, Target, long_case, run_on, runtime_for, target  # noqa: F401
 
 GROUPS = 16
+QUICK_TARGETS = [x for x in TARGETS if x.device != "pocl" or os.environ.get("CLPOOL_TEST_FULL")]
+"""PoCL takes minutes to build these tests' kernels."""
 
 
-@pytest.fixture
-def quick_target(target):  # noqa: F811
-    if target.device == "pocl" and not os.environ.get("CLPOOL_TEST_FULL"):
-        pytest.skip("PoCL takes minutes to build these; set CLPOOL_TEST_FULL=1")
-    return target
+@pytest.fixture(params=QUICK_TARGETS, ids=str)
+def quick_target(request):
+    runtime_for(request.param)
+    return request.param
 
 
 def merged(mappings):

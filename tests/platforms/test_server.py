@@ -28,8 +28,6 @@ from tests.ipc.children import alive, wait_until
 from tests.pool.helpers import assert_scaled, numbered, pids, scaled, scaler
 from tests.serve.servers import ServerProcess, ServerThread, count_frames
 
-windows = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
-
 # `clpool`, which presses Ctrl-C at its own terminal when its input ends.
 INTERRUPTED = """
 import ctypes, os, signal, sys, threading, clpool.cli.app
@@ -132,7 +130,7 @@ def test_a_local_client_shares_memory_that_grows_outlasts_a_device_and_is_given_
         wait_until(lambda: server.holdings() == {})
 
 
-@windows
+@pytest.mark.windows
 def test_a_client_that_cannot_see_the_servers_memory_uses_the_socket(monkeypatch):
     """As in another login session, which has names of its own."""
     encode = payloads.encode_map
@@ -188,7 +186,7 @@ def test_a_client_outlasts_a_killed_server(folder):
             assert pool.forward(np.zeros((18, 3, 3))).keys() == net.outputs.keys()
 
 
-@windows
+@pytest.mark.windows
 def test_only_the_owner_may_read_the_port_file(server):
     import ctypes
 
@@ -204,7 +202,7 @@ def test_only_the_owner_may_read_the_port_file(server):
     assert allowed - {"SY"} == {user_sid()}  # Wine adds the system
 
 
-@windows
+@pytest.mark.windows
 def test_the_port_is_of_no_use_without_the_secret(server):
     endpoint = local.locate(server.address.removeprefix("unix:"))
     with socket.create_connection(endpoint.place, 60) as connection:
@@ -215,7 +213,7 @@ def test_the_port_is_of_no_use_without_the_secret(server):
         assert connection.recv(100)
 
 
-@windows
+@pytest.mark.windows
 def test_a_port_file_that_a_power_cut_left_is_not_followed_and_is_replaced(server, folder):
     endpoint, address = local.locate(server.address.removeprefix("unix:")), f"unix:{folder / 'stale'}"
     (folder / "stale").write_bytes(b"clpool 1 %d %s\n" % (endpoint.place[1], endpoint.secret))

@@ -8,6 +8,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 import trio
 
@@ -166,17 +167,19 @@ async def test_an_idle_pool_runs_no_code():
 
 
 async def test_swaps_and_restarts_leak_no_files_or_mappings():
-    def held(pid):
-        return len(os.listdir(f"/proc/{pid}/fd")), Path(f"/proc/{pid}/maps").read_text().count("clpool-")
+    def held():
+        """The open files and the shared mappings, of this process and of the device's."""
+        folders = [Path(f"/proc/{pid}") for pid in (os.getpid(), *pids(pool))]
+        return np.array([[len(os.listdir(x / "fd")), (x / "maps").read_text().count("clpool-")] for x in folders])
 
     async with clpool.open_pool(scaler(), devices="numpy") as pool:
         await pool.forward(numbered(0))
-        before = held(os.getpid()), held(*pids(pool))
+        before = held()
         os.kill(*pids(pool), signal.SIGKILL)
         for factor in range(10):
             await pool.swap(scaled(factor))
             await pool.forward(numbered(0))
-        await until(lambda: held(os.getpid()) <= before[0] and held(*pids(pool)) <= before[1], 10)
+        await until(lambda: (held() <= before).all())
 
 
 @pytest.mark.long

@@ -1,13 +1,14 @@
 """The load generator's accounting, and the server under more load than it can take."""
 
-import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import trio
 import trio.testing
 
 import clpool
+from clpool.bench import load
 from clpool.bench.load import Plan, load_pool
 from tests.pool.helpers import frozen, numbered, scaler, until
 from tests.serve.servers import ServerThread
@@ -15,25 +16,34 @@ from tests.serve.servers import ServerThread
 PLAN = Plan([{"x": numbered(1, 1)}], seconds=0.5, rate=100)
 
 
-async def test_latency_counts_from_when_a_request_was_due():
-    async def hold_up_the_generator():
-        await trio.sleep(0.02)
-        time.sleep(0.45)
-
-    async with clpool.open_pool(scaler(), devices="numpy") as pool, trio.open_nursery() as nursery:
-        nursery.start_soon(hold_up_the_generator)
-        report = await load_pool(pool, PLAN)
-    assert report.answered + report.unsent == 50
-    assert report.max > 0.4 or report.unsent
+@pytest.fixture
+def clock(monkeypatch):
+    """The load generator's clock, which moves only when a test moves it."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(load, "time", clock)
+    return clock
 
 
-async def test_under_overload_every_request_is_counted_once():
+@pytest.mark.parametrize(("delay", "answered"), [(0.75, 50), (2.0, 1)])
+async def test_a_generator_that_is_held_up_shows_in_the_latency_and_then_as_unsent_requests(clock, delay, answered):
+    async with clpool.open_pool(scaler(), devices="numpy") as pool:
+
+        def held_up(*arguments):
+            clock.now = delay
+            return pool.submit_nowait(*arguments)
+
+        report = await load_pool(SimpleNamespace(submit_nowait=held_up, join=pool.join), PLAN)
+    assert (report.answered, report.unsent, report.max) == (answered, 50 - answered, delay)
+    assert report.p50 == pytest.approx(delay - (answered - 1) / 2 / PLAN.rate)  # from when each was due
+
+
+async def test_under_overload_every_request_is_counted_once(clock):
     with ServerThread(scaler(), max_outstanding=5) as server:
         async with clpool.connect(server.address) as pool:
             with frozen(server):
-                report = await load_pool(pool, replace(PLAN, options={"timeout": 0.2}))
+                report = await load_pool(pool, replace(PLAN, seconds=0.05, rate=1000, options={"timeout": 0.2}))
             assert (report.requests, report.answered, report.p50) == (50, 0, None)
-            assert report.refused + report.expired + report.unsent == 50
+            assert report.refused + report.expired == 50
             assert min(report.refused, report.expired) > 0
             await until(lambda: server.statistics().outstanding == server.statistics().backlog == 0)
 

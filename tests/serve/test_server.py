@@ -227,8 +227,9 @@ async def test_requests_in_pieces_keep_their_options_and_outlive_their_network()
                 await pool.forward(numbered(0, 20), key=7)
             with frozen(server):
                 ticket = await pool.submit(numbered(100, 20))
+                await until(lambda: server.statistics().outstanding)
                 nursery.start_soon(pool.remove, "a")
-                await trio.sleep(0.05)
+                await until(lambda: not server.statistics().versions)
             assert_scaled(await ticket.result(), numbered(100, 20))
         assert server.statistics().versions == {}
 

@@ -1,11 +1,36 @@
-"""A watched model follows its external data."""
+"""A watched model follows its external data, and waits for its writer."""
+
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
 
 import clpool
+from clpool.serve import watch
+from clpool.serve.settings import NetworkFile
 from tests.onnx_reader.models import Model
-from tests.serve.servers import ServerProcess
+from tests.pool.helpers import assert_scaled, numbered, wait_until
+from tests.serve.servers import ServerProcess, ServerThread
+from tests.serve.test_commands import scaler_file
+
+
+def test_a_file_is_not_read_while_its_writer_has_it_open(tmp_path, monkeypatch):
+    (file := tmp_path / "net.onnx").write_bytes(scaler_file(2))
+    served, looks = watch.signature(str(file)), Mock(wraps=watch.signature)
+    monkeypatch.setattr(watch, "signature", looks)
+    with ServerThread(clpool.load(file), watch_interval=0.01) as server, clpool.BlockingClient(server.address) as pool:
+        service = server.server.service
+        arguments = watch.watch, service, "default", NetworkFile(str(file)), served
+        server.call(lambda: service.dispatcher.nursery.start_soon(*arguments))
+        with file.open("wb", buffering=0) as writer:
+            writer.write(scaler_file(0))  # what a half-filled file can look like: valid, and wrong
+            before = looks.call_count
+            wait_until(lambda: looks.call_count > before + 5)  # a swap would have ended by the fourth
+            assert pool.forward(numbered(1)).version == 1
+            writer.seek(0)
+            writer.write(scaler_file(4))
+        wait_until(lambda: pool.forward(numbered(1)).version == 2)
+        assert_scaled(pool.forward(numbered(1)), numbered(1), 4)
 
 
 def test_external_data_of_any_name_is_watched(tmp_path):
