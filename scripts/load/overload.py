@@ -5,7 +5,8 @@ from dataclasses import replace
 import trio
 from served import Served, conclude, describe, parser
 
-from clpool.bench.load import Clients, load_pools
+from clpool.bench.load import Clients
+from clpool.ipc.system import usable_cores
 
 
 async def main() -> dict[str, bool]:
@@ -14,6 +15,7 @@ async def main() -> dict[str, bool]:
     arguments.add_argument("--rows", type=int, default=32, help="positions in a request")
     arguments.add_argument("--timeout", type=float, help="each request's; without one, a full window refuses requests")
     arguments.add_argument("--connections", type=int, default=4)
+    arguments.add_argument("--processes", type=int, default=usable_cores() // 2, help="that generate the load")
     args = arguments.parse_args()
     memory: list[float] = []
 
@@ -24,20 +26,19 @@ async def main() -> dict[str, bool]:
 
     with Served(args.network, args.device, args.transport) as server:
         plan = server.plan(args.rows, seconds=args.seconds / 10, concurrency=32)
-        async with Clients(server.address, connections=args.connections).connected() as pools:
-            describe("peak", peak := await load_pools(pools, plan))
-            rate = args.factor * peak.requests_per_second
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(sample)
-                plan = replace(plan, seconds=args.seconds, rate=rate, options={"timeout": args.timeout})
-                flood = await load_pools(pools, plan)
-                nursery.cancel_scope.cancel()
+        clients = Clients(server.address, processes=max(1, args.processes), connections=args.connections)
+        describe("peak", peak := await clients.load(plan))
+        rate = args.factor * peak.requests_per_second
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(sample)
+            flood = await clients.load(replace(plan, seconds=args.seconds, rate=rate, options={"timeout": args.timeout}))
+            nursery.cancel_scope.cancel()
         describe(f"{rate:,.0f} requests/s", flood)
         bounded = server.memory_check()
     half = len(memory) // 2  # a generator that falls behind takes fewer samples
     early, late = max(memory[: half or 1]), max(memory[half:])
     useful = flood.requests_per_second / peak.requests_per_second
-    accounted = flood.answered + flood.refused + flood.expired == round(rate * args.seconds)
+    accounted = flood.answered + flood.refused + flood.expired == flood.requests
     return bounded | {
         f"memory is flat: at most {early:.0f} MB in the first half, and {late:.0f} MB after": late <= 1.1 * early,
         f"the useful rate is at least 90% of the peak: {useful:.0%}": useful >= 0.9,
