@@ -1,9 +1,9 @@
 """Decides which requests get room, and in what order. No I/O.
 
-Rows that have been admitted and not yet answered are outstanding, and never pass the limits. The callers in this
-process are admitted first come, first served. A server's connections are admitted by start-time fair queueing: of the
-flows that wait, the one that has had the least device time goes next, and priorities order the requests within a flow.
-Each admitted chunk gets a rank, by which the scheduler goes on keeping the same order.
+Rows that have been admitted and not yet answered are outstanding, and never pass the limits. The session of the callers
+in this process keeps them within those, so their requests do not wait here. A server's connections are admitted by
+start-time fair queueing: of the flows that wait, the one that has had the least device time goes next, and priorities
+order the requests within a flow. Each admitted chunk gets a rank, by which the scheduler keeps that order.
 """
 
 import heapq
@@ -17,7 +17,7 @@ from clpool.pool.request import Flow, M, Request
 _CREDIT_SECONDS = 0.05  # of device time, which a flow may make up after a pause between its requests
 _DRIFT = 0.1  # virtual time moves by this much of any work, or a stream of new connections could hold it still
 _LEARNING_RATE = 0.1
-_MARGIN = 1.5  # times the usual stay in the pool, which a request that has waited must have left
+_MARGIN = 1.5  # times the usual time in the pool, which a request that has waited must have left
 _TRANSIT = 0.25  # the part of a timeout that is kept for the way to and from the client, under overload
 
 
@@ -35,7 +35,7 @@ class Admission(Generic[M]):
         self.max_bytes = max_bytes
         self.rows = self.bytes = 0
         """What is outstanding."""
-        self.waiting: dict[Request[M], None] = {}
+        self.waiting: dict[Request[M], Flow] = {}
         """The requests not yet wholly admitted, in the order of their arrival."""
         self.backlog = 0
         """Their rows that have no room yet."""
@@ -45,39 +45,35 @@ class Admission(Generic[M]):
         """Whether a server's waiting requests are close to filling its memory."""
         self._start = start
         self._clock = clock
-        self._local = Flow()
+        self._local_rows = 0
         self._flows: list[tuple[float, int, Flow]] = []
         self._serial = itertools.count()
         self._virtual_time = 0.0
-        self._stay = 0.0
+        self._residence = 0.0
 
     def submit(self, request: Request[M]) -> None:
         """The request is admitted at once, or joins `waiting`."""
         rows, flow = request.rows, request.flow
         if flow is None:
-            fits = self.rows + rows <= self.max_rows and self.bytes + rows * request.row_bytes <= self.max_bytes
-            if fits and not self.waiting:
-                self._admit(request, rows)
-                return
-            flow, rank = self._local, self._local.rows_ever
-        else:
-            if not flow.listed:
-                flow.clock = max(flow.clock, self._virtual_time - _CREDIT_SECONDS)
-            if not self.waiting and self._allowance(request) == rows:
-                request.admitted_at = request.arrived
-                self._admit(request, rows)
-                return
-            rank = flow.rows_ever - request.priority * self.max_rows
-            if self.is_too_far_back(flow, request.model, request.priority, request.deadline - request.arrived):
-                self.shed.append(request)
-                return
+            # Each priority level lets a request jump ahead of at most `max_rows` rows, so nothing starves.
+            self._admit(request, rows, self._local_rows - request.priority * self.max_rows)
+            self._local_rows += rows
+            return
+        if not flow.listed:
+            flow.clock = max(flow.clock, self._virtual_time - _CREDIT_SECONDS)
+        if not self.waiting and self._allowance(request, flow) == rows:
+            self._admit_turn(request, flow, rows, request.arrived)
+            return
+        if self.is_too_far_back(flow, request.model, request.priority, request.deadline - request.arrived):
+            self.shed.append(request)
+            return
         if len(flow.heap) > 2 * flow.waiting + 16:
             flow.heap = sorted(entry for entry in flow.heap if entry[2] in self.waiting)
-        heapq.heappush(flow.heap, (rank, next(self._serial), request))
+        heapq.heappush(flow.heap, (flow.rows_ever - request.priority * self.max_rows, next(self._serial), request))
         flow.rows_ever += rows
         flow.waiting += 1
         flow.backlog += rows
-        self.waiting[request] = None
+        self.waiting[request] = flow
         self.backlog += rows
         if not flow.listed:
             flow.listed = True
@@ -96,7 +92,9 @@ class Admission(Generic[M]):
             self._stop_waiting(request)
         rows, request.held = request.held, 0
         if rows and request.admitted_at is not None and request.deadline <= (now := self._clock()):
-            self.observe_stay(now - request.admitted_at)  # or a device that slows down would only ever run too late
+            self.observe_residence(
+                now - request.admitted_at
+            )  # or a device that slows down would only ever run too late
         self.release(request.model, rows, rows * request.row_bytes, min(request.callers, rows))
 
     def release(self, model: M, rows: int, size: int, callers: int) -> None:
@@ -109,27 +107,19 @@ class Admission(Generic[M]):
         if self.waiting:
             self._admit_waiting()
 
-    def observe_stay(self, seconds: float) -> None:
+    def observe_residence(self, seconds: float) -> None:
         """A request was answered, or expired, so long after its admission."""
-        self._stay += _LEARNING_RATE * (seconds - self._stay)
+        self._residence += _LEARNING_RATE * (seconds - self._residence)
 
-    def _room(self, row_bytes: int) -> int:
-        # An empty pool takes one row, however large, or it could never be answered.
-        return min(self.max_rows - self.rows, max((self.max_bytes - self.bytes) // row_bytes, not self.rows))
-
-    def _allowance(self, request: Request[M]) -> int:
+    def _allowance(self, request: Request[M], flow: Flow) -> float:
         """How many more of its rows may be admitted now."""
-        wanted, room = request.rows - request.admitted, self._room(request.row_bytes)
-        if (flow := request.flow) is not None:
-            model = request.model
-            # A flow that has had less than its share passes the target, so it never waits for another's backlog.
-            if model.rows >= model.target.rows * (2 if flow.clock < self._virtual_time else 1):
-                return 0
-            return int(min(wanted, room, model.target.chunk))
-        if wanted <= room:
-            return wanted
-        oversized = request.rows > self.max_rows or request.rows * request.row_bytes > self.max_bytes
-        return room if oversized else 0
+        model = request.model
+        # A flow that has had less than its share passes the target, so it never waits for another's backlog.
+        if model.rows >= model.target.rows * (2 if flow.clock < self._virtual_time else 1):
+            return 0
+        # An empty pool takes one row, however large, or it could never be answered.
+        by_bytes = max((self.max_bytes - self.bytes) // request.row_bytes, not self.rows)
+        return min(request.rows - request.admitted, self.max_rows - self.rows, by_bytes, model.target.chunk)
 
     def _admit_waiting(self) -> None:
         flows = self._flows
@@ -144,23 +134,21 @@ class Admission(Generic[M]):
             elif flows[0][0] < flow.clock and not (request.admitted and self._is_overloaded(request)):
                 # The next flow's turn, unless taking turns by the chunk would let every request expire half done.
                 heapq.heapreplace(flows, (flow.clock, next(self._serial), flow))
-            elif (rows := self._allowance(request)) <= 0:
+            elif (rows := int(self._allowance(request, flow))) <= 0:
                 break
-            elif self._is_hopeless(request):
+            elif self._would_expire(request):
                 self._stop_waiting(request)
                 self.shed.append(request)
             else:
                 self.backlog -= rows
                 flow.backlog -= rows
-                request.admitted_at = self._clock()
-                self._admit(request, rows)
+                self._admit_turn(request, flow, rows, self._clock())
                 if request.admitted == request.rows:
                     self._stop_waiting(request)
 
     def _is_overloaded(self, request: Request[M]) -> bool:
         """Whether more work waits in a server than could be done within this request's whole timeout."""
-        timeout = request.deadline - request.arrived
-        return request.flow is not None and self.backlog * request.model.target.row_seconds > timeout
+        return self.backlog * request.model.target.row_seconds > request.deadline - request.arrived
 
     def is_too_far_back(self, flow: Flow, model: M, priority: int, timeout: float) -> bool:
         """Whether a flow, at a fair share, needs all of a new request's timeout for the rows ahead of it.
@@ -173,33 +161,31 @@ class Admission(Generic[M]):
         rows_ahead = min(flow.backlog, flow.rows_ever - priority * self.max_rows - flow.heap[0][0])
         return rows_ahead * len(self._flows) * model.target.row_seconds > timeout and self.short_of_memory()
 
-    def _is_hopeless(self, request: Request[M]) -> bool:
+    def _would_expire(self, request: Request[M]) -> bool:
         """Under overload, every request would otherwise be admitted just in time to expire."""
-        if request.flow is None or request.deadline == math.inf or self.backlog <= request.rows:
+        if request.deadline == math.inf or self.backlog <= request.rows:
             return False
-        now, needed = self._clock(), _MARGIN * self._stay
+        now, needed = self._clock(), _MARGIN * self._residence
         if not request.admitted and self._is_overloaded(request):
             # The server cannot see a result reach its client too late. With work to spare, a wide margin costs nothing.
             needed += request.rows * request.model.target.row_seconds + _TRANSIT * (request.deadline - request.arrived)
         return request.deadline - now < min(needed, 4 * (now - request.arrived))
 
     def _stop_waiting(self, request: Request[M]) -> None:
-        del self.waiting[request]
-        flow, rows = request.flow or self._local, request.rows - request.admitted
+        flow, rows = self.waiting.pop(request), request.rows - request.admitted
         self.backlog -= rows
         flow.backlog -= rows
         flow.waiting -= 1
 
-    def _admit(self, request: Request[M], rows: int) -> None:
-        model, flow, size = request.model, request.flow, rows * request.row_bytes
-        if flow is None:
-            # Each priority level lets a request jump ahead of at most `max_rows` rows, so nothing starves.
-            rank = self._local.clock - request.priority * self.max_rows
-            self._local.clock += rows
-        else:
-            rank, seconds = flow.clock, rows * model.target.row_seconds
-            flow.clock += seconds
-            self._virtual_time = max(rank, self._virtual_time + _DRIFT * seconds)
+    def _admit_turn(self, request: Request[M], flow: Flow, rows: int, now: float) -> None:
+        rank, seconds = flow.clock, rows * request.model.target.row_seconds
+        flow.clock += seconds
+        self._virtual_time = max(rank, self._virtual_time + _DRIFT * seconds)
+        request.admitted_at = now
+        self._admit(request, rows, rank)
+
+    def _admit(self, request: Request[M], rows: int, rank: float) -> None:
+        model, size = request.model, rows * request.row_bytes
         self.rows += rows
         self.bytes += size
         model.rows += rows

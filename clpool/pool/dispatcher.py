@@ -223,7 +223,7 @@ class Dispatcher(Lifecycle):
             callers += min(request.callers, request.held) - min(request.callers, request.held - chunk.rows)
             request.held -= chunk.rows
         if (admitted_at := chunks[0].request.admitted_at) is not None:
-            self.admission.observe_stay(now - admitted_at)
+            self.admission.observe_residence(now - admitted_at)
         self.answered_at = now
         self.admission.release(model, rows, size, callers)
         self.complete(model, chunks)

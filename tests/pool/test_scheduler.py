@@ -37,7 +37,7 @@ class Promises(RuleBasedStateMachine):
     )
     def open(self, max_rows, max_bytes, devices):
         self.scheduler = Scheduler(max_rows, max_bytes, lambda: self.now)
-        self.queues = [ModelQueue(), ModelQueue()]
+        self.queues, self.flows = [ModelQueue(), ModelQueue()], [None, Flow(), Flow()]
         self.devices = {DeviceState(depth=depth): (slowness, max_batch) for slowness, max_batch, depth in devices}
         self.now, self.down, self.flying = 0.0, list(self.devices), []
         self.requests, self.answered, self.endings, self.deadlines = [], {}, Counter(), {}
@@ -53,16 +53,19 @@ class Promises(RuleBasedStateMachine):
 
     @rule(
         queue=st.integers(0, 1),
+        flow=st.integers(0, 2),
         rows=st.integers(1, 30),
         size=st.integers(1, 6),
         priority=st.integers(-1, 1),
         timeout=st.none() | st.floats(0, 1),
     )
-    def submit(self, queue, rows, size, priority, timeout):
-        request = request_for(self.queues[queue], rows, priority, size)
-        room = has_room(self.scheduler.admission, rows, size)
-        self.scheduler.admission.submit(request)
-        assert room == (request.admitted == rows)
+    def submit(self, queue, flow, rows, size, priority, timeout):
+        admission = self.scheduler.admission
+        request = request_for(self.queues[queue], rows, priority, size, self.flows[flow])
+        if request.flow is None and not has_room(admission, rows, size):
+            return  # its session would hold it back
+        admission.submit(request)
+        assert request.flow is not None or request.admitted == rows
         self.requests.append(request)
         self.answered[request] = []
         if timeout is not None:
@@ -70,6 +73,9 @@ class Promises(RuleBasedStateMachine):
 
     @rule(more_coming=st.booleans())
     def poll(self, more_coming):
+        while self.scheduler.admission.shed:
+            if not (request := self.scheduler.admission.shed.pop()).ended:
+                self.end(request)
         for batch in self.scheduler.poll(self.now, more_coming):
             assert batch.device not in self.down
             assert 0 < batch.rows <= self.devices[batch.device][1]
@@ -140,12 +146,14 @@ class Promises(RuleBasedStateMachine):
         assert all(len(state.batches) <= state.depth for state in self.devices)
 
     @invariant()
-    def admission_is_first_come(self):
-        waiting = [request for request in self.living() if request.admitted < request.rows]
-        assert list(self.scheduler.admission.waiting) == waiting
-        assert not waiting or not any(
-            request.admitted for request in self.requests[self.requests.index(waiting[0]) + 1 :]
-        )
+    def each_connection_is_admitted_in_order_at_each_priority(self):
+        admission, blocked = self.scheduler.admission, set()
+        waiting = [x for x in self.living() if x.admitted < x.rows and x not in admission.shed]
+        assert list(admission.waiting) == waiting
+        for request in self.living():
+            assert not (request.admitted and (request.flow, request.priority) in blocked)
+            if request in waiting:
+                blocked.add((request.flow, request.priority))
 
     def teardown(self):
         if not hasattr(self, "scheduler"):
@@ -154,7 +162,8 @@ class Promises(RuleBasedStateMachine):
             self.restart()
         while self.living():
             self.poll(more_coming=False)
-            self.finish(0, 1e-3)
+            if self.flying:
+                self.finish(0, 1e-3)
         assert all(self.endings[request] == 1 for request in self.requests)
         assert (self.scheduler.admission.rows, self.scheduler.admission.bytes, self.scheduler.active) == (0, 0, {})
 
@@ -312,7 +321,7 @@ def test_under_overload_a_request_that_would_expire_in_the_pool_is_shed():
     for request in requests:
         scheduler.admission.submit(request)
     for _ in range(50):
-        scheduler.admission.observe_stay(2)
+        scheduler.admission.observe_residence(2)
     clock[0] = 3
     end(scheduler, requests[0])
     assert (scheduler.admission.shed, requests[3].admitted, scheduler.admission.backlog) == ([requests[2]], 1, 1)
