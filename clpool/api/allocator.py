@@ -134,7 +134,7 @@ class Allocator:
     def _drop(self, heap: _Heap) -> None:
         arena = heap.arena
         del self._heaps[arena.number]
-        if heap.used and not heap.requests:  # a lent region keeps the mapping, but need not keep every page
+        if not heap.requests:  # a lent region or a fork keeps the mapping, but need not keep its pages
             heap.merge()
             for start, end in heap.gaps:
                 arena.discard(start - arena.base, end - arena.base)
