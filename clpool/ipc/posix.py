@@ -1,6 +1,5 @@
 """The system calls of Linux and macOS. `system` is the interface to them, and `windows` their counterpart."""
 
-import array
 import contextlib
 import ctypes
 import math
@@ -29,9 +28,6 @@ LINUX = sys.platform == "linux" and os.environ.get("CLPOOL_PORTABLE_IPC") != "1"
 
 SO_NOSIGPIPE = 0x1022  # macOS has it, and Python's socket module does not
 
-_NONBLOCK = _NOSIGNAL = _CLOEXEC = 0
-if sys.platform == "linux":
-    _NONBLOCK, _NOSIGNAL, _CLOEXEC = socket.SOCK_NONBLOCK, int(socket.MSG_NOSIGNAL), int(socket.MSG_CMSG_CLOEXEC)
 
 _PR_SET_PDEATHSIG = 1
 _MAP_FIXED = 0x10  # on both systems
@@ -118,46 +114,6 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
                 end.setsockopt(socket.SOL_SOCKET, SO_NOSIGPIPE, 1)
         undo.pop_all()
     return ends[0], ends[1]
-
-
-# These three take the number of a non-blocking socket, and raise BlockingIOError where they would have to wait.
-read_socket = os.read
-
-
-def write_socket(number: int, data: bytes | memoryview) -> int:
-    """As `os.write`, which on Linux would kill a host that has restored SIGPIPE's default."""
-    if sys.platform != "linux":
-        return os.write(number, data)
-    borrowed = socket.SocketType(socket.AF_UNSPEC, socket.SOCK_STREAM | _NONBLOCK, 0, number)
-    try:
-        return borrowed.send(data, _NOSIGNAL)
-    finally:
-        borrowed.detach()
-
-
-def read_socket_into(number: int, space: memoryview) -> int:
-    return os.readv(number, [space])
-
-
-def write_socket_with_files(number: int, data: bytes, files: Sequence[int]) -> int:
-    """For a Unix socket on Linux."""
-    borrowed = socket.SocketType(socket.AF_UNIX, socket.SOCK_STREAM | _NONBLOCK, 0, number)
-    try:
-        return borrowed.sendmsg([data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", files))], _NOSIGNAL)
-    finally:
-        borrowed.detach()
-
-
-def read_socket_with_files(number: int, size: int) -> tuple[bytes, list[int]]:
-    """The same for reading at most one file. None comes if this process has too many open."""
-    borrowed, files = socket.SocketType(socket.AF_UNIX, socket.SOCK_STREAM | _NONBLOCK, 0, number), array.array("i")
-    try:
-        data, attached, _, _ = borrowed.recvmsg(size, socket.CMSG_LEN(files.itemsize), _CLOEXEC)
-    finally:
-        borrowed.detach()
-    for _, _, numbers in attached:
-        files.frombytes(numbers)
-    return data, files.tolist()
 
 
 def yield_core() -> None:

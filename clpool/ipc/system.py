@@ -1,5 +1,6 @@
 """What the rest of clpool asks of the operating system, alike on Linux, macOS and Windows."""
 
+import array
 import contextlib
 import mmap
 import os
@@ -8,7 +9,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 if sys.platform == "win32":
@@ -27,12 +28,7 @@ has_writer = native.has_writer
 make_private = native.make_private
 map_file = native.map_file
 private_folder = native.private_folder
-read_socket = native.read_socket
-read_socket_into = native.read_socket_into
-read_socket_with_files = native.read_socket_with_files
 socket_pair = native.socket_pair
-write_socket = native.write_socket
-write_socket_with_files = native.write_socket_with_files
 yield_core = native.yield_core
 
 SEND_FLAGS = 0
@@ -81,6 +77,24 @@ def readable(connections: list[socket.socket], seconds: float | None) -> list[so
             time.sleep(min(seconds, 1e-3))
         return select.select(connections, [], [], 0)[0] if connections else []
     return select.select(connections, [], [], seconds)[0]
+
+
+def send_with_files(connection: socket.socket, data: bytes, files: Sequence[int]) -> int:
+    """As `send`. On Windows there are no files, since shared memory goes by its name."""
+    if sys.platform != "linux":
+        return connection.send(data)
+    return connection.sendmsg([data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", files))], SEND_FLAGS)
+
+
+def receive_with_file(connection: socket.socket, size: int) -> tuple[bytes, list[int]]:
+    """As `recv`, with at most one file. None comes if this process has too many open."""
+    if sys.platform != "linux":
+        return connection.recv(size), []
+    files = array.array("i")
+    data, attached, _, _ = connection.recvmsg(size, socket.CMSG_LEN(files.itemsize), socket.MSG_CMSG_CLOEXEC)
+    for _, _, numbers in attached:
+        files.frombytes(numbers)
+    return data, files.tolist()
 
 
 class _Socket(Protocol):

@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -81,45 +81,13 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
     return pair
 
 
-@contextlib.contextmanager
-def _borrowed(number: int) -> Iterator[socket.socket]:
-    """A socket's number is not a descriptor here, so `os.read` cannot take it."""
-    connection = socket.socket(type=socket.SOCK_STREAM, fileno=number)
-    try:
-        connection.setblocking(False)
-        yield connection
-    finally:
-        connection.detach()
-
-
-def read_socket(number: int, size: int) -> bytes:
-    with _borrowed(number) as connection:
-        return connection.recv(size)
-
-
-def read_socket_into(number: int, space: memoryview) -> int:
-    with _borrowed(number) as connection:
-        return connection.recv_into(space)
-
-
-def write_socket(number: int, data: bytes | memoryview) -> int:
-    with _borrowed(number) as connection:
-        return connection.send(data)
-
-
-def write_socket_with_files(number: int, data: bytes, files: Sequence[int]) -> int:
-    """Shared memory goes by its name here, so there are none."""
-    return write_socket(number, data)
-
-
-def read_socket_with_files(number: int, size: int) -> tuple[bytes, list[int]]:
-    return read_socket(number, size), []
-
-
 def keep_alive(number: int, idle: int, interval: int) -> None:
     """Both are seconds. Wine, and Windows before version 1709 of Windows 10, lack TCP_KEEPIDLE."""
-    with _borrowed(number) as connection:
+    connection = socket.socket(type=socket.SOCK_STREAM, fileno=number)
+    try:
         connection.ioctl(socket.SIO_KEEPALIVE_VALS, (1, 1000 * idle, 1000 * interval))
+    finally:
+        connection.detach()
 
 
 def yield_core() -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import socket
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
@@ -39,7 +40,7 @@ class Channel:
         self.expects_file = False
         self.files: deque[int] = deque()
         """Those that have come while one was expected, for the owner to take or close."""
-        self._socket = stream.socket if isinstance(stream, trio.SocketStream) else None
+        self._socket = _plain_socket(stream) if isinstance(stream, trio.SocketStream) else None
         self._stall_timeout = stall_timeout
         self._outbox: dict[Hashable, bytes | memoryview] = {}
         self._posted = Alarm()
@@ -94,19 +95,18 @@ class Channel:
     def _read_now(self) -> bool:
         if self._socket is None:
             return False
-        number = self._socket.fileno()
         try:
             if self.expects_file:
-                data, files = system.read_socket_with_files(number, _SMALL_BYTES)
+                data, files = system.receive_with_file(self._socket, _SMALL_BYTES)
                 self.files += files
                 self._feed(data)
                 return True
             if self.parser.inside_frame:
                 with self.parser.space() as space:
-                    if len(space) >= _SMALL_BYTES and (count := system.read_socket_into(number, space)):
+                    if len(space) >= _SMALL_BYTES and (count := self._socket.recv_into(space)):
                         self.parser.filled(count)
                         return True
-            self._feed(system.read_socket(number, _SMALL_BYTES))
+            self._feed(self._socket.recv(_SMALL_BYTES))
         except BlockingIOError:
             return False
         return True
@@ -120,8 +120,8 @@ class Channel:
         """With a key, it can be withdrawn until it starts to leave. One that is `alone`, or large, goes at once."""
         if (alone or len(frame) >= _SMALL_BYTES) and not self.unsent and self._socket is not None:
             try:
-                sent = system.write_socket(self._socket.fileno(), frame)
-            except (OSError, ValueError):
+                sent = self._socket.send(frame, system.SEND_FLAGS)
+            except OSError:
                 sent = 0  # full, broken or closed. A request can end after its connection
             if sent == len(frame):
                 return
@@ -139,7 +139,7 @@ class Channel:
         if self.unsent or self._socket is None:
             return False
         try:
-            sent = system.write_socket_with_files(self._socket.fileno(), frame, files)
+            sent = system.send_with_files(self._socket, frame, files)
         except OSError:
             return False
         if sent < len(frame):
@@ -198,6 +198,14 @@ class Channel:
         await trio.lowlevel.checkpoint()
         while data:
             try:
-                data = data[system.write_socket(self._socket.fileno(), data) :]
+                data = data[self._socket.send(data, system.SEND_FLAGS) :]
             except BlockingIOError:
                 await trio.lowlevel.wait_writable(self._socket)
+
+
+def _plain_socket(stream: trio.SocketStream) -> socket.socket:
+    """The stream's socket as the standard library's. The stream goes on using it, and closes it."""
+    wrapped = stream.socket
+    plain = socket.socket(wrapped.family, wrapped.type, wrapped.proto, wrapped.detach())
+    stream.socket = trio.socket.from_stdlib_socket(plain)  # which makes it non-blocking
+    return plain

@@ -31,7 +31,9 @@ async def main() -> dict[str, bool]:
         rate = args.factor * peak.requests_per_second
         async with trio.open_nursery() as nursery:
             nursery.start_soon(sample)
-            flood = await clients.load(replace(plan, seconds=args.seconds, rate=rate, options={"timeout": args.timeout}))
+            flood = await clients.load(
+                replace(plan, seconds=args.seconds, rate=rate, options={"timeout": args.timeout})
+            )
             nursery.cancel_scope.cancel()
         describe(f"{rate:,.0f} requests/s", flood)
         bounded = server.memory_check()
