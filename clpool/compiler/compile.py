@@ -2,30 +2,31 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
 
 from clpool.compiler.function import Chooser
-from clpool.compiler.lower import lower
+from clpool.compiler.lower import Lowered, lower
 from clpool.compiler.memory import Slots
 from clpool.compiler.ops import Buffer, round_up
-from clpool.compiler.plan import WEIGHT_ALIGNMENT, DeviceCaps, Launch, Plan, Schedule
+from clpool.compiler.plan import WEIGHT_ALIGNMENT, Constant, DeviceCaps, Launch, Plan, Schedule
+from clpool.compiler.prepare import prepare
 from clpool.compiler.schedule import Kernel, schedule
 from clpool.compiler.source import kernel_source, locate, skips_empty
 from clpool.compiler.targets import choose_target
 from clpool.compiler.targets.base import flops_by_key
 from clpool.network.accuracy import Precision
-from clpool.network.graph import Array, Graph
+from clpool.network.graph import Graph
 
 T = TypeVar("T")
 _HEADROOM = 32
 
 
 class Compiler:
-    """Lowers a graph once; plans for any batch limits and tuning then share the lowering and the packed weights.
+    """Lowers a graph once; plans for any batch limits and tuning then share the lowering and the weights' offsets.
 
     With `quick`, plans are slower but build sooner: each fused op is one small program, for every batch size.
     With `headroom`, fp16 activations can be 32 times as large, and those below 0.002 are less precise.
@@ -43,39 +44,47 @@ class Compiler:
     ) -> None:
         self.target = choose_target(caps, precision, kernels, quick)
         with np.errstate(over="ignore"):  # a weight too large for fp16 shows in the accuracy check
-            lowered = lower(graph, self.target, _HEADROOM if headroom else 1)
-        self._lowered = replace(lowered, ops=self.target.merge(lowered.ops))
+            self._prepared = prepare(graph, self.target, _HEADROOM if headroom else 1)
+        self.tensors = tuple(self._prepared.statics)
         self._offsets: dict[Buffer, int] = {}
-        self._weights: tuple[tuple[int, Array], ...] = ()
         self._weight_bytes = 0
+
+    def key(self) -> str:
+        """Compilers with the same key make the same plans, apart from their `tensors`."""
+        target = self.target
+        return repr((target.name, target.caps, target.real.name, target.quick, self._prepared.digest()))
+
+    @cached_property
+    def _lowered(self) -> Lowered:
+        lowered = lower(self._prepared, self.target)
+        return replace(lowered, ops=self.target.merge(lowered.ops))
 
     def batch_limits(self, max_batch: int) -> list[int]:
         return [max_batch] if self.target.quick else self.target.batch_limits(self._lowered.ops, max_batch)
 
     def plan(self, limits: Sequence[int], tuning: Mapping[str, str]) -> Plan:
-        """A schedule for each of the ascending batch limits. A later plan's weights extend an earlier one's."""
+        """A schedule for each of the ascending batch limits. Weights keep their offsets from an earlier plan."""
         lowered, choices = self._lowered, dict[str, tuple[str, ...]]()
         slots = Slots([*lowered.inputs, *lowered.outputs], limits[-1])
         schedules: list[Schedule] = []
-        jobs: list[tuple[int, Future[Array]]] = []
-        with ThreadPoolExecutor(thread_name_prefix="clpool-pack") as packers:
-            for limit in limits:
-                kernels = schedule(lowered.ops, self.target, limit, _chooser(limit, tuning, choices))
-                assigned = slots.assign([_needs(kernel, limit) for kernel in kernels])
-                launches = tuple(self._launch(kernel, assigned) for kernel in kernels)
-                if schedules and schedules[-1].launches == launches:
-                    schedules[-1] = replace(schedules[-1], limit=limit)
-                else:
-                    schedules.append(Schedule(limit, launches))
-                # One schedule's weights are packed while the next is made.
-                fresh = list(self._offsets.items())[len(self._weights) + len(jobs) :]
-                jobs += [(at, packers.submit(buffer.contents)) for buffer, at in fresh if buffer.contents]
-        self._weights += tuple((at, job.result()) for at, job in jobs)
+        for limit in limits:
+            kernels = schedule(lowered.ops, self.target, limit, _chooser(limit, tuning, choices))
+            assigned = slots.assign([_needs(kernel, limit) for kernel in kernels])
+            launches = tuple(self._launch(kernel, assigned) for kernel in kernels)
+            if schedules and schedules[-1].launches == launches:
+                schedules[-1] = replace(schedules[-1], limit=limit)
+            else:
+                schedules.append(Schedule(limit, launches))
+        read = {at for own in schedules for launch in own.launches for at in launch.constants}
+        constants = tuple(
+            Constant(at, b.dtype.name, b.contents) for b, at in self._offsets.items() if at in read and b.contents
+        )
         # The tuning keys that hold the most work come first.
         flops = flops_by_key(lowered.ops)
         shares = {key: max((n for name, n in flops.items() if name in key), default=0) for key in choices}
         choices = dict(sorted(choices.items(), key=lambda item: -shares[item[0]]))
-        return Plan(self.target.name, tuple(slots.sizes), self._weights, self._weight_bytes, tuple(schedules), choices)
+        sizes = tuple(slots.sizes)
+        return Plan(self.target.name, sizes, constants, self._weight_bytes, tuple(schedules), choices, self.tensors)
 
     def _launch(self, kernel: Kernel, slots: Mapping[Buffer, int]) -> Launch:
         constants = dict.fromkeys(b for function in kernel.functions for b in function.operands if b.role == "constant")

@@ -2,10 +2,8 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from clpool.compiler.symbols import Index, Node, clamp, flatten, literal, lookup, node, unflatten, within
-from clpool.network.graph import Tensor, constant, static_value
+from clpool.network.graph import Tensor, static_value
 from clpool.network.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
 from clpool.network.pointwise import Apply, Cast
 from clpool.network.windows import Taps, Window
@@ -95,14 +93,10 @@ def _concat(axis: int, parts: tuple[Tensor, ...], at: Point, read: Reader) -> No
 
 
 def _pad(op: Pad, x: Tensor, at: Point, read: Reader) -> Node:
+    """With a constant. `expand` has turned the other modes into gathers."""
+    assert op.mode == "constant"
     shifted = [index - before for index, (before, _) in zip(at, op.widths, strict=True)]
-    if op.mode == "constant":
-        value = read(x, tuple(map(clamp, shifted, x.shape)))
-        for index, extent in zip(shifted, x.shape, strict=True):
-            value = within(index, extent, value, literal(op.fill, x.dtype))
-        return value
-    for axis, (widths, extent) in enumerate(zip(op.widths, x.shape, strict=True)):
-        if widths != (0, 0):
-            sources = constant(np.pad(np.arange(extent, dtype=np.int32), widths, op.mode))
-            shifted[axis] = lookup(read(sources, (at[axis],)), extent)
-    return read(x, tuple(shifted))
+    value = read(x, tuple(map(clamp, shifted, x.shape)))
+    for index, extent in zip(shifted, x.shape, strict=True):
+        value = within(index, extent, value, literal(op.fill, x.dtype))
+    return value

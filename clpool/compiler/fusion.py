@@ -5,17 +5,16 @@ op that computes its operands, if each element needs just that op's element; fai
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
-
-import numpy as np
 
 from clpool.compiler.elements import Point, element, reshaped
 from clpool.compiler.numerics import Numerics
 from clpool.compiler.ops import HALF, LANES, Buffer, FusedOp, Store, result, round_up
 from clpool.compiler.passes import is_weight
 from clpool.compiler.symbols import Index, Node, Substitution, find, flatten, literal, loads, unflatten, variable
+from clpool.compiler.weights import Weights
 from clpool.network.graph import FLOAT, DType, Shape, Tensor, static_value
 from clpool.network.movement import Reshape, Transpose
 from clpool.network.pointwise import Apply, Cast
@@ -54,11 +53,21 @@ class Placement:
 
 
 class Fuser:
-    def __init__(self, real: DType, skew_up_to: int, numerics: Numerics, scale: float) -> None:
+    def __init__(
+        self,
+        real: DType,
+        skew_up_to: int,
+        numerics: Numerics,
+        scale: float,
+        statics: Mapping[Tensor, int],
+        narrow: Collection[Tensor],
+    ) -> None:
         """Padded rows of at most `skew_up_to` elements get 8 more, which spreads them over local memory's banks."""
         self.real = real
         self.numerics = numerics
         self._scale = scale
+        self._statics = statics
+        self._narrow = narrow
         self._skew_up_to = skew_up_to
         self._placements: dict[Tensor, Placement] = {}
         self._homes: dict[Tensor, tuple[FusedOp, Point]] = {}
@@ -89,6 +98,10 @@ class Fuser:
         lanes = [axis for name in "nk" for axis, index in enumerate(at) if name in index.free]
         placement = self._constant(tensor, lanes[-1] if lanes else max(tensor.rank - 1, 0))
         return placement.buffer.load(placement.address(at))
+
+    def weights(self, tensor: Tensor) -> Weights:
+        """The tensor must be one that the graph reads. Any other has to be made by a pass, in prepare.py."""
+        return Weights(self._statics[tensor], tensor.shape)
 
     def place(self, tensor: Tensor, placement: Placement) -> None:
         self._placements[tensor] = placement
@@ -190,14 +203,11 @@ class Fuser:
     def _constant(self, tensor: Tensor, axis: int) -> Placement:
         if (tensor, axis) not in self._constants:
             extent = extent_of(tensor.shape, axis)
-            value = static_value(tensor)
-            rows = (np.moveaxis(value, axis, -1) if tensor.rank else value).reshape(-1, extent)
-            narrow = self.real == HALF and tensor.dtype == FLOAT and tensor.size >= _HALF_FROM and is_weight(tensor)
-            pitch = round_up(extent, LANES) if extent > 4 or len(rows) == 1 else extent
-            narrow = narrow and np.abs(rows).max() <= np.finfo(HALF).max  # a mask may be larger
-            data = np.zeros((len(rows), pitch), HALF if narrow else tensor.dtype)
-            data[:, :extent] = rows
-            buffer = Buffer("constant", data.dtype, len(rows), extent, pitch, contents=lambda: data)
+            weights = self.weights(tensor)
+            rows = (weights.move_axis(axis, -1) if tensor.rank else weights).reshape(-1, extent)
+            pitch = round_up(extent, LANES) if extent > 4 or rows.size == extent else extent
+            dtype = HALF if tensor in self._narrow else tensor.dtype
+            buffer = Buffer("constant", dtype, rows.shape[0], extent, pitch, contents=rows.pad(pitch))
             self._constants[tensor, axis] = Placement(buffer, tensor.shape, axis)
         return self._constants[tensor, axis]
 

@@ -1,19 +1,15 @@
-"""Turns a graph into fused ops."""
+"""Turns a prepared graph into fused ops. It names weights, and never reads them."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-import numpy as np
-
 from clpool.compiler import winograd
 from clpool.compiler.elements import broadcast, padded, tap_source
-from clpool.compiler.expand import MAX_OPERANDS, expand
+from clpool.compiler.expand import MAX_OPERANDS
 from clpool.compiler.fusion import Fuser, Placement, extent_of, point
-from clpool.compiler.numerics import analyse, keep_steps_wide, overflow_alarms
 from clpool.compiler.ops import (
-    HALF,
     Buffer,
     Depthwise,
     FusedAttention,
@@ -26,15 +22,12 @@ from clpool.compiler.ops import (
     WinogradOutput,
     round_up,
 )
-from clpool.compiler.passes import simplify
-from clpool.compiler.projections import join_projections
+from clpool.compiler.prepare import Prepared
 from clpool.compiler.symbols import Index, literal, unflatten, variable
 from clpool.compiler.targets.base import Target
-from clpool.compiler.underflow import underflow_alarms
+from clpool.compiler.weights import Weights
 from clpool.network import layers
-from clpool.network.graph import FLOAT, Array, Graph, Tensor, static_value
-from clpool.network.indices import GuardedIndices
-from clpool.network.marks import with_marks
+from clpool.network.graph import FLOAT, Graph, Tensor
 from clpool.network.movement import Reshape, Slice
 from clpool.network.pointwise import Apply, Cast
 from clpool.network.reductions import Attention, MatMul, Normalize, Reduce
@@ -50,17 +43,9 @@ class Lowered:
     ops: list[FusedOp]
 
 
-def lower(graph: Graph, target: Target, scale: float = 1) -> Lowered:
-    """Activations in fp16 are stored divided by `scale`."""
-    guarded = GuardedIndices(simplify(graph))
-    graph, alarms = guarded.graph, guarded.alarms
-    if target.real == HALF:
-        # Underflow comes first, to see the inputs before a layer replaces them with its copy in halves.
-        alarms = underflow_alarms(graph, scale) + alarms + overflow_alarms(graph)
-    graph = expand(with_marks(graph, alarms), target.has_kernel)
-    graph = keep_steps_wide(graph) if target.real == HALF else graph
-    graph, joined = join_projections(graph) if target.joins_projections() else (graph, set())
-    fuser = Fuser(target.real, target.skew_up_to, analyse(graph), scale)
+def lower(prepared: Prepared, target: Target) -> Lowered:
+    graph, joined = prepared.graph, prepared.joined
+    fuser = Fuser(target.real, target.skew_up_to, prepared.numerics, prepared.scale, prepared.statics, prepared.narrow)
     inputs = [_plain("input", x) for x in graph.inputs.values()]
     outputs = [_plain("output", x) for x in graph.outputs.values()]
     for x, placement in zip(graph.inputs.values(), inputs, strict=True):
@@ -175,7 +160,7 @@ def _convolution(fuser: Fuser, target: Target, tensor: Tensor, op: Conv) -> None
     at = point(tensor.shape, 0, variable("m", rows), group * columns + variable("n", columns))
     source = tap_source(window, at[1], at[2], variable("t", window.taps))
     left = padded(x, group * depth + variable("k", depth), *source, 0, fuser.read)
-    right = static_value(weights).reshape(groups, columns, depth, window.taps).transpose(0, 3, 2, 1)
+    right = fuser.weights(weights).reshape(groups, columns, depth, window.taps).transpose(0, 3, 2, 1)
     label = f"conv{window.size[0]}x{window.size[1]} {x.shape[0]}>{tensor.shape[0]}"
     anchor = Gemm(window.taps, depth, left, right, geometry if groups == 1 else None)
     anchor = replace(anchor, exact=tensor in fuser.numerics.exact, sensitive=tensor in fuser.numerics.sensitive)
@@ -185,7 +170,7 @@ def _convolution(fuser: Fuser, target: Target, tensor: Tensor, op: Conv) -> None
     fuser.add_anchor(fused, tensor, at, fuser.temporary(tensor, 0, padded=True))
 
 
-def _winograd(fuser: Fuser, fused: FusedOp, depth: int, geometry: Geometry, weights: Array, side: int) -> FusedOp:
+def _winograd(fuser: Fuser, fused: FusedOp, depth: int, geometry: Geometry, weights: Weights, side: int) -> FusedOp:
     """Add the input transform and the products, and return the output transform."""
     patches, count = winograd.patches(geometry.places, side), (side + 2) ** 2
 
@@ -197,7 +182,7 @@ def _winograd(fuser: Fuser, fused: FusedOp, depth: int, geometry: Geometry, weig
     fuser.add(FusedOp("winograd in", patches, depth, WinogradInput(geometry.places, side, element, source)))
     row = variable("g", count) * patches + variable("m", patches)
     left = source.load(row * source.pitch + variable("k", depth))
-    anchor = Gemm(1, depth, left, winograd.transform_weights(weights, side)[:, None], wide=True)
+    anchor = Gemm(1, depth, left, winograd.transform_weights(weights, side), wide=True)
     products = FusedOp(f"winograd {depth}>{fused.n}", patches, fused.n, anchor, count, fused.flops)
     fuser.add_store(products, target, row * target.pitch + variable("n", fused.n))
     row = variable("e", count) * patches + variable("patch", patches)
@@ -211,11 +196,11 @@ def _matmul(fuser: Fuser, tensor: Tensor) -> None:
     lane, deep = variable("n", columns), variable("k", depth)
     if b.static and b.size == depth * columns:
         groups, rows = 1, tensor.size // columns
-        a, weights = _in_memory_order(fuser, a, static_value(b).reshape(depth, columns))
+        a, weights = _in_memory_order(fuser, a, fuser.weights(b).reshape(depth, columns))
         geometry = Geometry(*fuser.matrix(a, a.rank - 1), (1, rows), Window((1, 1)))
         at = point(tensor.shape, tensor.rank - 1, variable("m", rows), lane)
         left = fuser.read(a, point(a.shape, a.rank - 1, variable("m", rows), deep))
-        anchor = Gemm(1, depth, left, weights[None, None], geometry)
+        anchor = Gemm(1, depth, left, weights.reshape(1, 1, depth, columns), geometry)
     else:
         groups, rows = math.prod(tensor.shape[:-2]), tensor.shape[-2]
         lead = unflatten(variable("g", groups), tensor.shape[:-2])
@@ -229,16 +214,16 @@ def _matmul(fuser: Fuser, tensor: Tensor) -> None:
     fuser.add_anchor(fused, tensor, at, fuser.temporary(tensor, tensor.rank - 1, padded=True))
 
 
-def _in_memory_order(fuser: Fuser, a: Tensor, weights: Array) -> tuple[Tensor, Array]:
+def _in_memory_order(fuser: Fuser, a: Tensor, weights: Weights) -> tuple[Tensor, Weights]:
     """A flattened feature map is multiplied in the order of its memory, with the weights' rows moved to match."""
     source = a
     while isinstance(source.op, Reshape):
         source = source.inputs[0]
-    if a.size != len(weights) or source.rank < 2:
+    if a.size != weights.shape[0] or source.rank < 2:
         return a, weights
     lane, _ = fuser.lane_axis(source)
     order = [*(axis for axis in range(source.rank) if axis != lane), lane]
-    moved = np.moveaxis(weights.reshape(*source.shape, -1), lane, -2).reshape(weights.shape)
+    moved = weights.reshape(*source.shape, -1).move_axis(lane, -2).reshape(*weights.shape)
     return layers.reshape(layers.transpose(source, *order), 1, -1), moved
 
 

@@ -5,14 +5,14 @@ axis that kernels put in vector lanes. The op's anchor, if it has one, computes 
 expressions of RESULT and of other buffers. Bias, skip connections and activations are all just such expressions.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
 from clpool.compiler.symbols import Index, Node, clamp, literal, loads, node, within
-from clpool.network.graph import FLOAT, Array, DType
+from clpool.compiler.weights import Weights
+from clpool.network.graph import FLOAT, DType
 from clpool.network.windows import Pair, Window
 
 HALF: DType = np.dtype(np.float16)
@@ -41,10 +41,8 @@ class Buffer:
     """Each row is followed by zeros, up to a multiple of LANES."""
     scale: float = 1
     """A value is what is stored times this. A power of two above 1 lets halves hold larger activations."""
-    contents: Callable[[], Array] | None = None
-    """Makes a constant's elements, in C order. Packing is slow, so it waits until all can be packed at once."""
-    packed_from: tuple[Array, Callable[[Array], Array]] | None = None
-    """The weights that `contents` packs, and a function that does the same for their replacements."""
+    contents: Weights | None = None
+    """A constant's elements, in C order."""
 
     @property
     def size(self) -> int:
@@ -121,7 +119,7 @@ class Gemm:
     taps: int
     k: int
     left: Node
-    right: Node | Array
+    right: Node | Weights
     geometry: Geometry | None = None
     wide: bool = False
     """Keep the weights in fp32 at any precision: Winograd's transform back magnifies their rounding."""
@@ -129,7 +127,7 @@ class Gemm:
     """The result leads to a comparison or a rounding, which rules out Winograd's method."""
     sensitive: bool = False
     """The result cannot bear the error of Winograd's F(4x4, 3x3) in fp32."""
-    packed: dict[object, Buffer] = field(default_factory=dict)
+    packed: dict[tuple[Weights, DType], Buffer] = field(default_factory=dict)
     """The weights in each packing made so far, which all schedules share."""
 
     @property

@@ -1,9 +1,12 @@
 """What the compiler is told of a device, and the plan that it hands back."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from clpool.network.graph import Array
+import numpy as np
+
+from clpool.compiler.weights import Weights
 
 WEIGHT_ALIGNMENT = 128
 """Bytes. Every constant starts on a multiple of this, and a launch's `bases` count in it."""
@@ -95,13 +98,29 @@ class Schedule:
 
 
 @dataclass(frozen=True)
+class Constant:
+    offset: int
+    """In bytes, among the plan's weights."""
+    dtype: str
+    contents: Weights
+
+    @property
+    def bytes(self) -> int:
+        return self.contents.size * np.dtype(self.dtype).itemsize
+
+
+@dataclass(frozen=True)
 class Plan:
     target: str
     buffer_bytes: tuple[int, ...]
     """One queue's buffers: the inputs, then the outputs, then the rest."""
-    weights: tuple[tuple[int, Array], ...]
-    """Arrays in C order, each with its offset in bytes."""
+    constants: tuple[Constant, ...]
     weight_bytes: int
     schedules: tuple[Schedule, ...]
     choices: Mapping[str, tuple[str, ...]]
     """What a tuner may vary: for each tuning key, the candidate in use and then the others. Most work first."""
+    tensors: Sequence[Any] = field(compare=False, repr=False)
+    """The graph's static tensors, which the constants are packed from. Nothing else here depends on their values."""
+
+    def sources(self) -> list[str]:
+        return list(dict.fromkeys(launch.source for schedule in self.schedules for launch in schedule.launches))

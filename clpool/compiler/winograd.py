@@ -4,11 +4,14 @@ It interpolates at 0, 1, -1, 2, -2 and infinity; kernels/winograd.cl holds the m
 With a `side` of 5 it is F(5x5, 3x3), which adds the point 1/2 and suits boards of 9, 15 and 19 better.
 """
 
+from functools import cache
+
 import numpy as np
 
 from clpool.compiler.ops import FusedOp, Gemm, Geometry, ceil_div, round_up
 from clpool.compiler.symbols import Index, Node, variable
-from clpool.network.graph import FLOAT, Array
+from clpool.compiler.weights import Weights
+from clpool.network.graph import Array
 from clpool.network.windows import Pair
 
 _POINTS = (0, 1, -1, 2, -2, 0.5)
@@ -47,17 +50,18 @@ def patch_counts(places: Pair, side: int = 4) -> dict[str, int]:
     return {"HEIGHT": height, "WIDTH": width, "ACROSS": ceil_div(width, side), "PATCHES": patches(places, side)}
 
 
-def transform_weights(weights: Array, side: int = 4) -> Array:
-    """(1, 9, depth, columns) to (products of a patch, depth, columns)."""
+def transform_weights(weights: Weights, side: int = 4) -> Weights:
+    """(1, 9, depth, columns) to (products of a patch, 1, depth, columns)."""
     line = _weight_transform(side)
-    return np.asarray(np.kron(line, line).astype(FLOAT) @ weights.reshape(9, -1)).reshape(-1, *weights.shape[2:])
+    return weights.reshape(9, 1, *weights.shape[2:]).transform(np.kron(line, line))
 
 
-def half_transform_weights(weights: Array) -> Array:
-    """(1, 9, depth, columns) to (6 x 3, depth, columns): transformed along y, and not along x."""
-    return np.asarray(_weight_transform(4).astype(FLOAT) @ weights.reshape(3, -1)).reshape(18, *weights.shape[2:])
+def half_transform_weights(weights: Weights) -> Weights:
+    """(1, 9, depth, columns) to (6, 3, depth, columns): transformed along y, and not along x."""
+    return weights.reshape(3, 3, *weights.shape[2:]).transform(_weight_transform(4))
 
 
+@cache
 def _weight_transform(side: int) -> Array:
     points = _POINTS[: side + 1]
     rows = [[p**power / np.prod([p - q for q in points if q != p]) for power in range(3)] for p in points]

@@ -14,6 +14,7 @@ from pyopencl import invoker
 from pyopencl._cl import _enqueue_read_buffer, _enqueue_write_buffer
 
 from clpool.compiler.plan import Launch, Plan
+from clpool.device.packing import pack_on_host
 from clpool.device.programs import Programs
 from clpool.device.weights import WeightLayout
 from clpool.errors import DeviceError
@@ -96,13 +97,8 @@ class Loaded:
         with _setting_up(device, "the weights"):
             queue = cl.CommandQueue(context)
             self.weights = [cl.Buffer(context, cl.mem_flags.READ_ONLY, max(b.size, 1)) for b in self.layout.buffers]
-            copies = [
-                cl.enqueue_copy(queue, weights, array, dst_offset=offset, is_blocking=False)
-                for weights, buffer in zip(self.weights, self.layout.buffers, strict=True)
-                for offset, array in buffer.arrays
-            ]
-            for copy in copies:
-                copy.wait()
+            for weights, buffer in zip(self.weights, self.layout.buffers, strict=True):
+                pack_on_host(queue, weights, buffer.constants, plan.tensors)
 
     def executor(self, *, profiling: bool = False) -> "Executor":
         return Executor(self, profiling)

@@ -91,10 +91,11 @@ class Programs:
         return binary
 
     def remember(self, fact: str, details: bytes = b"") -> None:
-        """Store a note beside the binaries. It is keyed and pruned as they are."""
-        self._facts[fact] = details
-        with suppress(OSError):
+        """Store a note beside the binaries, keyed and pruned as they are, or failing that in this process."""
+        try:
             self._store(fact, details)
+        except OSError:
+            self._facts[fact] = details
 
     def recall(self, fact: str) -> bytes | None:
         return self._facts[fact] if fact in self._facts else self._stored(fact)

@@ -7,7 +7,6 @@ from typing import Any
 import pyopencl as cl
 
 from clpool.compiler.plan import DeviceCaps
-from clpool.compiler.repack import Plans
 from clpool.compiler.targets import contested_target
 from clpool.device.compile_workers import Builders
 from clpool.device.contest import CachedContest, Job
@@ -50,7 +49,6 @@ class Pin:
 class Runtime:
     def __init__(self, device: cl.Device, caps: DeviceCaps | None = None) -> None:
         self.device = device
-        self.plans = Plans()
         try:
             self.context = cl.Context([device])
             self.programs = Programs(self.context, device)

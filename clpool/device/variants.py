@@ -7,11 +7,11 @@ from typing import Protocol
 import pyopencl as cl
 
 from clpool.compiler.compile import Compiler
-from clpool.compiler.plan import DeviceCaps
-from clpool.compiler.repack import Planned, Plans
+from clpool.compiler.plan import DeviceCaps, Plan
 from clpool.compiler.targets import choose_target
 from clpool.device.compile_workers import Builders
 from clpool.device.executor import Loaded, WorkGroupTooLarge, check_memory
+from clpool.device.plans import cached_plan
 from clpool.device.programs import Programs
 from clpool.device.tuning import database
 from clpool.errors import DeviceError, Error
@@ -26,7 +26,6 @@ class Device(Protocol):
     context: cl.Context
     programs: Programs
     builders: Builders
-    plans: Plans
     caps: DeviceCaps
 
     def tuning_key(self, graph: Graph, precision: Precision, family: str) -> database.Key: ...
@@ -44,17 +43,17 @@ class KernelVariant:
     name: str
     caps: DeviceCaps
     quick: bool
-    _planned: tuple[int, Planned] | None = None
+    _planned: tuple[int, Plan] | None = None
 
     def build_seconds(self, max_batch: int) -> float:
         if not self.quick and self._is_large_and_new(max_batch):
             return math.inf
-        return self.device.builders.seconds(self._sources(max_batch))
+        return self.device.builders.seconds(self._plan(max_batch).sources())
 
     def build(self, max_batch: int, *, background: bool) -> None:
         def sources() -> list[str]:
-            check_memory(self.device.device, self._plan(max_batch).outline)
-            return self._sources(max_batch)
+            check_memory(self.device.device, self._plan(max_batch))
+            return self._plan(max_batch).sources()
 
         new = self._is_large_and_new(max_batch)
         self.device.builders.build(sources, background=background, start_early=new)
@@ -65,7 +64,7 @@ class KernelVariant:
         """A built kernel may allow a smaller work-group than its device does: the network is then planned for that."""
         while True:
             self.build(max_batch, background=False)
-            plan, self._planned = self._plan(max_batch).with_weights(), None
+            plan, self._planned = self._plan(max_batch), None
             try:
                 return Loaded(self.device.context, self.device.programs, plan)
             except WorkGroupTooLarge as error:
@@ -82,10 +81,7 @@ class KernelVariant:
         key = self.device.tuning_key(self.graph, self.precision, self.family)
         return f"built: {self.name}, {max_batch}, {self.headroom}, {key}"
 
-    def _sources(self, max_batch: int) -> list[str]:
-        return [launch.source for schedule in self._plan(max_batch).outline.schedules for launch in schedule.launches]
-
-    def _plan(self, max_batch: int) -> Planned:
+    def _plan(self, max_batch: int) -> Plan:
         if self._planned is None or self._planned[0] != max_batch:
             key = self.device.tuning_key(self.graph, self.precision, self.family)
             tuning = {} if self.quick else database.shipped(key) | database.stored(key)
@@ -93,7 +89,7 @@ class KernelVariant:
                 compiler = Compiler(
                     self.graph, self.caps, self.precision, self.family, quick=self.quick, headroom=self.headroom
                 )
-                self._planned = max_batch, self.device.plans.plan(compiler, max_batch, tuning)
+                self._planned = max_batch, cached_plan(self.device.programs, compiler, max_batch, tuning)
             except (Error, MemoryError):
                 raise
             except Exception as error:  # a simpler variant may well have a plan

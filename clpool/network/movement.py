@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from clpool.errors import NetworkError, RequestError
-from clpool.network.graph import Array, Operator, Shape, Tensor, TensorSpec, static_value
+from clpool.network.graph import Array, Operator, Shape, Tensor, TensorSpec, constant, static_value
 from clpool.network.pointwise import align, broadcast_shape
 
 
@@ -150,6 +150,15 @@ class Pad(Operator):
         if self.mode == "constant":
             return np.pad(inputs[0], widths, constant_values=self.fill)
         return np.pad(inputs[0], widths, self.mode)
+
+    def expand(self, *inputs: Tensor) -> Tensor | None:
+        if self.mode == "constant":
+            return None
+        (x,) = inputs
+        for axis, (widths, extent) in enumerate(zip(self.widths, x.shape, strict=True)):
+            if any(widths):
+                x = Gather(axis)(x, constant(np.pad(np.arange(extent, dtype=np.int32), widths, self.mode)))
+        return x
 
 
 def axis_of(x: Tensor, axis: int) -> int:

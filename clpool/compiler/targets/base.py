@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -14,8 +14,9 @@ from clpool.compiler.function import DeviceFunction, LaunchContext, widest_store
 from clpool.compiler.ops import Buffer, Depthwise, FusedOp, Gemm, Reduction, ceil_div, round_up
 from clpool.compiler.plan import DeviceCaps, Work
 from clpool.compiler.symbols import literal, loads
+from clpool.compiler.weights import Weights
 from clpool.network.accuracy import Precision
-from clpool.network.graph import BOOL, FLOAT, Array, DType, Tensor
+from clpool.network.graph import BOOL, FLOAT, DType, Tensor
 from clpool.network.windows import Pair
 
 
@@ -245,31 +246,15 @@ class Target(ABC):
         return ceil_div(items * context.batch, self.caps.compute_units * context.together)
 
 
-def packed(anchor: Gemm, packing: object, size: int, dtype: DType, pack: Callable[[Array], Array]) -> Buffer:
-    """The GEMM's weights as the `size` elements that `pack` arranges, made once for each packing."""
-    weights = anchor.right
-    assert isinstance(weights, np.ndarray)
-
-    def finished(right: Array) -> Array:
-        with np.errstate(over="ignore"):  # a weight too large for fp16 shows in the accuracy check
-            return pack(right).astype(dtype, order="C", copy=False).reshape(size)
-
-    buffer = Buffer("constant", dtype, 1, size, size, contents=lambda: finished(weights))
-    buffer.packed_from = weights, finished
-    return anchor.packed.setdefault(packing, buffer)
-
-
-def pad_to(array: Array, *shape: int) -> Array:
-    """The array with zeros after it, out to this shape in its last axes."""
-    shape = (*array.shape[: -len(shape)], *shape)
-    if shape == array.shape:
-        return array
-    return np.pad(array, [(0, want - have) for want, have in zip(shape, array.shape, strict=True)])
+def packed(anchor: Gemm, weights: Weights, dtype: DType) -> Buffer:
+    """A buffer for a packing of the GEMM's weights. All schedules that ask for that packing share it."""
+    buffer = Buffer("constant", dtype, 1, weights.size, weights.size, contents=weights.reshape(-1))
+    return anchor.packed.setdefault((weights.reshape(-1), dtype), buffer)
 
 
 def shares_right(anchor: Gemm) -> bool:
     """Whether all positions multiply by the same matrix, so that one tile may span several."""
-    return isinstance(anchor.right, np.ndarray) or all(load.args[0].role == "constant" for load in loads(anchor.right))
+    return isinstance(anchor.right, Weights) or all(load.args[0].role == "constant" for load in loads(anchor.right))
 
 
 def tuning_key(op: FusedOp) -> str:

@@ -1,6 +1,5 @@
 """Work-groups of one item, explicit vectors and register tiles, for CPU runtimes."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,9 +8,9 @@ from clpool.compiler.function import DeviceFunction, LaunchContext
 from clpool.compiler.ops import FusedOp, Gemm, ceil_div, round_up
 from clpool.compiler.plan import DeviceCaps, Work
 from clpool.compiler.symbols import Node, flatten, variable
-from clpool.compiler.targets.base import LaunchStrategy, Target, packed, pad_to, shares_right, tuning_key
+from clpool.compiler.targets.base import LaunchStrategy, Target, packed, shares_right, tuning_key
 from clpool.compiler.targets.portable.target import Portable
-from clpool.network.graph import FLOAT, Array, DType
+from clpool.network.graph import FLOAT, DType
 
 _LAUNCH_FLOPS = 12_000_000  # a layer with less work than this gains less from more cores than a launch costs
 _TRANSFORM_BYTES = 72 * 64  # a vector of padding after each plane of Winograd's two scratch arrays
@@ -165,14 +164,11 @@ class Cpu(Target):
         taps = 18 if half else 36 if transforms else anchor.taps
         together = 3 if half else 1  # taps that are read for one depth
         shape = (op.groups, columns // panel, taps // together, anchor.k, together, panel)
-
-        def pack(weights: Array) -> Array:
-            weights = pad_to(weights, columns)
-            if transforms:
-                weights = winograd.half_transform_weights(weights) if half else winograd.transform_weights(weights)
-            return weights.reshape(op.groups, -1, together, anchor.k, shape[1], panel).transpose(0, 4, 1, 3, 2, 5)
-
+        weights = anchor.right.pad(columns)
+        if transforms:
+            weights = winograd.half_transform_weights(weights) if half else winograd.transform_weights(weights)
+        panels = weights.reshape(op.groups, -1, together, anchor.k, shape[1], panel).transpose(0, 4, 1, 3, 2, 5)
         block, inside = divmod(variable("n", columns), panel)
         line, tap = divmod(variable("t", taps), together)
         at = [variable("g", op.groups), block, line, variable("d", anchor.k), tap, inside]
-        return packed(anchor, ("panels", half), math.prod(shape), FLOAT, pack).load(flatten(at, shape)), columns
+        return packed(anchor, panels, FLOAT).load(flatten(at, shape)), columns

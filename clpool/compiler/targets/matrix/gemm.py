@@ -1,6 +1,5 @@
 """Tiles for kernels/matrix/gemm.cl, and the order of its weights."""
 
-import math
 from functools import cache, lru_cache
 from itertools import product
 from typing import NamedTuple
@@ -9,9 +8,9 @@ from clpool.compiler.function import DeviceFunction, LaunchContext, is_stored_as
 from clpool.compiler.ops import HALF, FusedOp, Gemm, ceil_div, round_up
 from clpool.compiler.plan import Work
 from clpool.compiler.symbols import Node, flatten, variable
-from clpool.compiler.targets.base import packed, pad_to, tuning_key
+from clpool.compiler.targets.base import packed, tuning_key
 from clpool.compiler.targets.matrix.capabilities import Core
-from clpool.network.graph import Array
+from clpool.compiler.weights import Weights
 
 _STEP = 32  # channels
 _STEP_BYTES = _STEP * HALF.itemsize
@@ -113,10 +112,7 @@ def _weights(op: FusedOp, anchor: Gemm) -> Node:
     """By step, and then by column. The steps go through the taps of 32 channels, and then of the next 32."""
     depth, columns = round_up(anchor.k, _STEP), round_up(op.n, 8)
     shape = op.groups, depth // _STEP * anchor.taps, columns, _STEP
-
-    def pack(weights: Array) -> Array:
-        slabs = pad_to(weights.astype(HALF), depth, columns).reshape(op.groups, anchor.taps, -1, _STEP, columns)
-        return slabs.transpose(0, 2, 1, 4, 3)
-
+    assert isinstance(anchor.right, Weights)
+    slabs = anchor.right.pad(depth, columns).reshape(op.groups, anchor.taps, -1, _STEP, columns)
     at = list(map(variable, ["g", "step", "n", "k"], shape))
-    return packed(anchor, "steps", math.prod(shape), HALF, pack).load(flatten(at, shape))
+    return packed(anchor, slabs.transpose(0, 2, 1, 4, 3), HALF).load(flatten(at, shape))

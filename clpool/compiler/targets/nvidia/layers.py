@@ -9,13 +9,13 @@ from typing import NamedTuple
 from clpool.compiler.function import DeviceFunction, DoesNotFit, LaunchContext
 from clpool.compiler.ops import HALF, Buffer, FusedOp, Gemm, Geometry, ceil_div, round_up
 from clpool.compiler.plan import Work
-from clpool.compiler.targets.base import packed, pad_to, tuning_key
+from clpool.compiler.targets.base import packed, tuning_key
 from clpool.compiler.targets.nvidia import costs, split_k, tiles, winograd
 from clpool.compiler.targets.nvidia.capabilities import Card
 from clpool.compiler.targets.nvidia.split_k import SplitTile
 from clpool.compiler.targets.nvidia.tiles import HEADER, Layer, Pipeline, Tile
 from clpool.compiler.targets.nvidia.winograd import WinogradTile
-from clpool.network.graph import Array
+from clpool.compiler.weights import Weights
 
 
 class Limits(NamedTuple):
@@ -254,12 +254,9 @@ def _geometry(op: FusedOp) -> Geometry:
 
 def _weights(op: FusedOp, layer: Layer, run: int, k_tiles: int | None = None) -> Buffer:
     assert isinstance(op.anchor, Gemm)
+    assert isinstance(op.anchor.right, Weights)
     taps, columns = layer.window.taps, round_up(op.n, 32)
     # Over a resident source, a dense layer's runs divide its true depth, and perhaps not the packed one.
     depth = 16 * (k_tiles or round_up(layer.packed_k_tiles, run if taps == 1 else 1))
-
-    def pack(weights: Array) -> Array:
-        slices = pad_to(weights[0].astype(HALF), depth, columns).reshape(taps, -1, 16, columns).swapaxes(0, 1)
-        return tiles.in_runs(slices, run)
-
-    return packed(op.anchor, (run, depth), taps * depth * columns, HALF, pack)
+    slices = op.anchor.right.pad(depth, columns).reshape(taps, -1, 16, columns).transpose(1, 0, 2, 3)
+    return packed(op.anchor, tiles.in_runs(slices, run), HALF)

@@ -8,6 +8,7 @@ import numpy as np
 from clpool.compiler.ops import ceil_div, round_up
 from clpool.compiler.targets.nvidia import costs
 from clpool.compiler.targets.nvidia.capabilities import Card
+from clpool.compiler.weights import Weights
 from clpool.network.graph import Array
 from clpool.network.windows import Pair, Window
 
@@ -159,7 +160,7 @@ def _corners(shape: Pair, window: Window, positions: int) -> Array:
     return np.asarray((position * shape[0] + y * window.stride[0]) * shape[1] + x * window.stride[1])
 
 
-def in_runs(slices: Array, run: int) -> Array:
+def in_runs(slices: Weights, run: int) -> Weights:
     """Weights, as slices of 16 channels by columns, in the order that the kernels read them.
 
     Within each 32, columns are ordered so that the eight sums which a lane holds are consecutive channels.

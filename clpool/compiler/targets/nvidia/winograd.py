@@ -3,15 +3,13 @@
 from math import gcd
 from typing import NamedTuple
 
-import numpy as np
-
 from clpool.compiler.ops import HALF, Buffer, Gemm, ceil_div, round_up
 from clpool.compiler.plan import Work
-from clpool.compiler.targets.base import packed, pad_to
+from clpool.compiler.targets.base import packed
 from clpool.compiler.targets.nvidia import costs
 from clpool.compiler.targets.nvidia.capabilities import Card
 from clpool.compiler.targets.nvidia.tiles import PERSISTENT_REGISTERS, Layer, in_runs, registers
-from clpool.network.graph import Array
+from clpool.compiler.weights import Weights
 
 ZEROS = 640
 CONSTANTS_AT = ZEROS + 128  # after the mbarriers
@@ -23,6 +21,8 @@ _MMA_WARPS = (128, 2, 2), (64, 2, 1), (96, 1, 1), (64, 1, 1), (128, 1, 1), (32, 
 _MMA_SHAPES = [(threads, *shape) for threads in (256, 128) for shape in _MMA_WARPS]
 """Threads, columns, strips to a warp, and warps side by side."""
 _MOST_ROUNDS = 32
+_TRANSFORM = (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (1, 0, 0), (0, 0, 1)
+"""From the three weights of a line to its two sums in each of the two passes."""
 
 
 class WinogradTile(NamedTuple):
@@ -110,14 +110,9 @@ def fitting_tiles(
 
 
 def transformed_weights(anchor: Gemm, layer: Layer, columns: int) -> Buffer:
+    assert isinstance(anchor.right, Weights)
     depth, all_columns = 16 * layer.k_tiles, round_up(layer.n, columns)
-
-    def pack(weights: Array) -> Array:
-        left, middle, right = pad_to(weights[0], depth, all_columns).reshape(3, 3, depth, -1).swapaxes(0, 1)
-        outer = left + right
-        slices = np.array([[(outer + middle) / 2, (outer - middle) / 2], [left, right]], HALF)
-        # From pass, sum, line, step, channel, tile, column.
-        tiled = slices.reshape(2, 2, 3, -1, 16, all_columns // columns, columns).transpose(5, 0, 3, 2, 1, 4, 6)
-        return in_runs(tiled, 6)
-
-    return packed(anchor, ("pairs", columns), 12 * depth * all_columns, HALF, pack)
+    slices = anchor.right.pad(depth, all_columns).reshape(3, 3, -1).transpose(1, 0, 2).transform(_TRANSFORM)
+    # From pass, sum, line, step, channel, tile, column.
+    tiled = slices.reshape(2, 2, 3, -1, 16, all_columns // columns, columns).transpose(5, 0, 3, 2, 1, 4, 6)
+    return packed(anchor, in_runs(tiled, 6), HALF)

@@ -1,6 +1,5 @@
 """Tiles for kernels/portable/gemm.cl."""
 
-import math
 from typing import NamedTuple
 
 from clpool.compiler.emit import scaled
@@ -8,7 +7,7 @@ from clpool.compiler.function import DeviceFunction, DoesNotFit, LaunchContext
 from clpool.compiler.ops import FusedOp, Gemm, ceil_div, round_up
 from clpool.compiler.plan import Work
 from clpool.compiler.symbols import Node, flatten, variable
-from clpool.compiler.targets.base import Target, packed, pad_to, shares_right, tuning_key
+from clpool.compiler.targets.base import Target, packed, shares_right, tuning_key
 from clpool.compiler.targets.portable.capabilities import INTEL_GPU_ACCUMULATORS
 from clpool.network.graph import FLOAT, DType
 
@@ -106,10 +105,9 @@ def gemm(op: FusedOp, anchor: Gemm, context: LaunchContext, target: Target) -> D
 def right_operand(op: FusedOp, anchor: Gemm, real: DType) -> Node:
     if isinstance(anchor.right, Node):
         return anchor.right
-    shape = (op.groups, anchor.taps, anchor.k, round_up(op.n, 4))
-    dtype = FLOAT if anchor.wide else real
-    weights = packed(anchor, "rows", math.prod(shape), dtype, lambda right: pad_to(right, shape[-1]))
-    return weights.load(flatten(list(map(variable, "gtdn", shape)), shape))
+    weights = anchor.right.pad(round_up(op.n, 4))
+    at = flatten(list(map(variable, "gtdn", weights.shape)), weights.shape)
+    return packed(anchor, weights, FLOAT if anchor.wide else real).load(at)
 
 
 def _operand(function: DeviceFunction, name: str, value: Node, variables: str, lane: tuple[str, int]) -> None:
