@@ -26,8 +26,7 @@ def expand(graph: Graph, has_kernel: Callable[[Tensor], bool]) -> Graph:
             case Conv(window, groups) if groups == x.shape[0] > 1:
                 fits = tensor.shape[0] == groups and max(window.span(1), window.stride[1]) <= depthwise.MAX_SPAN
                 return None if fits else _depthwise(window, *tensor.inputs)
-            # Not for an input: a reduction passes masks on, so all that its result is added to would stay in fp32.
-            case Conv(window, 1) if x.op and x.shape[1:] == (1, 1) and window == Window((1, 1)) and _small(tensor):
+            case Conv(window, 1) if x.shape[1:] == (1, 1) and window == Window((1, 1)) and _small(tensor):
                 weights = reshape(tensor.inputs[1], tensor.shape[0], -1)
                 return _small_dense(x, layers.transpose(weights, 1, 0), tensor.shape)
             case MatMul() if x.size == x.shape[-1] and tensor.inputs[1].rank == 2 and _small(tensor):

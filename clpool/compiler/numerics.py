@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from clpool.network import layers
 from clpool.network.graph import FLOAT, Graph, Tensor
 from clpool.network.marks import alarm_unless
-from clpool.network.masks import maskable
+from clpool.network.masks import gates, maskable
 from clpool.network.movement import Reshape
 from clpool.network.pointwise import FUNCTIONS, Apply, Cast
 from clpool.network.reductions import Attention, MatMul, Reduce
@@ -35,7 +35,22 @@ class Numerics:
 def analyse(graph: Graph) -> Numerics:
     exact = _upstream(graph, _is_step, lambda _: True)
     bounded = _upstream(graph, _is_bounded, lambda x: not isinstance(x.op, MatMul | Attention) and not _pools(x))
-    return Numerics(exact, exact | bounded, maskable(graph) | _before_steps(graph))
+    return Numerics(exact, exact | bounded, _holds_masks(graph) | _before_steps(graph))
+
+
+def _holds_masks(graph: Graph) -> set[Tensor]:
+    """An input may be a mask, but not where it gates activations or feeds a small dense layer, which `expand` has made
+    a sum of products. A trunk has both, and would take twice the memory traffic in fp32.
+    """
+    factors = gates(graph)
+
+    def sources(tensor: Tensor) -> list[Tensor]:
+        if isinstance(tensor.op, Reduce) and tensor.op.kind == "sum" and (terms := tensor.inputs[0]).op == Apply("mul"):
+            return [] if any(x.static and x.shape == terms.shape for x in terms.inputs) else [terms]
+        gated = tensor.op == Apply("mul") and not any(x.static for x in tensor.inputs)
+        return [x for x in tensor.inputs if not (gated and x in factors and x.size < tensor.size)]
+
+    return maskable(graph, sources)
 
 
 def keep_steps_wide(graph: Graph) -> Graph:

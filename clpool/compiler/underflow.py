@@ -6,7 +6,6 @@ such path, and get no alarm. Layers scale all positions alike, so one alarm at a
 """
 
 import math
-from collections import Counter
 from collections.abc import Collection
 
 import numpy as np
@@ -17,26 +16,25 @@ from clpool.network import layers
 from clpool.network.accuracy import masked
 from clpool.network.graph import BOOL, FLOAT, Array, Graph, Tensor, constant, static_value
 from clpool.network.marks import any_alarm
-from clpool.network.movement import Broadcast, Gather, Reshape, Slice, Transpose
+from clpool.network.masks import gates, viewed
+from clpool.network.movement import Gather, Slice
 from clpool.network.pointwise import Apply, Cast
 from clpool.network.reductions import Attention, MatMul, Normalize, Softmax
 from clpool.network.selection import TopIndices
 from clpool.network.windows import Conv
 
-_VIEWS = (Broadcast, Reshape, Slice, Transpose)
 _DECAYS = frozenset({"exp", "sigmoid", "softplus"})  # tiny for operands of ordinary size
 _FAR_FROM_ZERO = frozenset({"cos", "cosh", "acos", "acosh", "log", "floor", "ceil", "round", "sign"})  # or exactly 0
 _MAGNIFIES = frozenset({"log", "sqrt", "pow", "floor", "ceil", "sign"})
 _MOST_BRANCH_GAIN = 4
 _MOST_INNER_FLOOR = 16  # times the least normal number
 _ROW_MARGIN = 16  # a row this far below the floor is still right to a hundredth
-_FEWEST_MASKED = 4  # tensors that a board's mask multiplies: at least a trunk's and each head's
 
 
 def underflow_alarms(graph: Graph, scale: float) -> list[Tensor]:
     """Alarms for a graph whose halves are stored divided by `scale`."""
     least = float(np.finfo(HALF).smallest_normal) * scale
-    masks = _masks(graph)
+    masks = gates(graph)
     gains = _unbiased(graph, masks, least)
     # With so small an epsilon, one small row becomes full size, whatever the others hold.
     norms = {
@@ -177,7 +175,7 @@ def _normalised(tensor: Tensor) -> Tensor | None:
         case Apply("div"), (x, divisor) if not divisor.static:
             return x
         case Apply("mul"), (a, b):
-            for x, factor in (a, _viewed(b)), (b, _viewed(a)):
+            for x, factor in (a, viewed(b)), (b, viewed(a)):
                 if not factor.static and _function(factor) == "div" and factor.inputs[0].static:
                     return x
     return None
@@ -191,21 +189,6 @@ def _is_branch(x: Tensor, total: Tensor, gains: dict[Tensor, float], places: dic
     while frontier := {y for t in frontier for y in t.inputs if places[y] >= places[skip]} - seen:
         seen |= frontier
     return skip in seen and gains[x] <= _MOST_BRANCH_GAIN * gains[skip]
-
-
-def _viewed(x: Tensor) -> Tensor:
-    while isinstance(x.op, _VIEWS):
-        x = x.inputs[0]
-    return x
-
-
-def _masks(graph: Graph) -> set[Tensor]:
-    """Factors that are 0 or at least 1: casts, and a plane of an input that multiplies every channel in many layers."""
-    factors = [(x, _viewed(x), t) for t in graph.tensors if _function(t) == "mul" for x in t.inputs if not x.static]
-    planes = [(x, source) for x, source, product in factors if source.op is None and 1 < x.size < product.size]
-    uses = Counter(source for _, source in planes)
-    casts = {x for x, source, _ in factors if isinstance(source.op, Cast)}
-    return casts | {x for x, source in planes if uses[source] >= _FEWEST_MASKED}
 
 
 def _gain(tensor: Tensor, x: Tensor) -> float:

@@ -1,5 +1,8 @@
 """Finds the tensors that may hold masks: the -inf or -1e9 by which networks rule out moves and attention keys."""
 
+from collections import Counter
+from collections.abc import Callable, Iterable
+
 import numpy as np
 
 from clpool.network.accuracy import MASK_LEVEL
@@ -9,15 +12,21 @@ from clpool.network.movement import Broadcast, Concat, Gather, Pad, Reshape, Sli
 from clpool.network.pointwise import Apply, Cast
 from clpool.network.reductions import Reduce, Softmax
 
-_MOVEMENTS = (Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose, Cast, Double, Require)
+_VIEWS = (Broadcast, Reshape, Slice, Transpose)
+_MOVEMENTS = (*_VIEWS, Concat, Gather, Pad, Cast, Double, Require)
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "min", "max", "where"})
+_FEWEST_GATED = 4  # tensors that a board's mask multiplies: at least a trunk's and each head's
 
 
-def maskable(graph: Graph) -> set[Tensor]:
-    """A mask starts at an input, a huge constant or a logarithm, and lasts until a layer or an activation."""
+def maskable(graph: Graph, sources: Callable[[Tensor], Iterable[Tensor]] = lambda x: x.inputs) -> set[Tensor]:
+    """A mask starts at an input, a huge constant or a logarithm, and lasts until a layer or an activation.
+
+    `sources` gives the operands from which a tensor could take one.
+    """
     found: set[Tensor] = set()
     for tensor in graph.tensors:
-        if tensor.dtype == FLOAT and (_starts(tensor) or (passes_masks(tensor) and found.intersection(tensor.inputs))):
+        inherits = passes_masks(tensor) and found.intersection(sources(tensor))
+        if tensor.dtype == FLOAT and (_starts(tensor) or inherits):
             found.add(tensor)
     return found
 
@@ -34,6 +43,22 @@ def passes_masks(tensor: Tensor) -> bool:
     if isinstance(op, Apply):
         return op.function in _ARITHMETIC
     return isinstance(op, (*_MOVEMENTS, Reduce)) or (isinstance(op, Softmax) and op.log)
+
+
+def gates(graph: Graph) -> set[Tensor]:
+    """Factors that are 0 or at least 1: casts, and a plane of an input that multiplies every channel in many layers."""
+    factors = [(x, viewed(x), t) for t in graph.tensors if t.op == Apply("mul") for x in t.inputs if not x.static]
+    planes = [(x, source) for x, source, product in factors if source.op is None and 1 < x.size < product.size]
+    uses = Counter(source for _, source in planes)
+    casts = {x for x, source, _ in factors if isinstance(source.op, Cast)}
+    return casts | {x for x, source in planes if uses[source] >= _FEWEST_GATED}
+
+
+def viewed(x: Tensor) -> Tensor:
+    """The tensor that it is a view of."""
+    while isinstance(x.op, _VIEWS):
+        x = x.inputs[0]
+    return x
 
 
 def _starts(tensor: Tensor) -> bool:

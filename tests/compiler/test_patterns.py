@@ -5,11 +5,13 @@ import pytest
 
 from clpool.compiler.compile import Compiler
 from clpool.compiler.passes import simplify
+from clpool.network import layers
 from clpool.network.movement import Gather, Reshape, Slice, Transpose
 from clpool.network.network import Network
 from clpool.network.pointwise import Apply
 from clpool.network.reductions import Attention, Normalize
 from tests.compiler.test_plans import HOPPER
+from tests.kernels.cases import Sheet
 from tests.onnx_reader.models import Model, assert_close, onnx_runtime, random_inputs, read
 from tests.runtimes import Target, run_on
 
@@ -112,3 +114,20 @@ def test_a_convolution_of_one_point_is_a_small_dense_layer():
     assert {op.label for op in Compiler(net._graph, HOPPER, "fp16")._lowered.ops} == {"sum"}
     inputs = random_inputs(net, 3)
     assert_close(run_on(Target("intel"), net, inputs), net.reference(inputs))
+
+
+def large_floats(s):
+    ops = Compiler(s.network()._graph, HOPPER, "fp16")._lowered.ops
+    return [b for op in ops for b in op.writes() if b.role == "temporary" and b.dtype == np.float32 and b.size > 4096]
+
+
+@pytest.mark.parametrize("added", [False, True])
+def test_a_trunk_stays_in_halves_unless_an_input_is_added_to_it(added):
+    """As in KataGo, global features go through a small dense layer, and a board's mask multiplies each layer."""
+    s = Sheet()
+    mask, features = s.input(1, 19, 19), layers.reshape(s.dense(s.input(19), 32), 32, 1, 1)
+    x = layers.add(s.conv(s.input(22, 19, 19), 32), mask if added else features)
+    for _ in range(5):
+        x = layers.add(x, layers.mul(s.conv(layers.apply("relu", x), 32), mask))
+    s["y"] = s.conv(x, 1)
+    assert bool(large_floats(s)) == added
