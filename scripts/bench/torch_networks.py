@@ -37,10 +37,10 @@ class Tower(nn.Module):
 class Stack(nn.Module):
     """A stem, like blocks and small heads. The peer compiles the blocks with torch.compile."""
 
-    def __init__(self, planes, board, width, blocks, tokens=False):
+    def __init__(self, planes, board, width, blocks, tokens=False, stem=3):
         super().__init__()
         self.shape, self.tokens = (planes, *board), tokens
-        self.stem = nn.Conv2d(planes, width, 1 if tokens else 3, padding="same")
+        self.stem = nn.Conv2d(planes, width, stem, padding="same")
         self.blocks = nn.ModuleList(blocks)
         self.policy, self.v1, self.v2 = nn.Linear(width, 4), nn.Linear(width, 128), nn.Linear(128, 3)
 
@@ -141,13 +141,71 @@ class Encoder(nn.Module):
         return self.second(x + 0.43 * self.feed(x))
 
 
+class RmsNorm(nn.Module):
+    """Spelled out, as the ONNX exporter needs. torch.compile makes one kernel of it."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.gain = nn.Parameter(1 + 0.1 * torch.randn(width))
+
+    def forward(self, x):
+        wide = x.float()
+        return (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype) * self.gain
+
+
+class RotaryLayer(nn.Module):
+    """KataGo's transformer layer on a full board: RMS norm, heads of 32 with learned rotary angles, and SwiGLU."""
+
+    def __init__(self, width, hidden):
+        super().__init__()
+        self.heads, self.first, self.second = width // 32, RmsNorm(width), RmsNorm(width)
+        sizes = (width, 3 * width), (width, width), (width, 2 * hidden), (hidden, width)
+        self.qkv, self.out, self.up, self.down = (nn.Linear(*size, bias=False) for size in sizes)
+        nn.init.normal_(self.qkv.weight, std=width**-0.5)
+        points = torch.cartesian_prod(torch.arange(19.0), torch.arange(19.0))
+        angles = (points @ (0.3 * torch.randn(2, width // 2))).view(361, self.heads, 16, 1)
+        self.register_buffer("cos", angles.cos().repeat(1, 1, 1, 2))
+        self.register_buffer("sin", angles.sin() * torch.tensor([-1, 1]))
+
+    def turn(self, x):
+        pairs = x.view(-1, 361, self.heads, 16, 2)
+        return (pairs * self.cos + pairs.flip(-1) * self.sin).flatten(3)
+
+    def forward(self, x):
+        q, k, v = (y.view(-1, 361, self.heads, 32) for y in self.qkv(self.first(x)).chunk(3, -1))
+        mixed = F.scaled_dot_product_attention(*(y.transpose(1, 2) for y in (self.turn(q), self.turn(k), v)))
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        hidden, gate = self.up(self.second(x)).chunk(2, -1)
+        return x + self.down(F.silu(hidden) * gate)
+
+
+class NestedTransformer(nn.Module):
+    """KataGo's nested bottleneck block round transformer layers. Its batch norms are a scale and a shift."""
+
+    def __init__(self, width, layers, hidden):
+        super().__init__()
+        half = width // 2
+        self.down, self.up = nn.Linear(width, half, bias=False), nn.Linear(half, width, bias=False)
+        self.inner = nn.Sequential(*(RotaryLayer(half, hidden) for _ in range(layers)))
+        self.scales = nn.ParameterList(1 + 0.1 * torch.randn(size) for size in (width, half))
+        self.shifts = nn.ParameterList(0.1 * torch.randn(size) for size in (width, half))
+
+    def forward(self, x):
+        y = self.inner(self.down(F.silu(x * self.scales[0] + self.shifts[0])))
+        return x + self.up(F.silu(y * self.scales[1] + self.shifts[1]))
+
+
+def katago_transformer(blocks, width, layers, hidden):
+    return Stack(22, (19, 19), width, [NestedTransformer(width, layers, hidden) for _ in range(blocks)], tokens=True)
+
+
 def katago(blocks, width):
     return Stack(22, (19, 19), width, [Nested(width) for _ in range(blocks)])
 
 
 def lc0(layers, width, heads, hidden):
     spread = nn.Linear(256, 4096, bias=False)
-    return Stack(112, (8, 8), width, [Encoder(width, heads, hidden, spread) for _ in range(layers)], tokens=True)
+    return Stack(112, (8, 8), width, [Encoder(width, heads, hidden, spread) for _ in range(layers)], True, stem=1)
 
 
 NETS = {
@@ -157,6 +215,8 @@ NETS = {
     "go-20x256": lambda: Tower(18, 20, 256, (19, 19), 362),
     "katago-b18c384": lambda: katago(18, 384),
     "katago-b28c512": lambda: katago(28, 512),
+    "katago-b10c384tf": lambda: katago_transformer(10, 384, 2, 512),
+    "katago-b11c768tf": lambda: katago_transformer(11, 768, 3, 1152),
     "lc0-10x256": lambda: lc0(10, 256, 8, 1024),
     "lc0-15x1024": lambda: lc0(15, 1024, 32, 1536),
 }

@@ -7,7 +7,6 @@ Exits with 1 if a network could not be measured, or if either side's outputs are
 
 import argparse
 import io
-import json
 import multiprocessing
 import statistics
 import sys
@@ -16,10 +15,10 @@ import warnings
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.synchronize import Lock
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+import results
 import torch
 import torch_networks
 import trio
@@ -184,7 +183,7 @@ def main() -> None:
     parser.add_argument("networks", nargs="*", default=list(torch_networks.NETS), help=", ".join(known))
     parser.add_argument("--loads", nargs="+", type=load, default=list(LOADS), help="such as 2x32: two requests of 32")
     parser.add_argument("--seconds", type=float, default=0.3, help="the length of a turn")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there, for chart.py")
+    results.add_option(parser)
     args = parser.parse_args()
     if unknown := set(args.networks) - set(known):
         parser.error(f"no such network: {', '.join(unknown)}")
@@ -201,6 +200,7 @@ def main() -> None:
                 for record in compare(name, *pair, args.loads, args.seconds):
                     records.append(record)
                     print(describe(record), flush=True)
+                    results.save(args.json, records, PyTorch=torch.__version__)
             except EOFError:
                 print(f"{name}: not measured, as one of its processes ended")
     finally:
@@ -208,8 +208,6 @@ def main() -> None:
             side.process.kill()
     if ratios := [record["ratio"] for record in records]:
         print(f"geometric mean x{statistics.geometric_mean(ratios):.2f}, least x{min(ratios):.2f}")
-    if args.json:
-        args.json.write_text(json.dumps(records, indent=2))
     sys.exit(len(records) < len(sides) * len(args.loads) or not all(map(is_right, records)))
 
 
