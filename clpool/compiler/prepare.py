@@ -10,7 +10,7 @@ from clpool.compiler.fusion import _HALF_FROM
 from clpool.compiler.numerics import Numerics, analyse, keep_steps_wide, overflow_alarms
 from clpool.compiler.ops import HALF
 from clpool.compiler.passes import is_weight, simplify
-from clpool.compiler.projections import join_projections
+from clpool.compiler.projections import join_projections, split_gates
 from clpool.compiler.targets.base import Target
 from clpool.compiler.underflow import underflow_alarms
 from clpool.network.graph import FLOAT, Graph, Tensor, static_value
@@ -60,6 +60,7 @@ def prepare(graph: Graph, target: Target, scale: float) -> Prepared:
         alarms = underflow_alarms(graph, scale) + alarms + overflow_alarms(graph)
     graph = expand(with_marks(graph, alarms), target.has_kernel)
     graph = keep_steps_wide(graph) if target.real == HALF else graph
+    graph = split_gates(graph)
     graph, joined = join_projections(graph) if target.joins_projections() else (graph, set())
     reads = [(x, _packs(tensor, x)) for tensor in graph.tensors if not tensor.static for x in tensor.inputs if x.static]
     reads += [(y, False) for y in graph.outputs.values() if y.static]

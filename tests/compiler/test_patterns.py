@@ -131,3 +131,15 @@ def test_a_trunk_stays_in_halves_unless_an_input_is_added_to_it(added):
         x = layers.add(x, layers.mul(s.conv(layers.apply("relu", x), 32), mask))
     s["y"] = s.conv(x, 1)
     assert bool(large_floats(s)) == added
+
+
+@pytest.mark.parametrize("axis", [0, 2])
+def test_a_gated_unit_written_as_one_layer_multiplies_in_an_epilogue(axis):
+    s = Sheet()
+    x = s.input(16, 5, 16)
+    both = s.dense(x, 48) if axis else s.conv(x, 48)
+    gate, hidden = (Slice(axis, range(start, start + 24))(both) for start in (0, 24))
+    s["y"] = layers.mul(layers.apply("silu", hidden), gate)
+    net, inputs = s.network(), s.draw(2)
+    assert [op.n for op in Compiler(net._graph, HOPPER, "fp16")._lowered.ops[1:]] == [24, 24]
+    assert_close(run_on(Target("intel"), net, inputs), net.reference(inputs))
