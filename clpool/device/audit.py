@@ -3,16 +3,18 @@
 import queue
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
-from typing import Protocol
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from clpool.device.messages import Mismatch
+from clpool.device.messages import Cause, Mismatch
 from clpool.device.samples import LONE_MARGIN, Arrays, ReferenceSamples, complaint, lone_error
 from clpool.errors import NetworkError
 from clpool.network.accuracy import TOLERANCE, Precision, error
 from clpool.network.arrays import suspect_rows
+from clpool.network.conditioning import conditioning
 from clpool.network.graph import FLOAT, Array
 from clpool.network.indices import MarkingReference
 from clpool.network.network import Network
@@ -22,6 +24,14 @@ _AUDIT_SHARE = 0.01  # of the time, at most, goes on audits
 # Rounding rightly tips an index or a comparison now and then: so many elements are excused, and this share besides.
 _FREE_TIPS = 2
 _TIPPED_SHARE: Mapping[Precision, float] = {"fp32": 0.01, "fp16": 0.1}
+_NOISE_MARGIN = 10  # rounding explains an error of up to so many times what noise does to the reference
+_UNSTABLE = 0.01  # and any error, if noise moves the reference by this much
+
+
+class Finding(NamedTuple):
+    output: str
+    problem: str
+    expected: Array
 
 
 def finite_reference(network: Network, samples: Mapping[str, Array]) -> dict[str, Array]:
@@ -52,7 +62,7 @@ class AuditWindow:
         self._precision = precision
         self._seen = {name: deque[tuple[Array, Array]](maxlen=_AUDIT_WINDOW) for name in samples.expected}
 
-    def audit(self, inputs: Arrays, actual: Arrays) -> str | None:
+    def audit(self, inputs: Arrays, actual: Arrays) -> Finding | None:
         """What is wrong with the results of one served position, if anything is."""
         reference = self._samples.audit_reference(inputs)
         if self._samples.suspect_rows(reference).any():
@@ -61,8 +71,21 @@ class AuditWindow:
         for name, got in actual.items():
             if problem := self._judge(name, got, reference[name]):
                 self._seen[name].clear()
-                return problem
+                return Finding(name, problem, reference[name])
         return None
+
+    def cause(self, inputs: Arrays, actual: Arrays, finding: Finding, again: Callable[[], Iterable[Arrays]]) -> Cause:
+        """Of a finding on a device that passes its self-test. `again` has the device compute the position anew."""
+        if self._precision == "fp16":
+            return "precision"
+        network, name = self._samples.network, finding.output
+        spread, extreme = conditioning(network, inputs)
+        if spread[name] >= min(_UNSTABLE, error(actual[name], finding.expected, "fp32") / _NOISE_MARGIN):
+            return "precision" if any(x.op and x.op.widens for x in network._graph.tensors) else "rounding"
+        if extreme:
+            return "precision"
+        allowed = TOLERANCE["fp32"] if actual[name].dtype == FLOAT else 0
+        return "kernels" if any(error(y[name], finding.expected, "fp32") > allowed for y in again()) else "device"
 
     def _judge(self, name: str, got: Array, expected: Array) -> str | None:
         precision, seen = self._precision, self._seen[name]
@@ -88,6 +111,7 @@ class Audited(Protocol):
     @property
     def audits(self) -> AuditWindow: ...
     def self_test(self) -> str | None: ...
+    def run_every_way(self, position: Arrays) -> list[Arrays]: ...
 
 
 class Auditor:
@@ -111,7 +135,9 @@ class Auditor:
 
     def _check(self, key: int, inputs: Arrays, outputs: Arrays) -> None:
         started = time.perf_counter()
-        if (instance := self._instances.get(key)) and (problem := instance.audits.audit(inputs, outputs)):
-            self._report(Mismatch(key, problem, device_fault=instance.self_test() is not None))
+        if (instance := self._instances.get(key)) and (finding := instance.audits.audit(inputs, outputs)):
+            again = partial(instance.run_every_way, inputs)
+            cause = "device" if instance.self_test() else instance.audits.cause(inputs, outputs, finding, again)
+            self._report(Mismatch(key, finding.problem, cause))
         now = time.perf_counter()
         self.due = now + max(self._interval, (now - started) / _AUDIT_SHARE)

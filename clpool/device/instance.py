@@ -10,7 +10,7 @@ import numpy as np
 from clpool.device import load_check
 from clpool.device.audit import AuditWindow
 from clpool.device.backend import Backend, Variant
-from clpool.device.samples import ReferenceSamples
+from clpool.device.samples import Arrays, ReferenceSamples
 from clpool.device.staging import Staging
 from clpool.errors import DeviceError
 from clpool.ipc.regions import Regions
@@ -101,6 +101,13 @@ class ModelInstance:
                 if problem := load_check.disagreement([self.executors[index]], limits, samples, self.precision):
                     return problem
         return None
+
+    def run_every_way(self, position: Arrays) -> list[Arrays]:
+        """The outputs for a batch of copies of one position, under each kernel schedule."""
+        with self.locks[0]:
+            sizes = [] if self.closed else [1 + below for below in (0, *self.deployment.loaded.batch_limits[:-1])]
+            batches = [{name: x.repeat(rows, axis=0) for name, x in position.items()} for rows in sizes]
+            return [load_check.run(self.executors[0], self.network, batch) for batch in batches]
 
     def switch(self, deployment: Deployment) -> None:
         """Serve from a checked deployment. Each queue changes over between two of its batches."""

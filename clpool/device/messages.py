@@ -159,11 +159,20 @@ class Refused:
     """Whether any device would refuse it."""
 
 
+Cause = Literal["device", "kernels", "precision", "rounding"]
+"""Why a served position was wrong.
+
+device:    it fails its self-test, or has given two different answers for a position that rounding hardly affects.
+kernels:   they always miscompute this position, though rounding hardly affects it.
+precision: the position needs more digits or range than the kernels have, and the next precision up can do better.
+rounding:  float32 does not determine the result, so the reference's answer is no more right than the device's.
+"""
+
+
 @dataclass(frozen=True)
 class Mismatch:
     """A served position differed from the reference."""
 
     key: int
     reason: str
-    device_fault: bool = True
-    """Whether the device then failed its self-test too. If not, the position is too hard for this precision."""
+    cause: Cause

@@ -15,6 +15,7 @@ from clpool.pool.batches import Batch, Chunk
 from clpool.pool.health import blame_for_crash
 from clpool.pool.lifecycle import Lifecycle
 from clpool.pool.link import InFlightBatch
+from clpool.pool.loading import Miscomputed
 from clpool.pool.model import InstanceHandle, Model
 from clpool.pool.request import Flow, Request
 from clpool.pool.retries import Retries
@@ -43,6 +44,8 @@ class Dispatcher(Lifecycle):
         """When a batch last answered a position at its first attempt."""
         self.clear_cache: Callable[[], object] = lambda: None
         self._retries = Retries(self, nursery)
+        self._unserved: dict[Model, DeviceError] = {}
+        """Those that every device in service has miscomputed."""
         self._busy = False
         self._lone_batches, self._suggested = 0, False
         nursery.start_soon(poller.run, self._step)
@@ -94,6 +97,10 @@ class Dispatcher(Lifecycle):
         self.flush()
         while self.admission.shed:
             self.end(self.admission.shed.pop(), DeadlineExceeded("the server is too busy to answer in the time left"))
+        for model, error in self._unserved.items():
+            while model.queued:
+                for chunk in model.chunks.copy():
+                    self.end(chunk.request, error)
         now = self.clock()
         if self._retries.waiting:
             self._retries.start(now)
@@ -276,12 +283,15 @@ class Dispatcher(Lifecycle):
 
     def device_changed(self) -> None:
         in_service = {device for device in self.devices if device.state != "quarantined"}
+        self._unserved = {}
         for model in self.models:
             if model.version and model.refusals and in_service <= model.refusals.keys():
                 # Its requests would wait for ever. Now these devices must either load it or go out of service.
-                model.refusals.clear()
+                model.refusals = {device: x for device, x in model.refusals.items() if isinstance(x, Miscomputed)}
                 model.optional.clear()
                 self._notify_devices()
+                if model.refusals and in_service <= model.refusals.keys():
+                    self._unserved[model] = DeviceError("; ".join(map(str, model.refusals.values())))
         self.refusal = None if in_service else self.no_device()
         self.on_refusal()
         if self.refusal is not None:

@@ -25,6 +25,10 @@ change, or it runs in fp16 and has positions to run again in fp32."""
 _RETRY_BATCH = 64
 
 
+class Miscomputed(DeviceError):
+    """Why a device has stopped serving one version of a network, for good."""
+
+
 class Attempt(NamedTuple):
     model: Model
     purpose: Purpose
@@ -188,6 +192,16 @@ class ModelLoader:
             elif (instance := self.instances.get(model)) is not None:
                 instance.demoted = True  # in name only, so that it is not tried again in this spell
         self._owner.device_changed()
+
+    def withdraw(self, instance: InstanceHandle, error: Miscomputed) -> None:
+        """Stop using an instance, and load no other for the same purpose."""
+        model = instance.model
+        serves = self.instances.get(model) is instance
+        self._retire_for_retries(model)
+        self._for_retries[model] = "refused"
+        if serves:
+            self.retire(model)
+        self.refuse(model, "add" if serves else "retry", error)
 
     def _attach(self, instance: InstanceHandle) -> None:
         self._owner.scheduler.attach(instance.model, self._device, instance.costs, self._owner.clock())

@@ -1,13 +1,14 @@
-"""Decides when fp16 does not suit a network's real inputs. No I/O: it is told the time.
+"""Decides when a precision does not suit a network's real inputs. No I/O: it is told the time.
 
 The evidence is kept by connection, so that one client cannot move the others to fp32. The callers in the pool's own
 process count as one connection.
 """
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 
+from clpool.network.accuracy import Precision
 from clpool.pool.health import Demotion
 
 FEWEST_OVERFLOWS = 16
@@ -30,9 +31,12 @@ class PrecisionPolicy:
 
     def __init__(self, seconds: float) -> None:
         self.demotion = Demotion()
+        self.distrusted: dict[tuple[Hashable, Precision], Demotion] = {}
+        """For a spell, a connection's results in a precision are not delivered, and run again in the next one up."""
         self._seconds = seconds
         self._tallies: dict[Hashable, _Tally] = {}
         self._failed_audits: Counter[Hashable] = Counter()
+        self._miscomputed: set[Hashable] = set()
         self._moved_by_one = False
 
     def count(self, flow: Hashable, good: int, overflowed: int, now: float) -> bool:
@@ -67,11 +71,35 @@ class PrecisionPolicy:
         """A sound device was inaccurate in fp16 for a position of this connection. Returns whether that moves it.
 
         Such an error is not seen in time to run the position again, so two are enough, unless one connection among
-        several has sent both.
+        several has sent both. That connection alone is then distrusted.
         """
         self._failed_audits[flow] += 1
-        one_of_several = len(self._failed_audits) == 1 and bool(self._recent(now).keys() - {flow})
-        return self._failed_audits.total() >= FAILED_AUDITS and not one_of_several and self._move(now)
+        if self._failed_audits.total() < FAILED_AUDITS:
+            return False
+        if self._one_of_several(self._failed_audits, now):
+            self.distrust(flow, "fp16", now)
+            return False
+        return self._move(now)
+
+    def miscomputed(self, flow: Hashable, now: float) -> bool:
+        """Kernels in fp32 gave this connection a wrong result. Returns whether they must stop serving the others too.
+
+        They go on while it is the only one among several, since one client may have sought out their weakness.
+        """
+        self._miscomputed.add(flow)
+        return not self._one_of_several(self._miscomputed, now)
+
+    def distrust(self, flow: Hashable, precision: Precision, now: float) -> None:
+        if len(self.distrusted) >= _REMEMBERED_FLOWS:
+            del self.distrusted[next(iter(self.distrusted))]
+        if self.trusts(flow, precision, now):
+            self.distrusted.setdefault((flow, precision), Demotion()).begin(now, self._seconds)
+
+    def trusts(self, flow: Hashable, precision: Precision, now: float) -> bool:
+        return (spell := self.distrusted.get((flow, precision))) is None or now >= spell.until
+
+    def _one_of_several(self, flows: Collection[Hashable], now: float) -> bool:
+        return len(flows) == 1 and bool(self._recent(now).keys() - flows)
 
     def _recent(self, now: float) -> dict[Hashable, _Tally]:
         return {flow: tally for flow, tally in self._tallies.items() if now - tally.seen < RECENT_SECONDS}

@@ -254,7 +254,7 @@ class Retries:
                 why = f"output {name!r}: the network gives NaN or infinite values for position {rows[bad.argmax()]}"
                 self._dispatcher.end(request, RequestError(why))
                 return
-        reason = "some positions overflow on the device but not in the NumPy reference, which answers them slowly"
+        reason = "some positions overflow or lose their accuracy on the device, so the NumPy reference answers, slowly"
         model.warn_once("non_finite_result", reason)
         request.reference_rows += len(rows)
         for place, row in enumerate(rows):
@@ -273,8 +273,8 @@ class Retries:
             self._dispatcher.wake()
             return
         why = (
-            f"more than {request.reference_rows} positions overflow on the device, which passes its self-test;"
-            " scale the inputs down, or send fewer such positions in one request"
+            f"more than {request.reference_rows} positions overflow on the device, which passes its self-test, or lose"
+            " their accuracy there; scale the inputs down, or send fewer such positions in one request"
         )
         self._dispatcher.end(request, RequestError(why))
 

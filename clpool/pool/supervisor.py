@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+from collections.abc import Iterator
+from functools import partial
 from typing import Protocol
 
 import trio
@@ -226,14 +228,36 @@ class Supervisor(DeviceState):
     def mismatched(self, mismatch: Mismatch) -> None:
         if (instance := next((x for x in self.loader.in_use() if x.key == mismatch.key), None)) is None:
             return
-        if mismatch.device_fault:
+        model, precision, flow = instance.model, instance.ready.precision, instance.audited_flow
+        policy, now = model.precision, self._owner.clock()
+        trusted = policy.trusts(flow, precision, now)
+        warn = partial(model.warn_once, "network_warning", device=str(self.info), example=mismatch.reason)
+        if mismatch.cause == "device":
             self._proved_wrong(instance, mismatch.reason)
-            return
-        model, precision = instance.model, instance.ready.precision
-        summary = f"some inputs lose too much accuracy in {precision}"
-        model.warn_once("network_warning", summary, device=str(self.info), example=mismatch.reason)
-        if precision == "fp16" and model.precision.audit_failed(instance.audited_flow, self._owner.clock()):
-            self._owner.move_to_fp32(model, "its real inputs lose too much accuracy in fp16")
+        elif mismatch.cause == "rounding":
+            warn("some inputs are ill-conditioned: in float32, their results depend on the order of the sums")
+        elif mismatch.cause == "kernels" and policy.miscomputed(flow, now):
+            self._stop_serving(instance, mismatch.reason)
+        elif precision == "fp32":
+            warn("some inputs lose too much accuracy in fp32, so the NumPy reference now answers their caller, slowly")
+            policy.distrust(flow, precision, now)
+        else:
+            warn("some inputs lose too much accuracy in fp16")
+            if policy.audit_failed(flow, now):
+                self._owner.move_to_fp32(model, "its real inputs lose too much accuracy in fp16")
+        if trusted and not policy.trusts(flow, precision, now):
+            self._owner.clear_cache()
+
+    def _stop_serving(self, instance: InstanceHandle, reason: str) -> None:
+        """A new process would repeat the error, and the device's other networks have shown none."""
+        instance.unhealthy = True
+        self._owner.device_proved_wrong()
+        error = loading.Miscomputed(
+            f"device {self.info} has miscomputed {instance.model.name!r} with its {instance.ready.family} kernels:"
+            f" {reason}. Earlier results may be wrong too; choose other kernels or devices, or update the driver"
+        )
+        self.loader.withdraw(instance, error)
+        self.notify()
 
     def upgraded(self, upgrade: Upgraded) -> None:
         self.loader.upgraded(upgrade.key, upgrade.ready)
@@ -242,6 +266,9 @@ class Supervisor(DeviceState):
         self.health.served()
         if done.suspect:
             self.doubt(sent.instance)
+        if sent.instance.model.precision.distrusted:
+            rows = {*done.suspect, *_distrusted_rows(sent, self._owner.clock())}
+            done = done._replace(suspect=sorted(rows - done.invalid.keys()))
         self._owner.on_batch_done(self, sent, done)
         if self.loader.retired:
             self.notify()
@@ -286,3 +313,11 @@ class Supervisor(DeviceState):
             )
             for queue, (batches, rows) in enumerate(counts)
         ]
+
+
+def _distrusted_rows(sent: InFlightBatch, now: float) -> Iterator[int]:
+    policy, row = sent.instance.model.precision, 0
+    for chunk in sent.batch.chunks:
+        if not policy.trusts(chunk.request.flow, sent.instance.ready.precision, now):
+            yield from range(row, row + chunk.rows)
+        row += chunk.rows

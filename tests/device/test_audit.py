@@ -7,9 +7,11 @@ from clpool.device.audit import AuditWindow, finite_reference
 from clpool.device.samples import ReferenceSamples
 from clpool.network import layers
 from clpool.network.accuracy import TOLERANCE, error
+from clpool.network.conditions import Double
 from clpool.network.graph import BOOL, Graph, constant, placeholder
 from clpool.network.masks import maskable_outputs
 from clpool.network.reductions import Softmax
+from clpool.network.selection import TopIndices
 
 
 def masked_policy(fill, seed=0, softmax=False):
@@ -74,10 +76,10 @@ def test_a_value_near_zero_raises_no_alarm_but_nonsense_and_drift_do():
 
     window = AuditWindow(ReferenceSamples(network), "fp16")
     assert audit(window, near_zero, 0.002) is None
-    assert "'value'" in audit(window, near_zero, 1)
+    assert "'value'" in audit(window, near_zero, 1).problem
     verdicts = [audit(window, usual, 0.12) for _ in range(64)]  # 3%: too little to be sure of from one position
     assert verdicts[0] is None
-    assert "0.03 from the reference" in verdicts[-1]
+    assert "0.03 from the reference" in verdicts[-1].problem
 
 
 def test_an_integer_output_may_tip_now_and_then_but_not_often():
@@ -85,7 +87,7 @@ def test_an_integer_output_may_tip_now_and_then_but_not_often():
     window, x = AuditWindow(ReferenceSamples(network), "fp32"), {"input": np.float32([[7]])}
     assert not any(window.audit(x, {"index": np.int32([[7 - (turn % 40 == 0)]])}) for turn in range(130))
     verdicts = [window.audit(x, {"index": np.int32([[6]])}) for _ in range(3)]
-    assert "'index' differs from the reference" in "".join(filter(None, verdicts))
+    assert "'index' differs from the reference" in next(filter(None, verdicts)).problem
 
 
 def test_samples_for_which_the_reference_is_nan_are_left_out():
@@ -137,3 +139,40 @@ def test_an_overflow_may_show_as_nan_but_not_as_a_wrong_number(overflows_at, nam
 
     assert samples.judge_extremes(device(np.nan), "fp16") is None
     assert named in samples.judge_extremes(device(1), "fp16")
+
+
+def total(x):
+    return layers.reduce("sum", x, [0])
+
+
+def with_mask(x):
+    """The last element is a mask, written as attention layers write theirs."""
+    mask = layers.mul(layers.apply("sub", layers.apply("min", x, 1), 1), 1e9)
+    return Softmax(0)(layers.add(layers.mul(x, 0.3), mask))
+
+
+@pytest.mark.parametrize(
+    ("function", "position", "served", "cause"),
+    [
+        (total, [3.5, 1.25, -2], [9], "kernels"),
+        (total, [1e8, 1.25, -1e8], [1.25], "rounding"),
+        (lambda x: total(Double()(x)), [1e8, 1.25, -1e8], [0], "precision"),
+        (lambda x: total(Double()(x)), [3.5, 1.25, -2], [9], "kernels"),
+        (lambda x: layers.apply("sin", x), [3e7, 0, 0], [0.5, 0, 0], "rounding"),
+        (lambda x: layers.apply("tanh", x), [1e30, 0, 0], [0, 0, 0], "precision"),
+        (lambda x: layers.apply("floor", layers.apply("sigmoid", x)), [30, 0, 0], [0, 0, 0], "rounding"),
+        (lambda x: TopIndices(0, 3, True)(layers.mul(x, 0.1)), [7, 7, 7], [2, 0, 1], "rounding"),
+        (lambda x: TopIndices(0, 3, True)(layers.mul(x, 0.1)), [9, 8, 7], [2, 0, 1], "kernels"),
+        (with_mask, [1, 1, 0], [0.9, 0.1, 0], "kernels"),
+    ],
+)
+def test_kernels_are_blamed_only_for_what_rounding_cannot_explain(function, position, served, cause):
+    x = placeholder((3,))
+    network = clpool.Network(Graph({"x": x}, {"y": function(x)}), "test")
+    inputs, y = {"x": np.float32([position])}, network.outputs["y"]
+    actual = {"y": np.array(served, y.dtype).reshape(1, *y.shape)}
+    window = AuditWindow(ReferenceSamples(network), "fp32")
+    finding = window.audit(inputs, actual)
+    assert window.cause(inputs, actual, finding, lambda: [actual]) == cause
+    right = network.reference(inputs)
+    assert window.cause(inputs, actual, finding, lambda: [right]) == cause.replace("kernels", "device")

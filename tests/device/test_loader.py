@@ -161,15 +161,15 @@ def test_fused_kernels_are_waited_for_where_quick_ones_are_no_help(quick):
 
 
 @pytest.mark.parametrize("broken", [False, True])
-def test_a_mismatch_blames_the_device_only_if_it_fails_what_it_once_passed(broken):
+def test_a_wrong_result_that_the_device_does_not_repeat_is_its_fault_even_if_it_passes_its_self_test(broken):
     bench = Bench(variant := Scripted("fused"))
-    bench.install()
+    bench.loader.load(Load(0, "fp32", 8, "auto"), NET)
     variant.fault = "wrong" if broken else None
     assert bool(bench.loader.instances[0].self_test()) == broken
     auditor = Auditor(1, bench.loader.instances, bench.sent.put)
     threading.Thread(target=auditor.run, daemon=True).start()
     auditor.offer(0, X, {"y": X["x"] * 5})
-    assert bench.sent.get(timeout=60).device_fault == broken
+    assert bench.sent.get(timeout=60).cause == "device"
 
 
 @pytest.mark.parametrize(("each", "safe"), [(1e-4, 256), (0.01, 50), (0.2, 2), (3.0, 1)])

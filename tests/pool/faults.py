@@ -26,6 +26,8 @@ PAST_FP32 = 1e30
 """...and with this much in fp32 too, although the reference is finite."""
 INEXACT = 777.5
 """A position that holds this value gets a wrong number in fp16."""
+MISCOMPUTED = 888.5
+"""A position that holds this value gets a wrong number in fp32, on a device that is armed for "flaw"."""
 
 
 class Faults:
@@ -155,6 +157,8 @@ class _Executor(NumpyExecutor):
                 output[overflows] = _mark(output)
                 if precision == "fp16":
                     output[(x == INEXACT).any(1)] *= 2
+                elif self.loaded.faults.armed("flaw"):
+                    output[(x == MISCOMPUTED).any(1)] += 1000
         for stage in "batch" if _serving() else "check", "run":
             self.loaded.faults.trip(stage, outputs)
             self.loaded.faults.trip(stage + precision[2:], outputs)

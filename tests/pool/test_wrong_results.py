@@ -10,6 +10,7 @@ from clpool.pool.precision import FEWEST_OVERFLOWS
 from tests.pool.faults import (
     FOREVER,
     INEXACT,
+    MISCOMPUTED,
     PAST_FP16,
     PAST_FP32,
     TIMEOUT,
@@ -146,6 +147,7 @@ async def test_one_client_cannot_move_the_others_to_fp32_or_take_their_room(gpu,
             for _ in range(20):
                 await bad.forward(numbered(INEXACT))
         assert precision(pool) == "fp16"
+        assert_scaled(await bad.forward(numbered(INEXACT, 3)), numbered(INEXACT, 3))
     assert "dropping_to_fp32" not in caplog.text
     assert caplog.text.count("lose too much accuracy") == 1
 
@@ -213,3 +215,58 @@ async def test_audits_find_finite_nonsense_and_quarantine_the_device_the_second_
         with pytest.raises(clpool.DeviceError, match=r"wrong result.*where fp32 allows"):
             await pool.forward(numbered(1))
         assert worker(pool).state == "quarantined"
+
+
+def flawed(folder, name="flawed"):
+    (device := Faults(folder, name)).arm("flaw", "wrong")
+    return device
+
+
+async def test_a_device_stops_serving_a_version_that_it_miscomputes_and_serves_the_rest(tmp_path):
+    async with open_faulty({"a": scaler(), "b": scaler()}, flawed(tmp_path), audit_interval=1e-6) as pool:
+        with trio.fail_after(120), pytest.raises(clpool.DeviceError, match=r"miscomputed 'a'.*where fp32 allows"):  # noqa: PT012
+            while True:
+                await pool.forward(numbered(MISCOMPUTED), network="a")
+        with pytest.raises(clpool.DeviceError, match="miscomputed"):
+            await pool.forward(numbered(0, 1 << 17), network="a")
+        assert_scaled(await pool.forward(numbered(1), network="b"), numbered(1))
+        await pool.swap(scaled(3), network="a")
+        assert_scaled(await pool.forward(numbered(1), network="a"), numbered(1), 3)
+        assert (worker(pool).restarts, pool.outstanding) == (0, 0)
+
+
+async def test_another_device_takes_over_from_one_that_miscomputes(tmp_path):
+    sound = Faults(tmp_path)
+    async with open_faulty(scaler(), flawed(tmp_path), sound, audit_interval=1e-6, max_batch=4) as pool:
+        x = np.full((64, WIDTH), MISCOMPUTED, np.float32)
+        await use_until(pool, x, lambda: precision(pool) is None)
+        assert_scaled(await pool.forward(x), x)
+        assert (pool.statistics().failed, worker(pool).restarts) == (0, 0)
+
+
+async def test_one_client_that_finds_a_flaw_gets_the_reference_and_a_second_stops_the_device(tmp_path):
+    async with (
+        served(flawed(tmp_path), audit_interval=1e-6) as (pool, address),
+        clpool.connect(address) as first,
+        clpool.connect(address) as second,
+    ):
+        x = numbered(MISCOMPUTED)
+        with trio.fail_after(120):
+            while not pool.core.registry.only.precision.distrusted:
+                await assert_serves(second, 1)
+                for _ in range(20):
+                    await first.forward(x)
+        assert_scaled(await first.forward(x), x)
+        retried = pool.statistics().retried
+        await assert_serves(second)
+        assert pool.statistics().retried == retried
+        with pytest.raises(clpool.DeviceError, match="miscomputed"):
+            await use_until(second, x, lambda: False)
+
+
+async def test_ill_conditioned_inputs_cost_the_device_and_other_inputs_nothing(tmp_path, caplog):
+    net = clpool.Builder(WIDTH, "x").reduce("sum", 0).output("total").build()
+    async with open_faulty(net, flawed(tmp_path), audit_interval=1e-6) as pool:
+        await use_until(pool, np.float32([1e10, MISCOMPUTED, -1e10, 0]), lambda: "ill-conditioned" in caplog.text)
+        assert (await pool.forward(numbered(1)))["total"] == WIDTH
+        assert (worker(pool).restarts, pool.statistics().retried, pool.statistics().failed) == (0, 0, 0)
