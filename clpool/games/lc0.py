@@ -20,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clpool.errors import NetworkError
+from clpool.formats.lc0 import exported
 from clpool.formats.lc0 import policy as lc0_policy
 from clpool.games.evaluation import NetworkInfo, find_outputs, wrong_network
 from clpool.network.graph import Array
@@ -148,10 +149,15 @@ def fits(network: NetworkInfo) -> bool:
 
 
 def encoding_of(network: NetworkInfo) -> Encoding:
-    """Without an input format in its metadata, a network has format 1, as it has for Lc0's own onnx2leela."""
+    """A network that does not come from Lc0 has format 1, unless its metadata gives another."""
     if not fits(network):
         raise wrong_network(network, "a chess network with Lc0's inputs and outputs")
     declared = str(network.metadata.get("input_format") or 1).strip()
+    if declared == exported.UNKNOWN:
+        raise NetworkError(
+            f"{network.description} does not record its input format, and its weights are not those of format 1; load"
+            " the original .pb.gz, or add `input_format` to the model's metadata: see docs/games.md"
+        )
     if declared not in map(str, INPUT_FORMATS):
         raise NetworkError(f"{network.description} has input format {declared}; expected one of {INPUT_FORMATS}")
     outputs = find_outputs(network)

@@ -218,6 +218,37 @@ def test_an_onnx_model_may_state_its_input_format():
         games.encode(clpool.load(model), board)
 
 
+@pytest.mark.parametrize(
+    ("training", "recognised"),
+    [
+        ("format 1", True),
+        ("format 1 without weight decay", True),
+        ("counter in hundreds", False),
+        ("castling planes decayed", False),
+        ("castling planes as they began", False),
+    ],
+)
+def test_an_export_from_lc0_is_refused_unless_its_weights_show_format_1(training, recognised):
+    rng = np.random.default_rng(0)
+    weights = rng.normal(size=(128, 112, 1, 1)).astype(np.float32)
+    weights[:, 109] /= 1 if training == "counter in hundreds" else 99
+    if training in ("format 1", "counter in hundreds", "castling planes decayed"):
+        weights[:, [106, 107, 110] if "castling" in training else 110] /= 100
+    if training == "format 1 without weight decay":
+        weights[:, 107] += weights[:, 106]
+    m = Model()
+    x = m.Flatten(m.Conv(m.input(112, 8, 8), weights))
+    model = m.proto(*(m.Slice(x, [0], [size], [1], name=name) for name, size in (("policy", 1858), ("value", 1))))
+    model.producer_name, board = "Lc0", played("e2e4")
+    if recognised:
+        np.testing.assert_array_equal(games.encode(clpool.load(model), board)["input0"], planes(board, 1))
+    else:
+        with pytest.raises(clpool.NetworkError, match="does not record its input format"):
+            games.encode(clpool.load(model), board)
+    onnx.helper.set_model_props(model, {"input_format": "3"})
+    np.testing.assert_array_equal(games.encode(clpool.load(model), board)["input0"], planes(board, 3))
+
+
 @pytest.mark.parametrize("value", [[1.5], [0.3, 0.1, -0.4], [0.3, 0.3, 0.3]])
 def test_a_value_head_that_gives_logits_is_refused(value):
     outputs = {**NET.outputs, "value": clpool.TensorSpec((len(value),), np.dtype(np.float32))}

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from onnx import IR_VERSION, ModelProto, TensorProto
 
 from clpool.errors import NetworkError
+from clpool.formats.lc0 import exported
 from clpool.formats.onnx.inputs import Input, declared_dims, named_extents, read_input
 from clpool.formats.onnx.layouts import layouts
 from clpool.formats.onnx.node import Known
@@ -49,7 +50,10 @@ def read_onnx(
         log().warning("outputs_left_out", network=description, outputs=left_out, remedy="name the others in outputs=")
     files = {str(x.value) for tensor in model.graph.initializer for x in tensor.external_data if x.key == "location"}
     external = {"external_data": "\n".join(sorted(files))} if files else {}
-    return Network(with_checked_casts(graph), description, metadata={**_metadata(model), **places, **external})
+    metadata = {**_metadata(model), **places, **external}
+    if not metadata.get("input_format") and (model.producer_name == "Lc0" or "/input/planes" in graph.inputs):
+        metadata["input_format"] = exported.input_format(graph)
+    return Network(with_checked_casts(graph), description, metadata=metadata)
 
 
 def _parse(data: bytes) -> ModelProto:
