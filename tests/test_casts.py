@@ -24,6 +24,18 @@ def test_a_cast_takes_just_the_floats_that_its_type_holds(dtype):
             net.reference([x])
 
 
+def test_a_weight_that_its_cast_cannot_hold_refuses_the_load_or_the_swap():
+    def read(weight):
+        m = Model()
+        return m.read(m.Add(m.input(1), m.Cast(m.Cast(np.float32([weight]), to=INT64), to=1)))
+
+    net = read(2.5)
+    assert net.reference([1]).popitem()[1] == 3
+    for refused in lambda: read(1e20), lambda: net.with_weights(dict.fromkeys(net.weights, (1e20,))):
+        with pytest.raises(clpool.NetworkError, match="out of range is cast to an integer"):
+            refused()
+
+
 def logarithms(use):
     m = Model()
     x = m.input(1)

@@ -42,7 +42,7 @@ def with_checked_casts(graph: Graph) -> Graph:
 
 def _truncates(tensor: Tensor) -> bool:
     to_integers = isinstance(tensor.op, Cast) and tensor.dtype.kind in "iu"
-    return to_integers and not tensor.static and tensor.inputs[0].dtype == FLOAT
+    return to_integers and tensor.inputs[0].dtype == FLOAT
 
 
 def _is_integer_arithmetic(tensor: Tensor) -> bool:
