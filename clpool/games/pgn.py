@@ -21,6 +21,7 @@ _SYMBOLS = str.maketrans(
 )
 
 _SAN = r"[KQRBN]?[a-h]?[1-8]?[-x:]?[a-h][1-8](?:[=/]?[QRBNqrbn]|\([QRBN]\))?|[O0]-[O0](?:-[O0])?"
+_SEVEN_TAG_ROSTER = frozenset({"event", "site", "date", "round", "white", "black", "result"})
 _TAG = re.compile(r'\s*\[\s*(\w+)\s*["“]((?:[^"\\\[]|\[(?!\s*\w+\s*["“])|\\.|"(?!\s*\]))*?)["”]\s*\]')
 _BROKEN_TAG = re.compile(rf"\s*\[\s*(?!(?:{_SAN})\b)[^\W\d]")
 _NEEDED_TAG = re.compile(r"\[\s*(?:fen|variant)\b", re.IGNORECASE)
@@ -71,7 +72,7 @@ def split_games(file: BinaryIO) -> Iterator[GameText]:
             splitter.feed(line.translate(_SYMBOLS))
             yield from splitter.take()
     if not lines.endswith("\n"):
-        splitter.end_within_line()
+        splitter.end_within_line(lines)
     splitter.next_game()
     yield from splitter.take()
 
@@ -97,9 +98,11 @@ class _Splitter:
         finished, self._finished = self._finished, []
         return finished
 
-    def end_within_line(self) -> None:
+    def end_within_line(self, last: str) -> None:
         """A game that is typed or pasted often has no result, but one that a program wrote has lost it."""
-        if self._has_results and "event" in self._game.tags and not self._game.result:
+        game = self._game
+        exported = self._has_results or (game.tags.keys() >= _SEVEN_TAG_ROSTER and game.tags["result"] != "*")
+        if exported and "event" in game.tags and not (game.result or last.rstrip().endswith("#")):
             self._fail("the file is cut short: its last game has no result")
 
     def next_game(self) -> None:

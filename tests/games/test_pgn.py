@@ -197,3 +197,14 @@ def test_a_collection_that_is_cut_between_two_moves_is_refused_there():
     assert (len(first.moves), last.error) == (3, "the file is cut short: its last game has no result (line 9)")
     for typed in (cut, whole + cut + b"\n"):
         assert list(chess.read_games(io.BytesIO(typed)))[-1].moves == ["e2e4", "e7e5"]
+
+
+def test_a_lone_game_that_a_program_exported_is_refused_if_it_breaks_off():
+    tags = "".join(f'[{name} "?"]\n' for name in ("Event", "Site", "Date", "Round", "White", "Black"))
+
+    def error(result, moves):
+        (game,) = chess.read_games(io.BytesIO(f'{tags}[Result "{result}"]\n\n{moves}'.encode()))
+        return game.error
+
+    assert "cut short" in error("0-1", "1. f3 e5 2. g4")
+    assert not any([error("0-1", "1. f3 e5 2. g4 Qh4#"), error("0-1", "1. f3 e5 0-1"), error("*", "1. f3 e5")])
