@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import numpy as np
+import results
 import torch
 import trio
 from measure import Arrays, Workload, sustained
@@ -35,6 +36,7 @@ LIMIT = 5 * TOLERANCE["fp16"]
 """The promise is over many positions, and these checks see few."""
 STARTED = time.monotonic()
 FAILED: list[str] = []
+RECORDS: list[dict[str, object]] = []
 
 Call = Callable[[torch.Tensor], Sequence[torch.Tensor]]
 
@@ -160,8 +162,8 @@ async def league(pipe: Connection, args: argparse.Namespace) -> None:
 
         async def play(number: int, rows: int, seconds: float, ends: list[tuple[int, float, Arrays]]) -> None:
             forward = partial(pool.forward, network=str(number))
-            rate, results = await sustained(forward, loads[rows], args.in_flight // rows, seconds)
-            ends.append((number, rate, results[0]))
+            rate, answers = await sustained(forward, loads[rows], args.in_flight // rows, seconds)
+            ends.append((number, rate, answers[0]))
 
         pipe.send(0)
         while True:
@@ -214,6 +216,10 @@ def measure_actors(actors: Sequence[Connection], leagues: Sequence[Connection], 
         for pipe in leagues:
             pipe.poll(None)
 
+    def record(way: str, rate: float) -> None:
+        network = f"{args.blocks}x{args.channels}"
+        RECORDS.append({"part": "actors", "way": way, "actors": len(actors), "network": network, "rate": rate})
+
     shared = math.nan
     with part("The SharedModule"), clpool.SharedModule(tower(args), boards(0)[0], devices=args.devices) as model:
         model.client.wait_ready()
@@ -221,12 +227,14 @@ def measure_actors(actors: Sequence[Connection], leagues: Sequence[Connection], 
         wait_for_workers()
         shared = ask(actors, (model, time.time() + 1, args.seconds))
         say(f"{len(actors)} actors with a SharedModule: {shared:,.0f}")
+        record("a SharedModule", shared)
         measure_call(model, args.seconds)
     wait_for_workers()
     for peer in peers():
         with part(f"Actors with {peer}"):
             rate = ask(actors, (peer, time.time() + 0.5, args.seconds))
             say(f"{len(actors)} actors with {peer}: {rate:,.0f}. The SharedModule gets {shared / rate:.2f} times that")
+            record(peer, rate)
 
 
 def measure_call(model: clpool.SharedModule, seconds: float) -> None:
@@ -241,6 +249,7 @@ def measure_call(model: clpool.SharedModule, seconds: float) -> None:
             times.append(time.perf_counter() - began)
     shared, plain = (1e6 * statistics.median(times) for times in calls.values())
     say(f"A call: median {shared:.0f} us, which is {shared - plain:.0f} us more than BlockingClient.forward")
+    RECORDS.append({"part": "call", "shared_us": shared, "client_us": plain})
 
 
 def measure_league(pipe: Connection, args: argparse.Namespace) -> None:
@@ -251,6 +260,8 @@ def measure_league(pipe: Connection, args: argparse.Namespace) -> None:
             f"{args.players * args.in_flight} positions in flight, in requests of {rows}: one network gets {one:,.0f},"
             f" and {args.players} checkpoints get {many:,.0f}, which is {many / one:.2f} of that"
         )
+        load = {"rows": rows, "in_flight": args.players * args.in_flight, "players": args.players}
+        RECORDS.append({"part": "league", **load, "network": args.league, "one": one, "many": many})
 
 
 def main() -> None:
@@ -264,6 +275,7 @@ def main() -> None:
     parser.add_argument("--league", default="builtin:chess-20x256", help="the league's network")
     parser.add_argument("--players", type=int, default=16, help="the league's checkpoints")
     parser.add_argument("--in-flight", type=int, default=8, help="positions for each checkpoint")
+    results.add_option(parser)
     args = parser.parse_args()
     torch.set_num_threads(1)
     with ExitStack() as stack:  # all parts get ready at once, and are then measured one at a time
@@ -275,6 +287,7 @@ def main() -> None:
         for pipe in leagues:
             with part("The league"):
                 measure_league(pipe, args)
+    results.save(args.json, RECORDS, PyTorch=torch.__version__)
     sys.exit(bool(FAILED))
 
 
