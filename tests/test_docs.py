@@ -1,7 +1,9 @@
 """The manual's programs run as written, but with a smaller network, whose kernels build sooner."""
 
+import importlib
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -11,7 +13,6 @@ from pathlib import Path
 import pytest
 import typer.main
 
-import clpool
 from clpool.cli.app import app
 from tests.cli import command
 from tests.serve.servers import ServerProcess
@@ -20,7 +21,7 @@ ROOT = Path(__file__).resolve().parents[1]
 POSIX = pytest.mark.skipif(os.name != "posix", reason="needs a POSIX system")
 
 OUTPUTS = {
-    "pool": r"100 requests in \d+ batches\n100 results\n100 \(1,\)\nversion 2\n1 hit\n\(4, 82\)\n",
+    "pool": r"100 requests in \d+ batches\n100 results\n100 \(1,\)\n\['policy', .*\nversion 2\n1 hit\n\(4, 82\)\n",
     "slow": r".+ kernels, fp\d\d\n[\d,]+ positions a second, in batches of 1\nlimited by \w+\n",
     "devices": r"(.+\n){2,}",
     "settings": r"1024\n",
@@ -68,18 +69,35 @@ def test_every_page_with_a_program_has_a_test():
         assert f"{page}.md" in (ROOT / "tests" / file).read_text("utf-8")
 
 
-def test_every_public_name_and_option_is_in_the_manual():
-    words = {word for page in (ROOT / "docs").glob("*.md") for word in re.findall(r"[-\w]+", page.read_text("utf-8"))}
+def test_every_option_is_in_the_manual():
+    words = {word for page in (ROOT / "docs").rglob("*.md") for word in re.findall(r"[-\w]+", page.read_text("utf-8"))}
     commands = typer.main.get_command(app).commands.values()
     options = {name for each in commands for option in each.params for name in option.opts if name.startswith("-")}
     assert "--device" in options
-    assert not {*clpool.__all__, *options} - words
+    assert not options - words
+
+
+def test_every_public_name_is_in_the_api_reference():
+    text = "".join(page.read_text("utf-8") for page in (ROOT / "docs" / "api").glob("*.md"))
+    modules = map(importlib.import_module, ["clpool", "clpool.games", "clpool.games.chess", "clpool.games.go"])
+    public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
+    assert public - set(re.findall(r"^::: (\S+)", text, re.MULTILINE)) == {"clpool.games.chess.Board"}  # python-chess's
 
 
 @pytest.mark.parametrize("page", [pytest.param(x, marks=POSIX) if x == "reliability" else x for x in OUTPUTS])
 def test_a_pages_programs_run_one_after_another(page):
     Path("clpool.toml").write_text(blocks("settings", "toml")[0], "utf-8")
     assert re.fullmatch(OUTPUTS[page], output := python(*blocks(page, "python"))), output
+
+
+def test_the_readme_embeds_a_pool():
+    assert python(blocks("../README", "python")[-1]) == "(1858,)\n"
+
+
+def test_the_figures_are_those_of_the_benchmarks_files():
+    figures = runpy.run_path(str(ROOT / "scripts" / "bench" / "figures.py"))
+    for page in figures["PAGES"]:
+        assert figures["filled"](page) == page.read_text("utf-8"), "run scripts/bench/figures.py"
 
 
 def test_many_processes():

@@ -19,9 +19,9 @@ Symmetry = int | Sequence[int] | Literal["random", "all"]
 
 class RequestOptions(TypedDict, total=False):
     network: str | None
-    """Its name. Needed where the pool has several."""
+    """The name of the network, if the pool has several."""
     outputs: str | Iterable[str] | None
-    """Only these are read back from the device."""
+    """The outputs that are wanted, in the order that the result is to have. Only these are read from the device."""
     priority: int
     """Higher goes first. The default is 0."""
     timeout: float | None

@@ -46,10 +46,13 @@ class DeviceInfo:
     """A description of an OpenCL device. Hardware that two runtimes can drive has one for each."""
 
     index: int
+    """Its place in the list, which changes with the runtimes and GPUs that a process can see."""
     name: str
     type: DeviceType
+    """One of "gpu", "accelerator" and "cpu"."""
     vendor: str = ""
     platform: str = ""
+    """The runtime that lists it."""
     device_version: str = ""
     driver_version: str = ""
     opencl_c_version: str = ""
@@ -59,11 +62,13 @@ class DeviceInfo:
     fp16: bool = False
     """Whether it has half-precision arithmetic."""
     uuid: str | None = None
+    """32 hex digits, if the runtime reports them."""
     pci_address: str | None = None
+    """Such as "0000:3b:00.0", if the runtime reports it."""
     working: bool = True
     """Whether it built and ran a test kernel."""
     unused: str | None = None
-    """Why devices="auto" leaves it out."""
+    """Why devices="auto" leaves it out, as a readable phrase, or None."""
     _address: Address | None = field(default=None, repr=False)
     _vendor_id: int = field(default=0, repr=False)
 
@@ -97,7 +102,10 @@ class Enumeration(NamedTuple):
 
 
 def devices() -> list[DeviceInfo]:
-    """List the OpenCL devices, GPUs first. This runs a test kernel on each, so it takes a second or more."""
+    """List the OpenCL devices, GPUs first. This runs a test kernel on each, so it takes a second or more.
+
+    The list is empty if no runtime is installed.
+    """
     return enumerate_devices().devices
 
 

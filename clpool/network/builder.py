@@ -72,6 +72,8 @@ class Builder:
     Each layer moves the builder on to its result and returns the builder, so calls can be chained. Shapes and axes
     are those of one position, and a feature map is (channels, height, width). Arrays are copied. A layer's weights are
     named "NAME.weight", "NAME.bias" and so on. Without `name`, NAME counts the layers of its kind: "conv0", "conv1".
+
+    The arguments describe the first input. A float input also takes uint8, bool and float16 arrays.
     """
 
     def __init__(self, shape: Sizes, name: str = "input", dtype: DTypeLike = np.float32) -> None:
@@ -135,7 +137,12 @@ class Builder:
         groups: int = 1,
         name: str | None = None,
     ) -> Self:
-        """Apply a convolution, with weights of shape (out, in / groups, height, width)."""
+        """Apply a convolution, with weights of shape (out, in / groups, height, width).
+
+        `stride` and `dilation` are a number or (vertical, horizontal). `padding` is "valid" for none, a number for
+        every side, (vertical, horizontal), or ((top, bottom), (left, right)). With "same" or "same_lower", the result
+        has ceil(extent / stride) points a side, and an odd row or column of padding goes at the end or at the start.
+        """
         name = self._name("conv", name)
         kernel = as_weight(weight, f"{name}.weight", ("out", "in", "height", "width"))
         window = as_window(self._tip, kernel.shape[2:], stride, padding, dilation)
@@ -146,7 +153,7 @@ class Builder:
     def dense(self, weight: ArrayLike, bias: ArrayLike | None = None, *, name: str | None = None) -> Self:
         """Apply a fully connected layer, with weights of shape (out, in).
 
-        It works along the last axis if that has `in` elements, and otherwise flattens the tensor first.
+        It works along the last axis if that has `in` elements, and otherwise flattens the tensor, channel first.
         """
         name = self._name("dense", name)
         matrix = as_weight(weight, f"{name}.weight", ("out", "in"))
@@ -160,7 +167,10 @@ class Builder:
 
     @_step
     def matmul(self, other: "Builder | ArrayLike") -> Self:
-        """Multiply the current tensor by `other`, like numpy.matmul."""
+        """Multiply the current tensor by `other`, like numpy.matmul.
+
+        For an array on the left, use `b.constant(array).matmul(b)`.
+        """
         return self._push(layers.matmul(self._tip, self._operand(other, FLOAT)))
 
     @_step
@@ -174,7 +184,7 @@ class Builder:
         epsilon: float = 1e-5,
         name: str | None = None,
     ) -> Self:
-        """(x - mean) / sqrt(variance + epsilon) * scale + shift, with one value of each for each channel."""
+        """Compute `(x - mean) / sqrt(variance + epsilon) * scale + shift`, with values along the first axis."""
         name, channels, epsilon = self._name("batch_norm", name), self.shape[:1], as_real(epsilon)
         means, variances = as_weight(mean, f"{name}.mean", channels), as_weight(variance, f"{name}.variance", channels)
         if not own_array(variance).min() + epsilon > 0:
@@ -213,7 +223,7 @@ class Builder:
     def lrn(
         self, size: int, *, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, across_channels: bool = True
     ) -> Self:
-        """Apply local response normalisation, which is x / (bias + alpha * mean square) ** beta.
+        """Apply local response normalisation, which is `x / (bias + alpha * mean square) ** beta`.
 
         The mean is over `size` channels, or else over a `size` x `size` square within each channel.
         """
@@ -222,9 +232,11 @@ class Builder:
 
     @_step
     def activation(self, function: str, alpha: float | None = None) -> Self:
-        """Apply an activation function, such as "relu" or "mish".
+        """Apply an activation function.
 
-        `alpha` is the slope of leaky_relu and hard_sigmoid, and the depth of elu.
+        `function` is "identity", "relu", "leaky_relu", "relu6", "tanh", "sigmoid", "elu", "selu", "silu", "mish",
+        "gelu", "gelu_tanh", "softplus", "hard_sigmoid" or "hard_swish". `alpha` is the slope of leaky_relu (0.01) and
+        hard_sigmoid (1/6), and the depth of elu (1).
         """
         if alpha is not None and function not in ("leaky_relu", "hard_sigmoid", "elu"):
             raise NetworkError(f"{function!r} takes no alpha")
@@ -258,7 +270,14 @@ class Builder:
         dilation: Sizes = 1,
         ceil: bool = False,
     ) -> Self:
-        """Pool a feature map. The window is the whole map unless `size` is given, and `stride` defaults to `size`."""
+        """Pool a feature map. The window is the whole map unless `size` is given, and `stride` defaults to `size`.
+
+        Sizes and `padding` are as for `conv`. With `ceil`, a last window may overhang the edge.
+
+        "average" leaves the padding out of its count, and "average_padded" counts it. "max_indices" gives where the
+        first largest element lies, as an int64 index into the position's flattened feature map. "stochastic" is that
+        method's form for inference: the sum of squares over the sum.
+        """
         x = self._tip
         extent = x.shape[1:] if size is None else size
         window = as_window(x, extent, extent if stride is None else stride, padding, dilation, bool(ceil))
@@ -280,7 +299,7 @@ class Builder:
         """Apply scaled dot-product attention, with the current tensor as the queries.
 
         All three are (heads, points, depth). Consecutive query heads share a head of keys and values if those have
-        fewer. `scale` is 1 / sqrt(depth) unless given.
+        fewer. `bias` broadcasts to (heads, queries, keys), and `scale` is 1 / sqrt(depth) unless given.
         """
         operands = [self._operand(x, FLOAT) for x in (keys, values, bias) if x is not None]
         scale = self.shape[self._axis(-1)] ** -0.5 if scale is None else as_real(scale)
@@ -305,7 +324,15 @@ class Builder:
 
     @_step
     def apply(self, function: str, *others: "Builder | ArrayLike") -> Self:
-        """Apply an elementwise function, such as "sub" or "less", to the current tensor and `others`."""
+        """Apply an elementwise function to the current tensor and `others`, which broadcast as in NumPy.
+
+        - Of two operands: "add", "sub", "mul", "div", "fmod", "pow", "max" and "min".
+        - Of two, giving bool: "equal", "less", "less_equal", "greater" and "greater_equal".
+        - Of one: "neg", "abs", "sign", "sqrt", "exp", "log", "sin", "cos", "erf", "floor", "ceil" and "round".
+        - Of bools: "not", "and", "or" and "xor".
+
+        Tensors must have one type, and arrays and numbers take it. An integer division by zero fails its request.
+        """
         if function not in _FUNCTIONS:
             raise NetworkError(f"unknown function {function!r}; use one of {', '.join(_FUNCTIONS)}")
         operands = [self._tip, *(self._operand(x, self._tip.dtype) for x in others)]
@@ -323,7 +350,10 @@ class Builder:
 
     @_step
     def cast(self, dtype: DTypeLike) -> Self:
-        """Change the element type. Every float type means float32, because the pool chooses the precision."""
+        """Change the element type. Every float type means float32, because the pool chooses the precision.
+
+        Floats become integers by rounding toward zero. One that is out of range fails its request.
+        """
         return self._push(layers.cast(self._tip, as_type(dtype)))
 
     @_step
@@ -367,7 +397,7 @@ class Builder:
 
     @_step
     def slice(self, start: int | None, stop: int | None, step: int = 1, *, axis: int = 0) -> Self:
-        """Take [start:stop:step] along one axis."""
+        """Take `[start:stop:step]` along one axis."""
         if step == 0:
             raise NetworkError("the step cannot be zero")
         start, stop = (None if end is None else as_integer(end) for end in (start, stop))

@@ -1,24 +1,27 @@
-"""Speed through the pool on each CPU runtime, beside ONNX Runtime on the same cores and the same ONNX file.
+"""Speed through the pool on each CPU runtime, beside ONNX Runtime and OpenVINO on the same cores and ONNX file.
 
-One request is in flight at a time, with float32 host arrays in and out, and both sides' outputs are checked. ONNX
-Runtime gets the best of its thread counts at each batch size, with all graph optimisations and spinning threads.
-The two take short turns, so that noise hits both, and the ratio is the median over the pairs of turns.
+It needs the packages onnxruntime and openvino. One request is in flight at a time, with float32 host arrays in and out.
+Each peer gets the best of its thread counts at each batch size. ONNX Runtime has all graph optimisations and spinning
+threads. OpenVINO compiles for that batch size and for latency, once in fp32 and once in its default precision, which is
+bf16 on CPUs that have it. All take short turns, so that noise hits each, and a ratio is the median over the turns.
 Exits with 1 if any output is wrong.
 """
 
 import argparse
-import json
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 import onnxruntime
+import results
 import trio
 from measure import Arrays, Workload, sustained
 
@@ -26,7 +29,18 @@ import clpool
 from clpool.ipc.system import usable_cores
 from clpool.network.accuracy import TOLERANCE
 
-Peer = Callable[[Arrays], Arrays]
+sys.modules["openvino_telemetry"] = None  # or importing OpenVINO would send a report to Intel
+import openvino  # noqa: E402
+
+LIMITS = TOLERANCE | {"bf16": 8 * TOLERANCE["fp16"]}
+"""bf16 has three bits fewer than fp16, and its error is measured in the same way."""
+
+
+class Peer(NamedTuple):
+    name: str
+    precision: str
+    threads: int
+    run: Callable[[Arrays], Arrays]
 
 
 def write_onnx(net: clpool.Network, path: Path) -> None:
@@ -60,20 +74,47 @@ def write_onnx(net: clpool.Network, path: Path) -> None:
     onnx.save(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)], ir_version=8), path)
 
 
-def open_peer(path: Path, threads: int) -> Peer:
+def open_onnxruntime(path: Path, threads: int) -> Peer:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
-    return lambda inputs: dict(zip(names, session.run(None, dict(inputs)), strict=True))
+    return Peer("ONNX Runtime", "fp32", threads, lambda x: dict(zip(names, session.run(None, dict(x)), strict=True)))
+
+
+def open_openvino(path: Path, work: Workload, precision: str, threads: int) -> Peer:
+    core = openvino.Core()
+    model = core.read_model(path)
+    model.reshape({name: list(x.shape) for name, x in work.batch.items()})
+    options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision}
+    request = core.compile_model(model, "CPU", options).create_infer_request()
+    names = [output.name for output in onnx.load(path, load_external_data=False).graph.output]
+
+    def run(inputs: Arrays) -> Arrays:
+        return dict(zip(names, request.infer(dict(inputs), share_inputs=True).to_tuple(), strict=True))
+
+    return Peer("OpenVINO", {"f32": "fp32", "f16": "fp16"}.get(precision, precision), threads, run)
+
+
+def best_peers(path: Path, work: Workload, seconds: float) -> Iterator[Peer]:
+    cores = usable_cores()
+    default = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+    openers = [partial(open_openvino, path, work, precision) for precision in dict.fromkeys(["f32", default])]
+    for open_peer in partial(open_onnxruntime, path), *openers:
+        candidates = map(open_peer, {1, max(1, cores // 4), max(1, cores // 2), cores})
+        yield max(candidates, key=lambda peer: peer_turn(peer, work, seconds)[0])
+
+
+def error_of(outputs: Arrays, work: Workload, precision: str) -> float:
+    return work.batch_error(outputs, "fp32" if precision == "fp32" else "fp16")
 
 
 def peer_turn(peer: Peer, work: Workload, seconds: float) -> tuple[float, Arrays]:
     """Positions a second. It returns once the peer's threads have stopped spinning."""
-    peer(work.batch)
+    peer.run(work.batch)
     started, calls = time.perf_counter(), 0
     while not calls or time.perf_counter() < started + seconds:
-        outputs = peer(work.batch)
+        outputs = peer.run(work.batch)
         calls += 1
     rate = calls * work.rows / (time.perf_counter() - started)
     for _ in range(200):
@@ -81,45 +122,49 @@ def peer_turn(peer: Peer, work: Workload, seconds: float) -> tuple[float, Arrays
         time.sleep(0.02)
         if time.process_time() - before < 0.001:
             return rate, outputs
-    raise RuntimeError("ONNX Runtime's threads are still spinning after 4 s")
+    raise RuntimeError(f"{peer.name}'s threads are still spinning after 4 s")
 
 
-async def compare(path: Path, device: clpool.DeviceInfo, args: argparse.Namespace) -> list[dict[str, Any]]:
-    net, cores = clpool.load(path), usable_cores()
-    peers = {threads: open_peer(path, threads) for threads in {1, max(1, cores // 4), max(1, cores // 2), cores}}
-    records = []
+async def compare(path: Path, pool: clpool.Pool, work: Workload, args: argparse.Namespace) -> list[dict[str, Any]]:
+    """A record for each peer."""
+    turns: dict[Peer, list[tuple[float, Arrays]]] = {peer: [] for peer in best_peers(path, work, args.seconds)}
+    ours, worst = [], 0.0
+    for _ in range(args.turns):
+        for peer, own in turns.items():
+            own.append(peer_turn(peer, work, args.seconds))
+        await pool.forward(work.batch)
+        rate, (outputs,) = await sustained(pool.forward, work, 1, args.seconds)
+        ours.append(rate)
+        worst = max(worst, error_of(outputs, work, "fp32"))
+        await trio.sleep(0.05)  # an OpenCL runtime's threads may spin too
+    return [
+        {
+            "batch": work.rows,
+            "clpool": statistics.median(ours),
+            "clpool_error": worst,
+            "peer": peer.name,
+            "precision": peer.precision,
+            "threads": peer.threads,
+            "rate": statistics.median(rate for rate, _ in own),
+            "error": max(error_of(outputs, work, peer.precision) for _, outputs in own),
+            "ratio": float(np.median(np.divide(ours, [rate for rate, _ in own]))),
+        }
+        for peer, own in turns.items()
+    ]
+
+
+async def measure(path: Path, device: clpool.DeviceInfo, args: argparse.Namespace) -> list[dict[str, Any]]:
+    line = (
+        "{network:<12} {runtime:<28} batch {batch:>3}: {clpool:>7,.0f}/s, {ratio:.2f} times {peer} in {precision},"
+        " which gets {rate:,.0f}/s with {threads} threads; errors {clpool_error:.0e} and {error:.0e}"
+    )
+    net, records = clpool.load(path), []
     async with clpool.open_pool(net, devices=device.index, kernels=args.kernels) as pool:
         await pool.wait_ready()
         for rows in args.batch:
-            work = Workload(net, rows, uint8=False)
-            threads = max(peers, key=lambda count: peer_turn(peers[count], work, args.seconds)[0])
-            ours, theirs, errors = [], [], []
-            for _ in range(args.turns):
-                rate, outputs = peer_turn(peers[threads], work, args.seconds)
-                theirs.append(rate)
-                await pool.forward(work.batch)
-                rate, results = await sustained(pool.forward, work, 1, args.seconds)
-                ours.append(rate)
-                errors += [work.batch_error(each, "fp32") for each in (outputs, *results)]
-                await trio.sleep(0.05)  # an OpenCL runtime's threads may spin too
-            records.append(
-                {
-                    "network": path.name,
-                    "runtime": device.platform,
-                    "cores": cores,
-                    "batch": rows,
-                    "clpool": statistics.median(ours),
-                    "onnxruntime": statistics.median(theirs),
-                    "onnxruntime_threads": threads,
-                    "ratio": float(np.median(np.divide(ours, theirs))),
-                    "error": max(errors),
-                }
-            )
-            line = (
-                "{network:<16} {runtime:<28} batch {batch:>3}: {clpool:>7,.0f}/s, ONNX Runtime {onnxruntime:>7,.0f}/s"
-                " on {onnxruntime_threads} of {cores} cores, {ratio:.2f}x, error {error:.0e}"
-            )
-            print(line.format_map(records[-1]), file=sys.stderr if args.json else sys.stdout, flush=True)
+            for record in await compare(path, pool, Workload(net, rows, uint8=False), args):
+                records.append({"network": path.stem, "runtime": device.platform, **record})
+                print(line.format_map(records[-1]), flush=True)
     return records
 
 
@@ -131,12 +176,12 @@ def main() -> None:
     parser.add_argument("--kernels", help="a kernel family")
     parser.add_argument("--seconds", type=float, default=0.3, help="for each turn")
     parser.add_argument("--turns", type=int, default=7)
-    parser.add_argument("--json", action="store_true", help="JSON on standard output, and the lines on standard error")
+    results.add_option(parser)
     args = parser.parse_args()
     cpus = [d for d in clpool.devices() if d.type == "cpu" and d.working and args.runtime.lower() in d.platform.lower()]
     if not cpus:
         sys.exit("no such CPU runtime works here; see `clpool devices`")
-    records = []
+    records, versions = [], {"ONNX Runtime": onnxruntime.__version__, "OpenVINO": version("openvino")}
     with tempfile.TemporaryDirectory() as folder:
         for source in args.networks:
             path = Path(source)
@@ -144,10 +189,9 @@ def main() -> None:
                 path = Path(folder, f"{source.removeprefix('builtin:')}.onnx")
                 write_onnx(clpool.load(source), path)
             for device in cpus:
-                records += trio.run(compare, path, device, args)
-    if args.json:
-        print(json.dumps(records, indent=2))
-    if any(record["error"] > TOLERANCE["fp32"] for record in records):
+                records += trio.run(measure, path, device, args)
+                results.save(args.json, records, **versions)
+    if not all(r["clpool_error"] <= LIMITS["fp32"] and r["error"] <= LIMITS[r["precision"]] for r in records):
         sys.exit("an output is wrong")
 
 

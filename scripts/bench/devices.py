@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import callers
+import results
 import trio
 import waiting_device
 
@@ -50,11 +51,13 @@ async def measure(args: argparse.Namespace, folder: str) -> None:
             nursery.start_soon(Server(pool, settings, listeners).run)
             rate, most = await run_clients(), args.devices * waiting_device.RATE
             print(f"{rate:12,.0f} positions a second, {rate / most:.0%} of the sum", flush=True)
+            record = {"devices": args.devices, "each": waiting_device.RATE, "rows": args.rows, "rate": rate}
             nursery.start_soon(kill_one)
             rate, after = await run_clients(), pool.statistics()
             print(
                 f"{rate:12,.0f} with one device killed; {after.retried} requests ran again, and {after.failed} failed"
             )
+            results.save(args.json, [record | {"failed_after_a_kill": after.failed}])
             nursery.cancel_scope.cancel()
 
 
@@ -65,6 +68,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=24, help="in each client")
     parser.add_argument("--rows", type=int, default=64, help="in each request")
     parser.add_argument("--seconds", type=float, default=2.0)
+    results.add_option(parser)
     with tempfile.TemporaryDirectory() as folder:
         trio.run(measure, parser.parse_args(), folder)
 

@@ -14,6 +14,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import results
 import trio
 from measure import Workload, sustained
 
@@ -31,8 +32,8 @@ async def side(options: argparse.Namespace) -> None:
         await pool.wait_ready()
         print(flush=True)
         while await trio.to_thread.run_sync(sys.stdin.readline):
-            rate, results = await sustained(pool.forward, work, options.requests, options.seconds)
-            print(json.dumps([rate, max(work.batch_error(result, "fp16") for result in results)]), flush=True)
+            rate, last = await sustained(pool.forward, work, options.requests, options.seconds)
+            print(json.dumps([rate, max(work.batch_error(result, "fp16") for result in last)]), flush=True)
 
 
 def start(options: argparse.Namespace, net: str, kernels: str, checkout: Path) -> subprocess.Popen[str]:
@@ -52,19 +53,21 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("nets", nargs="+", metavar="NET")
     parser.add_argument("--kernels", nargs="+", default=["matrix", "portable"])
-    parser.add_argument("--baseline", type=Path, default=ROOT, help="the checkout whose portable kernels count as 1")
+    parser.add_argument("--baseline", type=Path, help="another checkout, whose portable kernels are timed too")
     parser.add_argument("--device", default="gpu")
     parser.add_argument("--requests", type=int, default=2, help="in flight")
     parser.add_argument("--rows", type=int, default=64, help="positions in a request")
     parser.add_argument("--seconds", type=float, default=0.5, help="for each turn")
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--side", action="store_true", help=argparse.SUPPRESS)
+    results.add_option(parser)
     options = parser.parse_args()
     if options.side:
         trio.run(side, options)
         return 0
 
-    ways = {"baseline": ("portable", options.baseline.resolve())} | {name: (name, ROOT) for name in options.kernels}
+    ways = {"baseline": ("portable", options.baseline.resolve())} if options.baseline else {}
+    ways |= {name: (name, ROOT) for name in options.kernels}
     sides = {(net, name): start(options, net, *way) for net in options.nets for name, way in ways.items()}
     for process in sides.values():
         process.stdout.readline()
@@ -72,8 +75,12 @@ def main() -> int:
     rates = {key: statistics.median(one[key][0] for one in turns) for key in sides}
     errors = {key: max(one[key][1] for one in turns) for key in sides}
     for (net, name), rate in rates.items():
-        ratio = rate / rates[net, "baseline"]
+        ratio = rate / rates[net, next(iter(ways))]
         print(f"{Path(net).name:32} {name:9} {rate:9,.0f}/s {ratio:5.2f}x   error {errors[net, name]:.1e}", flush=True)
+    load = f"{options.requests}x{options.rows}"
+    names = {net: Path(net).name.partition(".")[0] for net in options.nets}
+    records = [{"network": names[net], "kernels": way, "load": load, "rate": rates[net, way]} for net, way in rates]
+    results.save(options.json, records)
     for process in sides.values():
         process.communicate()
     return int(not all(error <= TOLERANCE["fp16"] for error in errors.values()))

@@ -44,12 +44,6 @@ def test_analysing_games(capsys):
     assert re.fullmatch(expected, capsys.readouterr().out)
 
 
-def test_the_readme(capsys):
-    (program,) = blocks("../README.md", "python")
-    exec(program, {})
-    assert re.fullmatch(r"[a-h1-8]{4} \d+%\n", capsys.readouterr().out)
-
-
 def test_the_search(capsys, monkeypatch):
     torch = pytest.importorskip("torch")
     monkeypatch.syspath_prepend(ENGINES)
