@@ -4,7 +4,6 @@ The evidence is kept by connection, so that one client cannot move the others to
 process count as one connection.
 """
 
-from collections import Counter
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 
@@ -12,7 +11,6 @@ from clpool.network.accuracy import Precision
 from clpool.pool.health import Demotion
 
 FEWEST_OVERFLOWS = 16
-FAILED_AUDITS = 2
 RECENT_SECONDS = 30.0
 
 _REMEMBERED_REQUESTS = 256  # of each connection; its older requests count for less and less
@@ -35,7 +33,7 @@ class PrecisionPolicy:
         """For a spell, a connection's results in a precision are not delivered, and run again in the next one up."""
         self._seconds = seconds
         self._tallies: dict[Hashable, _Tally] = {}
-        self._failed_audits: Counter[Hashable] = Counter()
+        self._failed_audits: set[Hashable] = set()
         self._miscomputed: set[Hashable] = set()
         self._moved_by_one = False
 
@@ -70,16 +68,12 @@ class PrecisionPolicy:
     def audit_failed(self, flow: Hashable, now: float) -> bool:
         """A sound device was inaccurate in fp16 for a position of this connection. Returns whether that moves it.
 
-        Such an error is not seen in time to run the position again, so two are enough, unless one connection among
-        several has sent both. That connection alone is then distrusted.
+        Such an error is not seen in time to run the position again, so one is enough. The connection is distrusted
+        in any case, since a move takes time, and may fail or end early. One among several moves nobody else.
         """
-        self._failed_audits[flow] += 1
-        if self._failed_audits.total() < FAILED_AUDITS:
-            return False
-        if self._one_of_several(self._failed_audits, now):
-            self.distrust(flow, "fp16", now)
-            return False
-        return self._move(now)
+        self._failed_audits.add(flow)
+        self.distrust(flow, "fp16", now)
+        return not self._one_of_several(self._failed_audits, now) and self._move(now)
 
     def miscomputed(self, flow: Hashable, now: float) -> bool:
         """Kernels in fp32 gave this connection a wrong result. Returns whether they must stop serving the others too.
@@ -90,10 +84,13 @@ class PrecisionPolicy:
         return not self._one_of_several(self._miscomputed, now)
 
     def distrust(self, flow: Hashable, precision: Precision, now: float) -> None:
+        if not self.trusts(flow, precision, now):
+            return
+        spell = self.distrusted.pop((flow, precision), None) or Demotion()
         if len(self.distrusted) >= _REMEMBERED_FLOWS:
             del self.distrusted[next(iter(self.distrusted))]
-        if self.trusts(flow, precision, now):
-            self.distrusted.setdefault((flow, precision), Demotion()).begin(now, self._seconds)
+        spell.begin(now, self._seconds)
+        self.distrusted[flow, precision] = spell
 
     def trusts(self, flow: Hashable, precision: Precision, now: float) -> bool:
         return (spell := self.distrusted.get((flow, precision))) is None or now >= spell.until

@@ -217,11 +217,18 @@ def test_a_move_that_one_connection_caused_ends_when_another_comes_but_only_once
     assert policy.demotion.until == 100 + 2 * QUARANTINE
 
 
-@pytest.mark.parametrize(
-    ("active", "failed", "moves"), [("a", "a", False), ("a", "aa", True), ("ab", "aaaa", False), ("abc", "ab", True)]
-)
+@pytest.mark.parametrize(("active", "failed", "moves"), [("a", "a", True), ("ab", "aaaa", False), ("abc", "ab", True)])
 def test_failed_audits_move_a_network_unless_one_connection_among_several_has_them_all(active, failed, moves):
     policy = PrecisionPolicy(QUARANTINE)
     for flow in active:
         policy.count(flow, 1, 0, 0)
     assert any(policy.audit_failed(flow, 0) for flow in failed) == moves
+    assert {flow for flow in active if not policy.trusts(flow, "fp16", 1)} == set(failed)
+
+
+def test_a_connection_that_failed_an_audit_stays_off_fp16_when_a_second_one_ends_the_move():
+    policy = PrecisionPolicy(QUARANTINE)
+    policy.count("a", 1, 0, 0)
+    assert policy.audit_failed("a", 0)
+    assert policy.count("b", 1, 0, 1)
+    assert [policy.trusts(flow, "fp16", 2) for flow in "ab"] == [False, True]

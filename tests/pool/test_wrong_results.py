@@ -142,7 +142,7 @@ async def test_one_client_cannot_move_the_others_to_fp32_or_take_their_room(gpu,
             await good.forward(numbered(1))
             await bad.forward(numbered(PAST_FP16))
         policy = pool.core.registry.only.precision
-        while policy._failed_audits.total() < 2:
+        while not policy.distrusted:
             await good.forward(numbered(1))
             for _ in range(20):
                 await bad.forward(numbered(INEXACT))
@@ -154,6 +154,8 @@ async def test_one_client_cannot_move_the_others_to_fp32_or_take_their_room(gpu,
 
 async def test_inputs_that_fp16_rounds_badly_move_the_network_to_fp32(gpu, caplog):
     async with open_faulty(scaler(), gpu, audit_interval=1e-6) as pool:
+        await use_until(pool, numbered(INEXACT), lambda: "network_warning" in caplog.text)
+        assert_scaled(await pool.forward(numbered(INEXACT)), numbered(INEXACT))
         await use_until(pool, numbered(INEXACT), lambda: precision(pool) == "fp32")
         assert_scaled(await pool.forward(numbered(INEXACT)), numbered(INEXACT))
         assert worker(pool).restarts == 0
