@@ -134,7 +134,7 @@ def _direct(
     options = tiles.pipelines(layer, tile, room, as_matrix if layer.is_matrix else card.wgmma)
     pipeline = context.choose(f"{tuning_key(op)}, ring for {tile}", options[:4])
     work = Work(op.m, tile.m, ceil_div(op.n, tile.n))
-    template = "nvidia/gemm.cl" if as_matrix else "nvidia/conv.cl"
+    template = "nvidia/gemm.cl" if as_matrix else "nvidia/conv_wgmma.cl" if card.wgmma else "nvidia/conv_mma.cl"
     function = DirectFunction(op, context, template, tile.threads, work, pipeline.bytes, layer=layer, pipeline=pipeline)
     _begin(function, "HEADER_AT + 256", HEADER - 256, tile.n)
     # Two bursts of strips share with the preloads whatever registers the sums and addresses leave.
@@ -160,7 +160,7 @@ def _direct(
         function.define(WEIGHTS=function.pointer(weights).name, BLOCKS=pipeline.k_tiles // 4)
     else:
         _define_pipeline(function, tile, spare + (0 if context.threads else 20))
-        function.define(WGMMA=card.wgmma, LOAD_EARLY=spare >= 8 * tile.m_tiles + tile.warp_n // 2)
+        function.define(LOAD_EARLY=spare >= 8 * tile.m_tiles + tile.warp_n // 2)
     return function
 
 

@@ -1,4 +1,4 @@
-"""How a layer can be cut into tiles for kernels/nvidia/conv.cl and gemm.cl, and how their operands are staged."""
+"""How a layer can be cut into tiles for kernels/nvidia/conv_*.cl and gemm.cl, and how their operands are staged."""
 
 from functools import lru_cache
 from typing import NamedTuple
