@@ -1,18 +1,13 @@
-"""The package list, the layering, and a wheel that works away from the source tree."""
+"""The package list and the layering. scripts/release checks the wheel."""
 
 import ast
 import graphlib
-import json
-import os
-import shutil
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
 import pytest
-
-import clpool
 
 ROOT = Path(__file__).resolve().parents[1]
 LAYERS = ["__version__", "errors", "files", "log", "network", "formats", "compiler", "ipc", "device"]
@@ -96,42 +91,6 @@ def test_a_client_imports_no_pool_device_or_compiler_code():
 def test_a_dependency_stays_in_its_packages(module, allowed):
     parts = module.split(".")
     assert [file for file, layer, name in imports() if name[: len(parts)] == parts and layer not in allowed] == []
-
-
-@pytest.mark.long
-def test_a_wheel_installed_elsewhere_finds_its_kernels_and_runs(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    for folder in ("clpool", "kernels", "config", "clients"):
-        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    shipped = {
-        Path("clpool", path.relative_to(source if path.is_relative_to(source / folder) else source / "clpool"))
-        for folder in ("kernels", "config")
-        for path in [*(source / folder).rglob("*"), *(source / "clpool").rglob("*")]
-        if path.is_file()
-    }
-    clients = ["clients/__init__.py", "clients/c/clpool.h", "clients/onnxruntime/*", "clients/pyinstaller/**/*.py"]
-    shipped |= {Path("clpool", path.relative_to(source)) for pattern in clients for path in source.glob(pattern)}
-    for file in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / file, source)
-    pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
-    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, source], check=True)
-    subprocess.run(
-        [*pip, "install", "--no-deps", "--no-compile", "--target", site, *tmp_path.glob("*.whl")], check=True
-    )
-    shutil.rmtree(source)
-    assert (site / f"clpool-{clpool.__version__}.dist-info").is_dir()
-    assert {path.relative_to(site) for path in (site / "clpool").rglob("*") if path.is_file()} == shipped
-
-    def run(*command):
-        environment = {**os.environ, "PYTHONPATH": str(site)}
-        return subprocess.run(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True, check=True)
-
-    where = "from importlib.resources import files; print(files('clpool.kernels'), files('clpool.config'), sep='\\n')"
-    assert run(sys.executable, "-c", where).stdout.splitlines() == [f"{site}/clpool/kernels", f"{site}/clpool/config"]
-    assert run(site / "bin/clpool", "--include-dir").stdout == f"{site}/clpool/clients/c\n"
-    (verdict,) = json.loads(run(site / "bin/clpool", "check", "builtin:chess-1x16", "-d", "0", "--json").stdout)
-    assert verdict["ok"]
-    assert verdict["kernels"] != "numpy"
 
 
 def test_a_checkout_that_shadows_the_installed_package_finds_its_kernels_and_settings():
