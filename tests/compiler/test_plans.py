@@ -140,7 +140,7 @@ def test_source_depends_on_neither_the_names_nor_the_values_of_weights(caps):
     ("caps", "precision", "family", "instruction"),
     [
         (HOPPER, "fp16", "nvidia", "#define SHAPE "),
-        (LESSER_CARD, "fp16", "nvidia", "#define WGMMA 0"),
+        (LESSER_CARD, "fp16", "nvidia", "#define LOAD_EARLY "),
         (replace(HOPPER, matrix_unit=None), "fp16", "portable", "TILE_DEPTH"),
         (HOPPER, "fp32", "portable", "TILE_DEPTH"),
         (CPU, "fp32", "cpu", "float8"),

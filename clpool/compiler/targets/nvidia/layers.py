@@ -160,6 +160,7 @@ def _direct(
         function.define(WEIGHTS=function.pointer(weights).name, BLOCKS=pipeline.k_tiles // 4)
     else:
         _define_pipeline(function, tile, spare + (0 if context.threads else 20))
+    if not card.wgmma:
         function.define(LOAD_EARLY=spare >= 8 * tile.m_tiles + tile.warp_n // 2)
     return function
 
