@@ -6,6 +6,7 @@ such path, and get no alarm. Layers scale all positions alike, so one alarm at a
 """
 
 import math
+from collections import Counter
 from collections.abc import Collection
 
 import numpy as np
@@ -53,7 +54,21 @@ def underflow_alarms(graph: Graph, scale: float) -> list[Tensor]:
             alarms += _embedding_alarms(tensor, min(floor, _MOST_INNER_FLOOR * least), by_rows)
         elif _is_source(tensor, masks):  # computed afresh, since what is stored may have become 0
             alarms.append(_alarm(tensor.op(*tensor.inputs), range(tensor.rank), min(floor, _MOST_INNER_FLOOR * least)))
-    return alarms + [_alarm(x, axes, least / 4) for x, axes in norms.items()]
+    return alarms + [_alarm(x, axes, least / 4) for x, axes in norms.items()] + _mask_alarms(graph, masks, least)
+
+
+def _mask_alarms(graph: Graph, masks: Collection[Tensor], least: float) -> list[Tensor]:
+    """A plane that was taken for a board's mask must be large enough to multiply a value at every one of its uses."""
+    factors = (x for t in graph.tensors if _function(t) == "mul" for x in t.inputs if x in masks)
+    uses = Counter(_plane(x) for x in factors if viewed(x).op is None)
+    return [_alarm(plane, range(plane.rank), least ** (1 / count)) for plane, count in uses.items()]
+
+
+def _plane(x: Tensor) -> Tensor:
+    """The input, or the slice of one, that x has the elements of."""
+    while x.op is not None and not isinstance(x.op, Slice):
+        x = x.inputs[0]
+    return x
 
 
 def _alarm(x: Tensor, axes: range | tuple[int, ...], floor: float) -> Tensor:

@@ -115,9 +115,13 @@ def assert_right_or_marked(target, net, x, marked):
 
 
 @pytest.mark.parametrize("target", TARGETS[::3], ids=str)
-def test_a_tiny_plane_that_multiplies_every_channel_is_marked(target):
+@pytest.mark.parametrize("layers", [1, 5], ids=["once", "as a mask does"])
+def test_a_tiny_plane_that_multiplies_every_channel_is_marked(target, layers):
     b = clpool.Builder((8, 5, 5), "x")
-    net = b.conv(FIRST, np.ones(8)).mul(b.input((1, 5, 5), "gate")).conv(SECOND).output("y").build()
+    gate = b.input((1, 5, 5), "gate")
+    for _ in range(layers):
+        b.conv(FIRST, np.ones(8)).mul(gate)
+    net = b.conv(SECOND).output("y").build()
     x = {"x": positions()[[0, 0, 0]], "gate": np.ones((3, 1, 5, 5)) * np.reshape([1, 1e-7, 0], (3, 1, 1, 1))}
     assert_right_or_marked(target, net, x, [False, True, False])
 
