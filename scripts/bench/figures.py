@@ -14,9 +14,12 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+import clpool
+
 ROOT = Path(__file__).resolve().parents[2]
 FOLDER = ROOT / "docs" / "figures"
 PAGES = ROOT / "README.md", ROOT / "docs" / "performance.md"
+RELEASE = clpool.__version__.partition(".dev")[0]
 RUNTIMES = {"Portable Computing Language": "PoCL", "Intel(R) OpenCL": "Intel"}
 
 Record = dict[str, Any]
@@ -175,30 +178,36 @@ def section(name: str) -> str:
     hardware = [machine["gpu"], f"{machine['cores']} cores of {machine['cpu'] or 'a CPU'}"]
     used = [*filter(None, hardware), *(f"{peer} {version}" for peer, version in run["software"].items())]
     command = "" if name == "katago" else f"\n\n```sh\n{run['command']}\n```"  # its script is not in this repository
-    code = f"release {run['release']}, commit {run['commit']}"
+    code = f"clpool {run['release']}, commit {run['commit']}"
     return f"{TABLES[name](run['records'])}\n\nMeasured on {code}, with {', '.join(used)}.{command}"
 
 
 def headlines() -> str:
-    search, on_cpu = read("katago"), read("cpu")
+    search, torch, module, on_cpu = runs = [read(name) for name in ("katago", "versus_torch", "shared_module", "cpu")]
     searches = [cell["ratio"] for cell in best_searches(search["records"])]
-    torch = [record["ratio"] for record in read("versus_torch")["records"]]
-    shared, *own = having(read("shared_module")["records"], part="actors")
+    ratios = [record["ratio"] for record in torch["records"]]
+    shared, *own = having(module["records"], part="actors")
     gain = shared["rate"] / max(record["rate"] for record in own)
     peers = []
     for peer, precision in distinct(on_cpu["records"], "peer", "precision"):
-        ratios = [record["ratio"] for record in having(on_cpu["records"], peer=peer, precision=precision)]
-        peers.append(f"{span(ratios)} times that of {peer} in {precision}")
+        against = [record["ratio"] for record in having(on_cpu["records"], peer=peer, precision=precision)]
+        peers.append(f"{span(against)} times that of {peer} in {precision}")
+    cores = on_cpu["machine"]["cores"]
     lines = [
         f"**KataGo's own search** evaluates {span(searches)} times as many positions a second on clpool as on its CUDA"
         f" back end, on an {search['machine']['gpu']}.",
-        f"**Against PyTorch** with cuDNN and CUDA graphs, clpool runs at {geometric_mean(torch):.2f} times the speed on"
-        f" that card. That is the geometric mean of {len(torch)} ratios, which range from {span(torch, 2)}.",
+        f"**Against PyTorch** with cuDNN and CUDA graphs, clpool runs at {geometric_mean(ratios):.2f} times the speed"
+        f" on an {torch['machine']['gpu']}. That is the geometric mean of {len(ratios)} ratios, which range from"
+        f" {span(ratios, 2)}.",
         f"**{shared['actors']} self-play actors** that share a module get {gain:.1f} times the best rate that they get"
         " from their own copies of it.",
-        f"**On {on_cpu['machine']['cores']} CPU cores**, clpool's speed in fp32 is {'; '.join(peers)}.",
+        f"**On {cores} CPU core{'s' if cores > 1 else ''}**, clpool's speed in fp32 is {'; '.join(peers)}.",
     ]
-    return "\n".join(textwrap.fill(line, 120, initial_indent="- ", subsequent_indent="  ") for line in lines)
+    notes = ["" if run["release"] == RELEASE else f" This was measured on {run['release']}." for run in runs]
+    return "\n".join(
+        textwrap.fill(line + note, 120, initial_indent="- ", subsequent_indent="  ")
+        for line, note in zip(lines, notes, strict=True)
+    )
 
 
 def filled(page: Path) -> str:

@@ -1,4 +1,4 @@
-"""The clients of every release work with today's server, and today's clients with the last release's server."""
+"""Every release's clients, settings and tunings work today, and today's clients use the last release's server."""
 
 import io
 import os
@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import clpool
+from clpool.device.tuning import database
+from clpool.serve.settings import read_configuration
 from tests.clients.test_c_client import FOLDER, build
 from tests.serve.servers import ServerThread
 
@@ -73,6 +75,26 @@ def test_todays_clients_use_a_released_server(released, tmp_path, monkeypatch):
             assert_the_c_example_runs(FOLDER / "example.c", "unix:s", tmp_path)
         finally:
             server.kill()
+
+
+@pytest.mark.parametrize("released", RELEASES, indirect=True)
+def test_a_releases_settings_files_open(released):
+    config = released / "clpool" / "config"
+    with clpool.BlockingPool(NET, config=config / "default.toml", devices="numpy") as pool:
+        assert pool.max_outstanding == 8192
+    _, server, _ = read_configuration(config / "server.toml", {}, {"allow_swap": True}, {})
+    assert server.max_request_bytes == 32 << 20  # the file's, and not today's default
+
+
+@pytest.mark.parametrize(
+    ("released", "module"), [("db6d17d", "tunings"), ("3231499", "tuning.database")], indirect=["released"]
+)
+def test_a_releases_tunings_open(released, module, tmp_path, monkeypatch):
+    monkeypatch.setenv("CLPOOL_CACHE", str(tmp_path))
+    key, choices = ("a device", "cpu", "fp32", "its kernels", "a network"), {"a layer": "a tile"}
+    program = f"from clpool.device.{module} import Key, store; store(Key{key}, {choices})"
+    subprocess.run([sys.executable, "-c", program], env=uses(released), cwd=released, check=True)
+    assert database.stored(database.Key(*key)) == choices
 
 
 def uses(folder):
