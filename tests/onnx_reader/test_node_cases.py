@@ -72,7 +72,9 @@ def test_cases_pass_with_their_first_axis_as_the_batch_unless_refused(batch):
 
 
 def test_manual_lists_the_supported_operators():
-    assert sorted(name for row in manual_table("Supported operators") for name in row) == sorted(OPERATORS)
+    assert sorted(name for row in manual_table("operators.md", "Supported operators") for name in row) == sorted(
+        OPERATORS
+    )
 
 
 def test_manual_excludes_only_cases_that_fail():
