@@ -1,9 +1,10 @@
-"""Targets beside each other on one GPU, through a pool in fp16, and beside the portable kernels of another checkout.
+"""Targets beside each other on one GPU, through a pool in fp16, and beside another version of clpool.
 
-    python scripts/bench/targets.py NET [NET ...] --kernels matrix portable --baseline FOLDER
+    python scripts/bench/targets.py NET [NET ...] --kernels matrix portable
+    python scripts/bench/targets.py NET [NET ...] --kernels auto --baseline FOLDER
 
 Each network on each target is a process. They all get ready at once, and then take turns on the device.
-Exits with 1 if any outputs are wrong.
+Exits with 1 if any outputs are wrong. Of KataGo's 64 positions, one that is checked is on a 9x9 board.
 """
 
 import argparse
@@ -53,7 +54,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("nets", nargs="+", metavar="NET")
     parser.add_argument("--kernels", nargs="+", default=["matrix", "portable"])
-    parser.add_argument("--baseline", type=Path, help="another checkout, whose portable kernels are timed too")
+    parser.add_argument("--baseline", type=Path, help="holds another clpool package, timed on the last of --kernels")
     parser.add_argument("--device", default="gpu")
     parser.add_argument("--requests", type=int, default=2, help="in flight")
     parser.add_argument("--rows", type=int, default=64, help="positions in a request")
@@ -66,7 +67,9 @@ def main() -> int:
         trio.run(side, options)
         return 0
 
-    ways = {"baseline": ("portable", options.baseline.resolve())} if options.baseline else {}
+    if options.baseline and not (options.baseline / "clpool" / "__init__.py").exists():
+        parser.error(f"{options.baseline} holds no clpool package")
+    ways = {"baseline": (options.kernels[-1], options.baseline.resolve())} if options.baseline else {}
     ways |= {name: (name, ROOT) for name in options.kernels}
     sides = {(net, name): start(options, net, *way) for net in options.nets for name, way in ways.items()}
     for process in sides.values():
@@ -79,7 +82,10 @@ def main() -> int:
         print(f"{Path(net).name:32} {name:9} {rate:9,.0f}/s {ratio:5.2f}x   error {errors[net, name]:.1e}", flush=True)
     load = f"{options.requests}x{options.rows}"
     names = {net: Path(net).name.partition(".")[0] for net in options.nets}
-    records = [{"network": names[net], "kernels": way, "load": load, "rate": rates[net, way]} for net, way in rates]
+    records = [
+        {"network": names[net], "kernels": way, "load": load, "rate": rate, "error": errors[net, way]}
+        for (net, way), rate in rates.items()
+    ]
     results.save(options.json, records)
     for process in sides.values():
         process.communicate()
