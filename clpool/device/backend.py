@@ -32,7 +32,10 @@ class Loaded(Protocol):
     def family(self) -> str: ...
     @property
     def batch_limits(self) -> tuple[int, ...]: ...
-    def executor(self) -> Executor: ...
+
+    def executor(self, queue: int | None = None) -> Executor:
+        """On the buffers that all networks share for that queue, or else on buffers of its own."""
+
     def close(self) -> None: ...
 
 
@@ -147,7 +150,7 @@ class NumpyLoaded:
         self.batch_limits = (max_batch,)
         self.rows_at_once = max_batch
 
-    def executor(self) -> "NumpyExecutor":
+    def executor(self, queue: int | None = None) -> "NumpyExecutor":
         return NumpyExecutor(self.network)
 
     def close(self) -> None:

@@ -54,10 +54,10 @@ def _race(
     """Each variant's best times, by its target. Raises DeviceError if the first fails its check."""
     timings = {variant.family: dict[int, float]() for variant in variants}
     with contextlib.ExitStack() as stack:
-        rivals = [stack.enter_context(contextlib.closing(Deployment(variant, rows, 1))) for variant in variants]
+        rivals = [stack.enter_context(contextlib.closing(Deployment(variant, rows))) for variant in variants]
         for rival in rivals * _ROUNDS:  # in turn, since the device may be serving meanwhile
             best = timings[rival.variant.family]
-            for size, seconds in load_check.time_batches(runtime, rival.executors[0], samples.network, rows).items():
+            for size, seconds in load_check.time_batches(runtime, rival.tester, samples.network, rows).items():
                 best[size] = min(best.get(size, math.inf), seconds)
         rivals[0].loaded.rows_at_once = load_check.safe_rows(timings[variants[0].family], runtime.launch_seconds, rows)
         rivals[0].check(samples)

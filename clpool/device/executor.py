@@ -1,8 +1,8 @@
-"""Runs a plan: the weights that a device's queues share, and each queue's own kernels and buffers."""
+"""Runs a plan: a network's weights and its kernels for each queue, on buffers that a queue's networks share."""
 
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any, cast
 
@@ -16,6 +16,7 @@ from pyopencl._cl import _enqueue_read_buffer, _enqueue_write_buffer
 from clpool.compiler.plan import Launch, Plan
 from clpool.device.packing import pack_on_host
 from clpool.device.programs import Programs
+from clpool.device.sharing import SharedBuffers
 from clpool.device.weights import WeightLayout
 from clpool.errors import DeviceError
 from clpool.network.graph import Array
@@ -75,13 +76,25 @@ def _check_limits(device: cl.Device, program: cl.Program, launch: Launch) -> Non
         raise DeviceError(f"{launch.label} needs {used} bytes of local memory, and there are {device.local_mem_size}")
 
 
+class DeviceQueue:
+    """A command queue, and the activation buffers of the networks that run on it."""
+
+    def __init__(self, context: cl.Context, *, profiling: bool = False) -> None:
+        properties = cast(Any, cl.command_queue_properties.PROFILING_ENABLE if profiling else 0)
+        self.commands = cl.CommandQueue(context, properties=properties)
+        self.buffers = SharedBuffers[cl.Buffer]()
+
+
 class Loaded:
-    """A plan with its programs built and its weights on the device."""
+    """A plan with its programs built and its weights on the device. `queues` are the device's, by their numbers."""
 
     transfers = True
 
-    def __init__(self, context: cl.Context, programs: Programs, plan: Plan) -> None:
+    def __init__(
+        self, context: cl.Context, programs: Programs, plan: Plan, queues: Callable[[int], DeviceQueue] | None = None
+    ) -> None:
         self.context, self.plan = context, plan
+        self._queues = queues
         self.launched = programs.launched
         self.family = plan.target
         self.batch_limits = tuple(schedule.limit for schedule in plan.schedules)
@@ -95,13 +108,34 @@ class Loaded:
                 _check_limits(device, self.programs[source], launch)
         self.layout = WeightLayout(plan, device.max_mem_alloc_size)
         with _setting_up(device, "the weights"):
-            queue = cl.CommandQueue(context)
+            queue = self._setup = cl.CommandQueue(context)
             self.weights = [cl.Buffer(context, cl.mem_flags.READ_ONLY, max(b.size, 1)) for b in self.layout.buffers]
             for weights, buffer in zip(self.weights, self.layout.buffers, strict=True):
                 pack_on_host(queue, weights, buffer.constants, plan.tensors)
 
-    def executor(self, *, profiling: bool = False) -> "Executor":
-        return Executor(self, profiling)
+    def executor(self, queue: int | None = None, *, profiling: bool = False) -> "Executor":
+        with _setting_up(self.context.devices[0], "a queue's buffers"):
+            if queue is None or self._queues is None:
+                return Executor(self, DeviceQueue(self.context, profiling=profiling))
+            return Executor(self, self._queues(queue))
+
+    def allocate(self, size: int) -> cl.Buffer:
+        buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
+        self.touch([buffer])
+        return buffer
+
+    def touch(self, buffers: Sequence[cl.Buffer]) -> None:
+        """Write zeros, since drivers allocate on first use.
+
+        A CPU's memory comes a page at a time. On a GPU that is serving, a fill would wait behind whole batches.
+        """
+        queue, zero = self._setup, np.zeros(1, np.uint8)
+        if queue.device.type & cl.device_type.CPU:
+            events = [cl.enqueue_fill_buffer(queue, buffer, zero, 0, buffer.size) for buffer in buffers]
+        else:
+            events = [cl.enqueue_copy(queue, buffer, zero, is_blocking=False) for buffer in buffers]
+        if events:
+            cl.wait_for_events(events)
 
     def close(self) -> None:
         for buffer in self.weights:
@@ -143,20 +177,25 @@ class _Bound:
 
 
 class Executor:
-    """One command queue. It allocates and builds nothing after it is made. For one thread at a time."""
+    """One network on one queue. It allocates and builds nothing after it is made.
 
-    def __init__(self, loaded: Loaded, profiling: bool) -> None:
+    Of the executors on a queue, only one at a time may have a batch.
+    """
+
+    def __init__(self, loaded: Loaded, queue: DeviceQueue) -> None:
         (self._device,) = loaded.context.devices
         self._loaded, self._plan = loaded, loaded.plan
         self._on_cpu = bool(self._device.type & cl.device_type.CPU)
-        with _setting_up(self._device, "a queue's buffers"):
-            properties = cast(Any, cl.command_queue_properties.PROFILING_ENABLE if profiling else 0)
-            self._queue = cl.CommandQueue(loaded.context, properties=properties)
-            self._buffers = [cl.Buffer(loaded.context, cl.mem_flags.READ_WRITE, n) for n in self._plan.buffer_bytes]
+        self._queue, self._shared = queue.commands, queue.buffers
+        with ExitStack() as undo:
+            self._buffers = self._shared.take(self._plan.buffer_bytes, loaded.allocate)
+            undo.callback(self._shared.give_back, self._buffers)
             self._schedules = [
                 [_Bound(launch, loaded, self._buffers) for launch in schedule.launches]
                 for schedule in self._plan.schedules
             ]
+            loaded.touch([bound.counters for bounds in self._schedules for bound in bounds if bound.counters])
+            undo.pop_all()
         self._fitted: list[tuple[int, list[int]] | None] = [None] * len(self._schedules)
         # A transfer's event blocks, with the GIL held, when it is dropped: each is kept until it has completed.
         # So is every launch's, since a queue may go on after a command has failed.
@@ -164,20 +203,9 @@ class Executor:
         self._launches: list[cl.Event] = []
 
     def warm_up(self) -> None:
-        """Make the driver allocate every buffer and prepare every kernel now.
-
-        On a GPU that is serving, each launch or fill waits for its turn behind whole batches, so a swap makes none.
-        """
-        queue, zero, launched = self._queue, np.zeros(1, np.uint8), self._loaded.launched
-        bounds, new = [bound for schedule in self._schedules for bound in schedule], self._first_launches()
-        buffers = self._buffers + [bound.counters for bound in bounds if bound.counters is not None]
-        with _setting_up(self._device, "a queue's buffers"):
-            if new or self._on_cpu:  # whose memory comes a page at a time
-                events = [cl.enqueue_fill_buffer(queue, buffer, zero, 0, buffer.size) for buffer in buffers]
-            else:
-                events = [cl.enqueue_copy(queue, buffer, zero, is_blocking=False) for buffer in buffers]
-            cl.wait_for_events(events)
-        if not new:
+        """Make the driver prepare every kernel that the device has not launched yet, for all executors."""
+        queue, launched = self._queue, self._loaded.launched
+        if not (new := self._first_launches()):
             return
         with _setting_up(self._device, "a kernel", _NO_MEMORY_AT_LAUNCH):
             events = []
@@ -266,9 +294,8 @@ class Executor:
         return [(bound.launch, event) for bound, event in zip(bounds, events, strict=True)]
 
     def close(self) -> None:
-        for buffer in self._buffers:
-            buffer.release()
-        self._buffers, self._launches = [], []
+        self._shared.give_back(self._buffers)
+        self._buffers, self._schedules, self._launches = [], [], []
 
     def _fit(self, rows: int, item_sizes: list[int]) -> list[_Bound]:
         for number, schedule in enumerate(self._plan.schedules):

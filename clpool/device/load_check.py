@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Protocol
 
 import numpy as np
 
@@ -17,41 +18,31 @@ from clpool.network.network import Network
 _TIMING_SECONDS = 0.02  # no larger batch is timed after one that took this long
 
 
-def run(executor: Executor, network: Network, inputs: Arrays) -> Arrays:
-    (outputs,) = _run_together([executor], network, [inputs])
+class Runner(Protocol):
+    def start(self, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> None: ...
+    def wait(self) -> None: ...
+
+
+def run(executor: Runner, network: Network, inputs: Arrays) -> Arrays:
+    arrays = [np.ascontiguousarray(inputs[name], spec.dtype) for name, spec in network.inputs.items()]
+    outputs = {name: np.empty((len(arrays[0]), *y.shape), y.dtype) for name, y in network.outputs.items()}
+    executor.start(arrays, list(outputs.values()))
+    executor.wait()
     return outputs
 
 
 def disagreement(
-    executors: Sequence[Executor], batch_limits: tuple[int, ...], samples: ReferenceSamples, precision: Precision
+    executor: Runner, batch_limits: tuple[int, ...], samples: ReferenceSamples, precision: Precision
 ) -> str | None:
-    """How the device strays from the reference, if it does under any of its kernel schedules.
-
-    The executors share the work, since on a device that is serving each batch first waits for its turn.
-    """
-    sizes = [min(limit, max(below + 1, samples.rows)) for below, limit in pairwise((0, *batch_limits))]
-    batches = [_repeated(samples.inputs, first, rows) for rows in sizes for first in range(0, samples.rows, rows)]
-    results = _run_together(executors, samples.network, batches)
-    for rows in sizes:
-        runs = [next(results) for _ in range(0, samples.rows, rows)]
+    """How the device strays from the reference, if it does under any of its kernel schedules."""
+    for below, limit in pairwise((0, *batch_limits)):
+        rows = min(limit, max(below + 1, samples.rows))
+        batches = [_repeated(samples.inputs, first, rows) for first in range(0, samples.rows, rows)]
+        runs = [run(executor, samples.network, batch) for batch in batches]
         actual = {name: np.concatenate([outputs[name] for outputs in runs]) for name in runs[0]}
         if problem := samples.judge(actual, precision):
             return f"{problem}, in a batch of {rows}"
     return None
-
-
-def _run_together(executors: Sequence[Executor], network: Network, batches: Sequence[Arrays]) -> Iterator[Arrays]:
-    """Each batch's outputs, in order. No executor is still running when one is yielded."""
-    for first in range(0, len(batches), len(executors)):
-        started = []
-        with contextlib.ExitStack() as waits:
-            for executor, inputs in zip(executors, batches[first:], strict=False):
-                arrays = [np.ascontiguousarray(inputs[name], spec.dtype) for name, spec in network.inputs.items()]
-                outputs = {name: np.empty((len(arrays[0]), *y.shape), y.dtype) for name, y in network.outputs.items()}
-                started.append((arrays, outputs))  # the device reads the inputs until the wait
-                executor.start(arrays, list(outputs.values()))
-                waits.callback(executor.wait)
-        yield from (outputs for _, outputs in started)
 
 
 def time_batches(backend: Backend, executor: Executor, network: Network, max_batch: int) -> dict[int, float]:

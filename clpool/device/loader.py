@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from clpool.device import load_check
 from clpool.device.backend import Backend, Contest, Variant
-from clpool.device.instance import Deployment, ModelInstance, Overflow, WrongResult
+from clpool.device.instance import Deployment, HostQueue, ModelInstance, Overflow, WrongResult
 from clpool.device.messages import Load, Ready, Upgraded
 from clpool.device.reference import Reference
 from clpool.device.samples import ReferenceSamples
@@ -76,7 +76,7 @@ class Loader:
         self.instances: dict[int, ModelInstance] = {}
         self._backend = backend
         self._out_of_memory = out_of_memory
-        self._queues = queues
+        self._queues = [HostQueue(backend) for _ in range(queues)]
         self._send = send
         self._changing = threading.Lock()  # so that no Upgraded follows the reply to its Unload
         self._upgrades: queue.SimpleQueue[int] = queue.SimpleQueue()
@@ -172,11 +172,11 @@ class Loader:
         while True:
             try:
                 with contextlib.ExitStack() as undo:
-                    deployment = undo.enter_context(contextlib.closing(Deployment(variant, rows, self._queues)))
+                    deployment = undo.enter_context(contextlib.closing(Deployment(variant, rows)))
                     if variant.precision == "fp16" and variant.family != "numpy" and not job.samples.result().usable:
                         raise _Hopeless("the reference has no finite result for sample inputs to check it against")
                     self._prove(deployment, job.samples.result())
-                    instance = ModelInstance(self._backend, job.command.key, job.network, deployment)
+                    instance = ModelInstance(job.command.key, job.network, deployment, self._queues)
                     undo.pop_all()
                     return instance
             except self._out_of_memory as error:
@@ -185,18 +185,22 @@ class Loader:
                 rows //= 2
 
     def _prove(self, deployment: Deployment, samples: ReferenceSamples) -> None:
-        """Check it and time it. Where launches have a time limit, the times come first, to size the check's batches."""
+        """Check it, time it, and put it on the queues.
+
+        Where launches have a time limit, the times come first, to size the check's batches.
+        """
         limit = self._backend.launch_seconds
         if math.isinf(limit):
             deployment.check(samples)
         variant, rows = deployment.variant, deployment.max_batch
         kind = signature(samples.network._graph), variant.precision, variant.name, rows
         if kind not in self._timings:
-            self._timings[kind] = load_check.time_batches(self._backend, deployment.executors[0], samples.network, rows)
+            self._timings[kind] = load_check.time_batches(self._backend, deployment.tester, samples.network, rows)
         deployment.timings = self._timings[kind]
         if not math.isinf(limit):
             deployment.loaded.rows_at_once = load_check.safe_rows(deployment.timings, limit, rows)
             deployment.check(samples)
+        deployment.bind(len(self._queues))
 
     def _ready(self, deployment: Deployment, compromises: list[str], *, building: bool = False) -> Ready:
         family = deployment.loaded.family
@@ -234,7 +238,7 @@ class Loader:
                 if instance.closed:
                     return []
                 with contextlib.ExitStack() as undo:
-                    new = undo.enter_context(contextlib.closing(Deployment(variant, best.max_batch, self._queues)))
+                    new = undo.enter_context(contextlib.closing(Deployment(variant, best.max_batch)))
                     self._prove(new, best.samples)
                     undo.pop_all()
             except Exception as error:

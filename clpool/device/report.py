@@ -137,8 +137,8 @@ def main(channel: ControlChannel) -> None:
 def _try(backend: Backend, variant: Variant, samples: ReferenceSamples, trial: Trial) -> Trial:
     network, started = samples.network, time.perf_counter()
     rows = backend.default_max_batch(network._graph)
-    with contextlib.closing(Deployment(variant, rows, 1)) as deployment:
-        built, (executor,) = time.perf_counter() - started, deployment.executors
+    with contextlib.closing(Deployment(variant, rows)) as deployment:
+        built, executor = time.perf_counter() - started, deployment.tester
         timings = load_check.time_batches(backend, executor, network, rows)
         deployment.loaded.rows_at_once = load_check.safe_rows(timings, backend.launch_seconds, rows)
         deployment.check(samples)

@@ -11,7 +11,7 @@ from clpool.compiler.targets import contested_target
 from clpool.device.compile_workers import Builders
 from clpool.device.contest import CachedContest, Job
 from clpool.device.enumeration import address_of
-from clpool.device.executor import Loaded
+from clpool.device.executor import DeviceQueue, Loaded
 from clpool.device.executor import OutOfMemory as OutOfMemory
 from clpool.device.probe import probe
 from clpool.device.programs import Programs, identity
@@ -56,9 +56,13 @@ class Runtime:
             self.caps = caps or probe(self.context, self.programs)
         except cl.Error as error:
             raise DeviceError(f"{device.name} could not be opened: {error}") from None
+        self._queues: dict[int, DeviceQueue] = {}
         self.prefers_fp16 = not self.caps.is_cpu
         self.launch_seconds = math.inf if self.caps.is_cpu else _LAUNCH_SECONDS
         self.default_queues = 2 if self.caps.is_cpu else 3  # one batch fills the gaps and the tail of another
+
+    def queue(self, number: int) -> DeviceQueue:
+        return self._queues.get(number) or self._queues.setdefault(number, DeviceQueue(self.context))
 
     def default_max_batch(self, graph: Graph) -> int:
         """Enough to keep the device busy, and no more than it gets through in a fraction of a second."""

@@ -10,7 +10,7 @@ from clpool.compiler.compile import Compiler
 from clpool.compiler.plan import DeviceCaps, Plan
 from clpool.compiler.targets import choose_target
 from clpool.device.compile_workers import Builders
-from clpool.device.executor import Loaded, WorkGroupTooLarge, check_memory
+from clpool.device.executor import DeviceQueue, Loaded, WorkGroupTooLarge, check_memory
 from clpool.device.plans import cached_plan
 from clpool.device.programs import Programs
 from clpool.device.tuning import database
@@ -28,6 +28,7 @@ class Device(Protocol):
     builders: Builders
     caps: DeviceCaps
 
+    def queue(self, number: int) -> DeviceQueue: ...
     def tuning_key(self, graph: Graph, precision: Precision, family: str) -> database.Key: ...
 
 
@@ -66,7 +67,7 @@ class KernelVariant:
             self.build(max_batch, background=False)
             plan, self._planned = self._plan(max_batch), None
             try:
-                return Loaded(self.device.context, self.device.programs, plan)
+                return Loaded(self.device.context, self.device.programs, plan, self.device.queue)
             except WorkGroupTooLarge as error:
                 if error.allowed >= self.caps.max_threads:
                     raise

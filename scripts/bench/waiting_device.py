@@ -42,7 +42,7 @@ class _Loaded(NumpyLoaded):
     free_at = 0.0
     """Its queues take turns, as if on one processor."""
 
-    def executor(self):
+    def executor(self, queue=None):
         return _Executor(self)
 
 

@@ -51,7 +51,7 @@ class ScriptedLoaded(NumpyLoaded):
         super().__init__(NET, max_batch)
         self.variant, self.family = variant, variant.name
 
-    def executor(self):
+    def executor(self, queue=None):
         return ScriptedExecutor(self.variant)
 
     def close(self):

@@ -137,7 +137,7 @@ class _Loaded(NumpyLoaded):
         super().__init__(network, max_batch)
         self.faults, self.precision = faults, precision
 
-    def executor(self):
+    def executor(self, queue=None):
         return _Executor(self)
 
 
