@@ -14,7 +14,7 @@ from pyopencl import invoker
 from pyopencl._cl import _enqueue_read_buffer, _enqueue_write_buffer
 
 from clpool.compiler.plan import Launch, Plan
-from clpool.device.packing import pack_on_host
+from clpool.device.packing import pack_on_device, pack_on_host
 from clpool.device.programs import Programs
 from clpool.device.sharing import SharedBuffers
 from clpool.device.weights import WeightLayout
@@ -109,9 +109,12 @@ class Loaded:
         self.layout = WeightLayout(plan, device.max_mem_alloc_size)
         with _setting_up(device, "the weights"):
             queue = self._setup = cl.CommandQueue(context)
-            self.weights = [cl.Buffer(context, cl.mem_flags.READ_ONLY, max(b.size, 1)) for b in self.layout.buffers]
+            self.weights = [cl.Buffer(context, cl.mem_flags.READ_WRITE, max(b.size, 1)) for b in self.layout.buffers]
             for weights, buffer in zip(self.weights, self.layout.buffers, strict=True):
-                pack_on_host(queue, weights, buffer.constants, plan.tensors)
+                if device.type & cl.device_type.CPU:
+                    pack_on_host(queue, weights, buffer.constants, plan.tensors)
+                else:
+                    pack_on_device(queue, weights, buffer.constants, plan.tensors, programs)
 
     def executor(self, queue: int | None = None, *, profiling: bool = False) -> "Executor":
         with _setting_up(self.context.devices[0], "a queue's buffers"):

@@ -58,6 +58,12 @@ def all_finite(array: Array) -> bool:
     return bool(np.isfinite(array).all())
 
 
+def in_memory_order(array: Array) -> tuple[Array, tuple[int, ...]]:
+    """A transposed view that is contiguous if any is, and the order that transposes it back."""
+    order = np.argsort([-stride for stride in array.strides], kind="stable").tolist()
+    return array.transpose(order), tuple(np.argsort(order).tolist())
+
+
 def is_suspect(output: Array, maskable: bool) -> bool:
     """As `suspect_rows(output, maskable).any()`, and faster."""
     if output.dtype.kind != "f":
