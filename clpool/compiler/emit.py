@@ -114,7 +114,7 @@ class Emitter:
     def _vector(self, value: Node) -> str:
         type_name = c_type(value.dtype, self.width)
         if value.op == "result":
-            return "_result"
+            return str(value.args[0]) if value.args else "_result"
         if _uniform(value):
             return f"({type_name})({self.scalar(value)})"
         if value.op == "load":

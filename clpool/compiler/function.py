@@ -134,7 +134,7 @@ class DeviceFunction:
         emitter = Emitter(self.pointer, "n", op.n, width)
         spread = [emitter.spread.value(store.value) for store in op.stores]
         if preload:
-            self._preload(emitter, spread, preload)
+            self._preload(emitter, [*spread, emitter.spread.value(kept)] if kept else spread, preload)
         values = [emitter.vector(value) for value in spread]
         if kept:
             code = emitter.masked(emitter.vector(emitter.spread.value(kept)), "0.0f")

@@ -145,14 +145,14 @@ class Fuser:
         self.add(op)
         self._store(op, tensor, at, placement, self.read(tensor, at))
 
-    def precompute(self, tensor: Tensor, axis: int) -> None:
-        """Have arithmetic on one op's result done in that op's epilogue, and not by each tile that reads it."""
+    def precompute(self, tensor: Tensor, axis: int, operands: int = 1) -> None:
+        """Have arithmetic on up to so many ops' results done in an epilogue, and not by each tile that reads it."""
         extent = tensor.shape[axis]
         value = self.read(
             tensor, point(tensor.shape, axis, variable("m", tensor.size // extent), variable("k", extent))
         )
         varying = [load for load in loads(value) if load.args[0].role != "constant"]
-        if value.op != "load" and len(varying) == 1:
+        if value.op != "load" and 0 < len(varying) <= operands:
             self._fuse(tensor, self.temporary(tensor, axis, padded=False))
 
     def matrix(self, tensor: Tensor, axis: int) -> tuple[Buffer, int, int]:

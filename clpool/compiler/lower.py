@@ -137,6 +137,7 @@ def _row_norm(fuser: Fuser, tensor: Tensor, op: Normalize) -> None:
     columns = tensor.shape[axis]
     rows = tensor.size // columns
     at = point(tensor.shape, axis, variable("m", rows), variable("n", columns))
+    fuser.precompute(tensor.inputs[0], axis, operands=2)  # such as a layer's result and its skip connection
     fused = FusedOp(f"norm {columns}", rows, columns, RowNorm(fuser.read(tensor.inputs[0], at), op.epsilon, op.center))
     fuser.add_anchor(fused, tensor, at, fuser.temporary(tensor, axis, padded=True))
 

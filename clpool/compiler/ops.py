@@ -5,6 +5,7 @@ axis that kernels put in vector lanes. The op's anchor, if it has one, computes 
 expressions of RESULT and of other buffers. Bias, skip connections and activations are all just such expressions.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -62,9 +63,9 @@ class Buffer:
         return node("load", FLOAT if self.dtype == HALF else self.dtype, self, index)
 
 
-def result(dtype: DType = FLOAT) -> Node:
-    """What the op's anchor computed."""
-    return node("result", dtype)
+def result(dtype: DType = FLOAT, name: str | None = None) -> Node:
+    """What the op's anchor computed. A second result has the name of the template's variable that holds it."""
+    return node("result", dtype, name) if name else node("result", dtype)
 
 
 @dataclass(frozen=True)
@@ -222,7 +223,20 @@ class RowNorm:
         return (self.value,)
 
 
-Anchor = RowNorm | Reduction | Gemm | Depthwise | WinogradInput | WinogradOutput | WinogradBetween | FusedAttention
+@dataclass(frozen=True, eq=False)
+class Merged:
+    """Several ops as one. It has no RESULT: its stores are those of theirs that must reach global memory."""
+
+    ops: "tuple[FusedOp, ...]"
+
+    @property
+    def values(self) -> tuple[Node, ...]:
+        written = {buffer for op in self.ops for buffer in op.writes()}
+        return tuple(load for op in self.ops for load in op.loads() if load.args[0] not in written)
+
+
+Winograd = WinogradInput | WinogradOutput | WinogradBetween
+Anchor = RowNorm | Reduction | Gemm | Depthwise | Winograd | FusedAttention | Merged
 
 
 @dataclass(eq=False)
@@ -244,9 +258,12 @@ class FusedOp:
             terms = self.anchor.geometry.window.size[0] + 1
         return self.groups * self.m * self.n * terms
 
+    def loads(self) -> Iterator[Node]:
+        stored = () if isinstance(self.anchor, Merged) else (store.value for store in self.stores)
+        return loads(*(self.anchor.values if self.anchor else ()), *stored)
+
     def reads(self) -> list[Buffer]:
-        values = [*(self.anchor.values if self.anchor else ()), *(store.value for store in self.stores)]
-        return list(dict.fromkeys(load.args[0] for load in loads(*values)))
+        return list(dict.fromkeys(load.args[0] for load in self.loads()))
 
     def writes(self) -> list[Buffer]:
         transformed = [self.anchor.target] if isinstance(self.anchor, WinogradInput | WinogradBetween) else []

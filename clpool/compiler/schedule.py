@@ -52,10 +52,10 @@ class Kernel:
 def schedule(ops: Sequence[FusedOp], target: Target, limit: int, choose: Chooser) -> list[Kernel]:
     if target.quick:
         return [Kernel([target.function(op, LaunchContext(limit, target.caps.local_bytes, choose))]) for op in ops]
-    reads = {op: op.reads() for op in ops}
     ((weightiest, _),) = flops_by_key(ops).most_common(1)
     options = target.strategies(ops, limit)
     for strategy in dict.fromkeys([choose(f"launches round {weightiest}", options), *options]):
+        reads = {op: op.reads() for op in target.fuse(ops, strategy, limit)}
         try:
             return [
                 _kernel(run, reads, target, way, limit, choose) for run, way in _runs(reads, target, strategy, limit)

@@ -77,16 +77,19 @@ MATRIX_LOADER(load_matrices_transposed, ".trans")
 // Starts sums (64 x SHAPE's columns, over four warps) += a * b, where `b` is the descriptor of a matrix in local
 // memory. The sums lie in each warp as for mma. So does `a` in WGMMA_ADD, while in WGMMA_ADD_LOCAL it is a descriptor.
 // The compiler writes SHAPE, SUMS and the lists of operands for the width.
-#define WGMMA_ADD(sums, a, b)                                                                              \
-    __asm__ volatile(HIDDEN("wgmma.mma_async.sync.aligned." SHAPE ".f32.f16.f16 " OPERANDS ",1,1,1,0;")    \
-                     : SUMS(sums) : "r"((a).x), "r"((a).y), "r"((a).z), "r"((a).w), "l"(b))
+// A function with several widths gives those names a prefix, WIDTH. Where KEEP is "0", the sums start from zero.
+#define WGMMA_ADD(sums, a, b) WGMMA_OF(, "1", sums, a, b)
+#define WGMMA_OF(WIDTH, KEEP, sums, a, b)                                                                  \
+    __asm__ volatile(HIDDEN("wgmma.mma_async.sync.aligned." WIDTH##SHAPE ".f32.f16.f16 " WIDTH##OPERANDS "," KEEP ",1,1,0;") \
+                     : WIDTH##SUMS(sums) : "r"((a).x), "r"((a).y), "r"((a).z), "r"((a).w), "l"(b))
 #define WGMMA_ADD_LOCAL(sums, a, b)                                                                        \
     __asm__ volatile(HIDDEN("wgmma.mma_async.sync.aligned." SHAPE ".f32.f16.f16 " LOCAL_OPERANDS ",1,1,1,0,0;") \
                      : SUMS(sums) : "l"(a), "l"(b))
 #define WGMMA_FENCE __asm__ volatile(HIDDEN("wgmma.fence.sync.aligned;") ::: "memory")
 #define WGMMA_COMMIT __asm__ volatile(HIDDEN("wgmma.commit_group.sync.aligned;") ::: "memory")
 #define WGMMA_AWAIT_PREVIOUS __asm__ volatile(HIDDEN("wgmma.wait_group.sync.aligned 1;") ::: "memory")
-#define WGMMA_AWAIT(sums) __asm__ volatile(HIDDEN("wgmma.wait_group.sync.aligned 0;") : SUMS(sums) :: "memory")
+#define WGMMA_AWAIT(sums) WGMMA_AWAIT_OF(, sums)
+#define WGMMA_AWAIT_OF(WIDTH, sums) __asm__ volatile(HIDDEN("wgmma.wait_group.sync.aligned 0;") : WIDTH##SUMS(sums) :: "memory")
 
 // Starts copying 16 bytes to local memory, or zeros unless `wanted`. Turing can only copy at once.
 INLINE void copy_async(const uint to, global const void *from) {
@@ -146,6 +149,13 @@ INLINE uint increment_if(const bool wanted, global uint *at) {
     uint old = 0;
     __asm__ volatile("{.reg .pred p; setp.ne.u32 p,%2,0; @p atom.relaxed.gpu.global.inc.u32 %0,[%1],0xFFFFFFFF;}"
                      : "+r"(old) : "l"(at), "r"((uint)wanted) : "memory");
+    return old;
+}
+
+// Adds 1 to a number in local memory, or clears it if it was `last`. Returns the old value.
+INLINE uint count_up_to(const uint at, const uint last) {
+    uint old;
+    __asm__ volatile("atom.relaxed.cta.shared.inc.u32 %0,[%1],%2;" : "=r"(old) : "r"(at), "r"(last) : "memory");
     return old;
 }
 

@@ -59,8 +59,12 @@ class LaunchStrategy:
     """How many of those belong to one batch. The others are left to the next batch."""
     rest: "LaunchStrategy | None" = None
     """A persistent strategy for the ops that do not join, which otherwise get a launch each."""
+    b2b_threads: int = 0
+    """If set, runs of dense layers and norms become back-to-back GEMMs, for work-groups of this size."""
 
     def __str__(self) -> str:
+        if self.b2b_threads:
+            return f"back-to-back GEMMs, {self.b2b_threads} threads"
         if self.persistent:
             return f"persistent, {self.threads} threads, {self.together} of {self.occupancy} work-groups"
         return f"{'all' if self.gemms else 'small'} steps, {self.positions} positions, {self.threads} threads"
@@ -141,6 +145,10 @@ class Target(ABC):
 
     def merge(self, ops: list[FusedOp]) -> list[FusedOp]:
         """The lowered ops, with any that one device function can do together made into one."""
+        return ops
+
+    def fuse(self, ops: Sequence[FusedOp], strategy: LaunchStrategy, limit: int) -> Sequence[FusedOp]:
+        """As `merge`, where it depends on the strategy and on the batch whether ops are better done together."""
         return ops
 
     def overwritable(self, op: FusedOp) -> Buffer | None:

@@ -24,6 +24,8 @@ L2_BYTES = 48
 """What one multiprocessor can fetch in a cycle."""
 L2_BYTES_TO_REGISTERS = 36
 """The same, where each lane loads a short piece of its own."""
+DENSE_BYTES = 30
+"""A dense layer is too shallow to hide its source and results: so many bytes of them cost a multiprocessor a cycle."""
 LOCAL_BYTES = 128
 """What local memory can move in a cycle."""
 LANES = 96
@@ -43,6 +45,12 @@ class Task(NamedTuple):
 def launched(cycles: float) -> float:
     """The time of an op that has a launch to itself."""
     return cycles + (LAUNCH_GAP if cycles < LONG_LAUNCH else LAUNCH_GAP / 4)
+
+
+def long_tasks(task: Task, count: int, units: int) -> float:
+    """A launch of a few long tasks leaves much of its last wave idle. Half the time, a second batch uses that."""
+    waves = (ceil_div(count, units) + max(count / units, 0.5)) / 2
+    return waves * (MEMORY_LATENCY + task.loop + task.stalls + task.epilogue)
 
 
 def spread(task: Task, count: int, batch: int, units: int, together: int, persistent: bool) -> float:

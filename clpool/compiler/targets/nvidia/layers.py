@@ -9,6 +9,7 @@ from typing import NamedTuple
 from clpool.compiler.function import DeviceFunction, DoesNotFit, LaunchContext
 from clpool.compiler.ops import HALF, Buffer, FusedOp, Gemm, Geometry, ceil_div, round_up
 from clpool.compiler.plan import Work
+from clpool.compiler.symbols import find, loads
 from clpool.compiler.targets.base import packed, tuning_key
 from clpool.compiler.targets.nvidia import costs, split_k, tiles, winograd
 from clpool.compiler.targets.nvidia.capabilities import Card
@@ -16,6 +17,8 @@ from clpool.compiler.targets.nvidia.split_k import SplitTile
 from clpool.compiler.targets.nvidia.tiles import HEADER, Layer, Pipeline, Tile
 from clpool.compiler.targets.nvidia.winograd import WinogradTile
 from clpool.compiler.weights import Weights
+
+_ACTIVATION_INSTRUCTIONS = {"mish": 10, "silu": 5, "sigmoid": 5, "gelu_tanh": 9, "gelu": 30, "tanh": 16, "elu": 5}
 
 
 class Limits(NamedTuple):
@@ -115,15 +118,22 @@ def prefetch_next_weights(functions: Sequence[DeviceFunction]) -> None:
             following.define(PREFETCHED=True)
 
 
-def wgmma_macros(columns: int) -> dict[str, str]:
+def instructions(op: FusedOp) -> int:
+    """About how many the epilogue needs for one result."""
+    values = [store.value for store in op.stores]
+    activations = sum(cost * len(list(find(name, *values))) for name, cost in _ACTIVATION_INSTRUCTIONS.items())
+    return 3 * len(values) + 2 * len(list(loads(*values))) + activations
+
+
+def wgmma_macros(columns: int, prefix: str = "") -> dict[str, str]:
     """The parts of the instruction that depend on its width, which the preprocessor cannot count out."""
     count = columns // 2
     sums = ",".join(f"%{i}" for i in range(count))
     return {
-        "SHAPE": f'"m64n{columns}k16"',
-        "OPERANDS": '"{{{}}},{{%{},%{},%{},%{}}},%{}"'.format(sums, *range(count, count + 5)),
-        "LOCAL_OPERANDS": f'"{{{sums}}},%{count},%{count + 1}"',
-        "SUMS(s)": ", ".join(f'"+f"(s[{i}])' for i in range(count)),
+        f"{prefix}SHAPE": f'"m64n{columns}k16"',
+        f"{prefix}OPERANDS": '"{{{}}},{{%{},%{},%{},%{}}},%{}"'.format(sums, *range(count, count + 5)),
+        f"{prefix}LOCAL_OPERANDS": f'"{{{sums}}},%{count},%{count + 1}"',
+        f"{prefix}SUMS(s)": ", ".join(f'"+f"(s[{i}])' for i in range(count)),
     }
 
 
@@ -156,8 +166,7 @@ def _direct(
     )
     if as_matrix:
         function.scratch += tiles.SWIZZLE_ALIGNMENT
-        weights = _weights(op, layer, 4, 4 * tiles.matrix_blocks(layer))
-        function.define(WEIGHTS=function.pointer(weights).name, BLOCKS=pipeline.k_tiles // 4)
+        function.define(WEIGHTS=function.pointer(matrix_weights(op)).name, BLOCKS=pipeline.k_tiles // 4)
     else:
         _define_pipeline(function, tile, spare + (0 if context.threads else 20))
     if not card.wgmma:
@@ -251,6 +260,13 @@ def _geometry(op: FusedOp) -> Geometry:
     assert isinstance(op.anchor, Gemm)
     assert op.anchor.geometry is not None
     return op.anchor.geometry
+
+
+def matrix_weights(op: FusedOp) -> Buffer:
+    """A dense layer's weights, as gemm.cl reads them."""
+    assert isinstance(op.anchor, Gemm)
+    layer = Layer(_geometry(op).shape, _geometry(op).window, op.anchor.k, op.n)
+    return _weights(op, layer, 4, 4 * tiles.matrix_blocks(layer))
 
 
 def _weights(op: FusedOp, layer: Layer, run: int, k_tiles: int | None = None) -> Buffer:

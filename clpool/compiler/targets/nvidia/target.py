@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
+from math import inf
 
 from clpool.compiler.function import DeviceFunction, LaunchContext
 from clpool.compiler.ops import Buffer, Depthwise, FusedAttention, FusedOp, Gemm, RowNorm, ceil_div
 from clpool.compiler.plan import DeviceCaps
-from clpool.compiler.symbols import find, loads
 from clpool.compiler.targets.base import LaunchStrategy, PeakKernel, tuning_key
-from clpool.compiler.targets.nvidia import costs, layers, tiles, transformer
+from clpool.compiler.targets.nvidia import b2b_fusion, b2b_gemm, costs, layers, tiles, transformer
+from clpool.compiler.targets.nvidia.b2b_fusion import BackToBack
 from clpool.compiler.targets.nvidia.capabilities import GEFORCE_MMA, MMA, TURING_MMA, WGMMA, Card
 from clpool.compiler.targets.nvidia.layers import Candidate, Limits
 from clpool.compiler.targets.nvidia.tiles import Layer, Tile
@@ -21,9 +22,12 @@ from clpool.network.reductions import Normalize
 
 _RESIDENT_COLUMNS = 128  # wider layers gain more from sharing weights among many positions than from one launch
 _RESIDENT_ROWS = 384
-_ACTIVATION_INSTRUCTIONS = {"mish": 10, "silu": 5, "sigmoid": 5, "gelu_tanh": 9, "gelu": 30, "tanh": 16, "elu": 5}
 _MOST_CANDIDATES = 8
+_LIMITS = 1, 4, 8, 16, 32, 64, 128, 256
+_FURTHER_LIMITS = 48, 96, 160, 192, 384, 512
+_WORTH_A_SCHEDULE = 1.1
 _TASK_BYTES = 128  # of local memory, where a persistent kernel keeps its task
+_B2B_THREADS = 128, 256, 384
 _PERSISTENT_SHAPES = (128, 2, 1), (128, 2, 2), (256, 2, 1), (256, 2, 2), (256, 1, 1), (384, 1, 1)
 """Threads; work-groups that a multiprocessor has room for; and those that one batch puts there."""
 
@@ -43,14 +47,19 @@ class Nvidia(Portable):
         self.macros = {"SM": 75 if unit == TURING_MMA else 80}
         self._card = Card(caps.compute_units, unit == WGMMA, unit.rate)
         self._layers: dict[FusedOp, Layer | None] = {}
+        self._fused: dict[tuple[tuple[FusedOp, ...], int], list[FusedOp]] = {}
 
     @staticmethod
     def runs_on(caps: DeviceCaps) -> bool:
         return caps.matrix_unit in (WGMMA, MMA, GEFORCE_MMA, TURING_MMA)
 
     def batch_limits(self, ops: Sequence[FusedOp], max_batch: int) -> list[int]:
-        """Between 64 and 128, a wide layer goes from one wave of tiles to two, so that range is halved."""
-        return [limit for limit in (1, 4, 8, 16, 32, 64, 96, 128) if limit < max_batch] + [max_batch]
+        """A schedule takes seconds to build, so a further limit gets one only if the next would be clearly slower."""
+        limits = [max_batch]
+        for limit in sorted((limit for limit in (*_LIMITS, *_FURTHER_LIMITS) if limit < max_batch), reverse=True):
+            if limit in _LIMITS or self._slowdown(ops, limit, limits[0]) > _WORTH_A_SCHEDULE:
+                limits.insert(0, limit)
+        return limits
 
     def fallbacks(self) -> dict[str, DeviceCaps]:
         return {"without wgmma": replace(self.caps, matrix_unit=MMA)} if self._card.wgmma else {}
@@ -68,10 +77,23 @@ class Nvidia(Portable):
         return max(tensor.inputs[0].shape[2], tensor.shape[2]) <= transformer.MAX_HEAD_WIDTH
 
     def strategies(self, ops: Sequence[FusedOp], limit: int) -> Sequence[LaunchStrategy]:
-        persistent = {way: self._cycles(ops, limit, way) for way in self._persistent_strategies()}
-        ways = {way: self._cycles(ops, limit, way) for way in super().strategies(ops, limit)} | persistent
-        ways |= dict(self._resident_strategies(ops, limit))
+        ways = self._ways(ops, limit, limit)
         return sorted(ways, key=ways.__getitem__)
+
+    def fuse(self, ops: Sequence[FusedOp], strategy: LaunchStrategy, limit: int) -> Sequence[FusedOp]:
+        """A work-group takes all columns of its rows, so layers with few rows are faster apart."""
+        if not strategy.b2b_threads:
+            return ops
+        if (key := (tuple(ops), strategy.b2b_threads)) not in self._fused:
+            self._fused[key] = b2b_fusion.fuse(*key, self.caps.local_bytes)
+        chosen: list[FusedOp] = []
+        for op in self._fused[key]:
+            apart = op.anchor.ops if isinstance(op.anchor, BackToBack) else None
+            if apart and self._cycles(apart, limit, limit, strategy) < self._cycles([op], limit, limit, strategy):
+                chosen += apart
+            else:
+                chosen.append(op)
+        return chosen
 
     def joins(self, op: FusedOp, strategy: LaunchStrategy, limit: int) -> bool:
         if strategy.persistent:
@@ -87,6 +109,8 @@ class Nvidia(Portable):
         return op.anchor.geometry.source if isinstance(op.anchor, Gemm) and op.anchor.geometry else None
 
     def heavy_function(self, op: FusedOp, context: LaunchContext) -> DeviceFunction:
+        if isinstance(op.anchor, BackToBack):
+            return b2b_gemm.back_to_back(op, op.anchor, context)
         if isinstance(op.anchor, FusedAttention):
             return transformer.attention(op, op.anchor, context, self.caps)
         if isinstance(op.anchor, RowNorm):
@@ -113,12 +137,29 @@ class Nvidia(Portable):
             return [way._replace(occupancy=1) for way in small[:1]]
         return found
 
+    def _slowdown(self, ops: Sequence[FusedOp], batch: int, limit: int) -> float:
+        """How many times as long a batch takes on the schedule for `limit` as on one of its own."""
+        shared = self._ways(ops, batch, limit).get(self.strategies(ops, limit)[0], inf)
+        return shared / min(self._ways(ops, batch, batch).values())
+
+    def _ways(self, ops: Sequence[FusedOp], batch: int, limit: int) -> dict[LaunchStrategy, float]:
+        """The cycles of each strategy for a batch, with the tiles that suit batches of `limit`."""
+        spread = [*super().strategies(ops, limit), *self._persistent_strategies()]
+        ways = {way: self._cycles(ops, batch, limit, way) for way in spread}
+        for threads in _B2B_THREADS if self._card.wgmma else ():
+            way = replace(spread[0], b2b_threads=threads)
+            if len(fused := self.fuse(ops, way, limit)) < len(ops):
+                ways[way] = self._cycles(fused, batch, limit, way)
+        return ways | dict(self._resident_strategies(ops, batch, limit))
+
     def _persistent_strategies(self) -> Iterator[LaunchStrategy]:
         for threads, occupancy, together in _PERSISTENT_SHAPES:
             room = self.caps.local_bytes // occupancy - _TASK_BYTES
             yield LaunchStrategy(threads, 0, True, room, persistent=True, occupancy=occupancy, together=together)
 
-    def _resident_strategies(self, ops: Sequence[FusedOp], limit: int) -> Iterator[tuple[LaunchStrategy, float]]:
+    def _resident_strategies(
+        self, ops: Sequence[FusedOp], batch: int, limit: int
+    ) -> Iterator[tuple[LaunchStrategy, float]]:
         """Multi-layer kernels that keep a narrow tower's activations in local memory, each with its cycles."""
         towers, flops = [op for op in ops if self._resides(op, 1)], sum(op.flops for op in ops)
         if 2 * sum(op.flops for op in towers) <= flops:
@@ -128,16 +169,16 @@ class Nvidia(Portable):
         # Each stretch of layers that do not fit ends one launch and starts another.
         stretches = sum(1 for _ in groupby(op in towers for op in ops if isinstance(op.anchor, Gemm)))
         for count in range(1, min(_RESIDENT_ROWS // rows, limit, 6) + 1):
-            waves = ceil_div(limit, count * units) if limit < 2 * count * units else limit / (count * units)
+            waves = ceil_div(batch, count * units) if batch < 2 * count * units else batch / (count * units)
             cycles = waves * (len(ops) * 1750 + flops * count / (0.7 * self._card.tensor_rate))
             cycles = cycles * costs.OVERLAP + max(0, stretches - 2) * costs.LAUNCH
             for warpgroups in dict.fromkeys((max(2, min(3, ceil_div(count * rows, 64))), ceil_div(count * rows, 128))):
                 strategy = LaunchStrategy(128 * warpgroups, count, True, room, must_fit=True, rest=rest)
                 # Ops with few flops, such as depthwise convolutions, can take longer than all that joins.
                 others = [op for op in ops if not self.joins(op, strategy, limit)]
-                yield strategy, max(cycles, self._cycles(others, limit, rest))
+                yield strategy, max(cycles, self._cycles(others, batch, limit, rest))
 
-    def _cycles(self, ops: Sequence[FusedOp], limit: int, strategy: LaunchStrategy) -> float:
+    def _cycles(self, ops: Sequence[FusedOp], batch: int, limit: int, strategy: LaunchStrategy) -> float:
         """For one batch, with each op spread over the device."""
         limits, units = Limits(self.caps.local_bytes), self.caps.compute_units
         if strategy.persistent:
@@ -146,25 +187,32 @@ class Nvidia(Portable):
         for key, count in Counter(map(tuning_key, ops)).items():
             op = alike[key]
             if (layer := self._layer(op)) and (ways := self._candidates(op, layer, limit, limits)):
-                cycles = ways[0].cycles
+                options = self._candidates(op, layer, batch, limits)
+                cycles = next(way.cycles for way in options if way[1:] == ways[0][1:])
+                if layer.is_matrix:
+                    moved = sum(buffer.bytes for buffer in (*op.reads(), *op.writes()) if buffer.role != "constant")
+                    cycles += moved * batch / (units * costs.DENSE_BYTES)
+            elif isinstance(op.anchor, BackToBack):
+                tasks = ceil_div(2 * op.m * batch, op.anchor.threads)
+                cycles = costs.long_tasks(b2b_gemm.task(op.anchor, self._card), tasks, units)
             else:
                 # Bound by memory, and so by the loads that are under way at once.
                 threads = strategy.threads * strategy.together if strategy.persistent else 1024
                 if isinstance(op.anchor, Depthwise):  # its registers leave room for no more
                     threads = min(threads, 512)
-                rounds = op.work * (4 if op.flops else 1) * limit / (units * threads * 32)
-                cycles = costs.HAND_OVER + max(1, rounds) * 3 * costs.MEMORY_LATENCY + op.flops * limit / (units * 1000)
+                rounds = op.work * (4 if op.flops else 1) * batch / (units * threads * 32)
+                cycles = costs.HAND_OVER + max(1, rounds) * 3 * costs.MEMORY_LATENCY + op.flops * batch / (units * 1000)
             total += count * (cycles if strategy.persistent else costs.launched(cycles))
         if not strategy.persistent:
             return max(total, costs.LAUNCH * len(ops))
-        return total * (costs.OVERLAP if limit > 1 and strategy.together < strategy.occupancy else 1)
+        return total * (costs.OVERLAP if batch > 1 and strategy.together < strategy.occupancy else 1)
 
     def _layer(self, op: FusedOp, context: LaunchContext | None = None) -> Layer | None:
         """The op's shape, if it is a GEMM that the tensor-core kernels can do."""
         if not isinstance(op.anchor, Gemm) or (geometry := op.anchor.geometry) is None:
             return None
         if op not in self._layers:
-            found = Layer(geometry.shape, geometry.window, op.anchor.k, op.n, instructions=_instructions(op))
+            found = Layer(geometry.shape, geometry.window, op.anchor.k, op.n, instructions=layers.instructions(op))
             self._layers[op] = found if tiles.suitable(geometry.shape, geometry.window) else None
         layer = self._layers[op]
         return layer._replace(resident=True) if layer and context and geometry.source in context.resident else layer
@@ -172,9 +220,3 @@ class Nvidia(Portable):
     def _resides(self, op: FusedOp, positions: int) -> bool:
         """Whether one work-group can hold the whole of a layer's result, for so many positions, in its registers."""
         return bool(self._layer(op)) and 16 <= op.m <= _RESIDENT_ROWS // positions and op.n <= _RESIDENT_COLUMNS
-
-
-def _instructions(op: FusedOp) -> int:
-    values = [store.value for store in op.stores]
-    activations = sum(cost * len(list(find(name, *values))) for name, cost in _ACTIVATION_INSTRUCTIONS.items())
-    return 3 * len(values) + 2 * len(list(loads(*values))) + activations
