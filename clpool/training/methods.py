@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,8 @@ class _Output:
     cast: torch.dtype | None
     """The method's type, where the network has another."""
     numpy: bool
+    as_served: bool
+    """Whether it is a tensor with just the network's shape and type, for any batch."""
 
     def restore(self, array: Array, rows: Rows) -> Any:
         if rows is None or rows == 1:
@@ -74,29 +77,56 @@ class Method:
     takes_unbatched: bool
 
     @cached_property
-    def required(self) -> list[str]:
-        """The positional parameters that have no default."""
+    def _positional(self) -> list[Nesting] | None:
+        """The arguments of a call that gives just the required parameters, by position. None if those are too few."""
         positional = (p for p in self.signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD)
-        return [parameter.name for parameter in positional if parameter.default is parameter.empty]
+        required = [parameter.name for parameter in positional if parameter.default is parameter.empty]
+        others = [parameter for parameter in self.arguments if parameter not in required]
+        return [self.arguments[name] for name in required] if self.omittable.issuperset(others) else None
+
+    @cached_property
+    def _pack(self) -> Callable[[dict[str, Any]], Any]:
+        """Makes the result of its parts, by name."""
+        match self.result:
+            case Leaf(name):
+                return itemgetter(name)
+            case Branch(kind, parts) if kind is tuple and len(parts) > 1:
+                if len(names := [part.name for part in parts.values() if isinstance(part, Leaf)]) == len(parts):
+                    return itemgetter(*names)
+        return partial(unflatten, self.result)
 
     def call(self, client: BlockingClient, network: str | None, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == len(self.required) and not kwargs:  # `bind` would be a third of what a call costs here
-            given = dict(zip(self.required, args, strict=True))
-        else:
-            given = self.signature.bind(*args, **kwargs).arguments
+        """An actor's thread has just slept, so each function that it enters here costs microseconds of cache misses."""
+        nestings = self._positional
+        if kwargs or nestings is None or len(args) != len(nestings):
+            nestings, args = self._bind(args, kwargs)
         arrays: dict[str, Array] = {}
-        for parameter, nesting in self.arguments.items():
-            if parameter in given:
-                self._collect(nesting, given[parameter], arrays)
-            elif parameter not in self.omittable:
-                raise RequestError(f"{self.name}: expected the argument {parameter!r}, as in the example")
-        rows = self._batch_first(arrays)
-        inputs = arrays if len(arrays) > 1 else next(iter(arrays.values()))
-        answer = client.forward(inputs) if network is None else client.forward(inputs, network=network)
-        values = {name: output.restore(answer[name], rows) for name, output in self.outputs.items()}
+        for place, nesting in enumerate(nestings):
+            self._collect(nesting, args[place], arrays)
+        rows = None  # the pool checks the shapes, and that the inputs agree on this
+        for name, (axis, rank) in self.inputs.items():
+            if (array := arrays[name]).ndim == rank:
+                rows = array.shape[axis]
+                if axis:
+                    array = arrays[name] = np.moveaxis(array, axis, 0)
+            elif array.ndim != rank - 1 or not self.takes_unbatched:
+                raise RequestError(
+                    f"{self.name}: expected {name!r} to have {rank} axes, as in the example, got {list(array.shape)}"
+                )
+        inputs = arrays if len(arrays) > 1 else array
+        values: dict[str, Any] = client.forward(inputs) if network is None else client.forward(inputs, network=network)
+        for name, output in self.outputs.items():
+            values[name] = torch.from_numpy(values[name]) if output.as_served else output.restore(values[name], rows)
         for name, make in self.fresh.items():
             values[name] = make(1 if rows is None else rows)
-        return unflatten(self.result, values)
+        return self._pack(values)
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Nesting], tuple[Any, ...]]:
+        given = self.signature.bind(*args, **kwargs).arguments
+        for parameter in self.arguments:
+            if parameter not in given and parameter not in self.omittable:
+                raise RequestError(f"{self.name}: expected the argument {parameter!r}, as in the example")
+        return [self.arguments[parameter] for parameter in given], tuple(given.values())
 
     def _collect(self, nesting: Nesting, value: Any, arrays: dict[str, Array]) -> None:
         if isinstance(nesting, Leaf):
@@ -126,21 +156,6 @@ class Method:
             for key, part in nesting.parts.items():
                 self._collect(part, parts[key], arrays)
 
-    def _batch_first(self, arrays: dict[str, Array]) -> Rows:
-        """The pool checks the shapes, and that the inputs agree on the number of positions."""
-        rows = None
-        for name, (axis, rank) in self.inputs.items():
-            array = arrays[name]
-            if array.ndim == rank:
-                rows = array.shape[axis]
-                if axis:
-                    arrays[name] = np.moveaxis(array, axis, 0)
-            elif array.ndim != rank - 1 or not self.takes_unbatched:
-                raise RequestError(
-                    f"{self.name}: expected {name!r} to have {rank} axes, as in the example, got {list(array.shape)}"
-                )
-        return rows
-
 
 def _same(fixed: Any, value: Any) -> bool:
     """An object without an `==` of its own has another identity in each process, so its contents decide."""
@@ -165,15 +180,13 @@ def describe_method(original: nn.Module, name: str, example: object, network: Ne
             f"{name}: the results {left_out} are sampled at random or are empty, so no network has them; share a"
             " method that returns the logits, and sample in the caller"
         )
-    outputs = {
-        output: _Output(
-            recorded.outputs[output][1],
-            {rows: tuple(_tensor(found[output]).shape) for rows, (_, found) in results.items()},
-            None if str(_tensor(leaf).dtype) == f"torch.{network.outputs[output].dtype}" else _tensor(leaf).dtype,
-            isinstance(leaf, NumpyResult),
-        )
-        for output, leaf in leaves.items()
-    }
+    outputs = {}
+    for output, leaf in leaves.items():
+        axis, spec, numpy = recorded.outputs[output][1], network.outputs[output], isinstance(leaf, NumpyResult)
+        shapes = {rows: tuple(_tensor(found[output]).shape) for rows, (_, found) in results.items()}
+        cast = None if str(_tensor(leaf).dtype) == f"torch.{spec.dtype}" else _tensor(leaf).dtype
+        same = all(shape == ((rows, *spec.shape) if rows else spec.shape) for rows, shape in shapes.items())
+        outputs[output] = _Output(axis, shapes, cast, numpy, axis == 0 and same and cast is None and not numpy)
     values = {rows: {x.name: x.value for x in constants(found)} for rows, (found, _) in results.items() if rows}
     makers = {x.name: _maker(name, x, {rows: v[x.name] for rows, v in values.items()}) for x in constants(nesting)}
     inputs = {key: (call.arguments.axes[key], x.dim()) for key, x in call.examples.items()}
