@@ -123,6 +123,13 @@ INLINE uint from_first_lane(const uint value) {
     return first;
 }
 
+INLINE bool in_any_lane(const bool truth) {
+    uint any;
+    __asm__ volatile("{.reg .pred p; setp.ne.u32 p,%1,0; vote.sync.any.pred p,p,-1; selp.u32 %0,1,0,p;}"
+                     : "=r"(any) : "r"((uint)truth));
+    return any;
+}
+
 // The same value, but nothing computed from it is lifted out of the loops round this call, to sit in registers.
 INLINE uint fresh(uint value) {
     __asm__ volatile("" : "+r"(value));

@@ -112,7 +112,7 @@ class Nvidia(Portable):
         if isinstance(op.anchor, BackToBack):
             return b2b_gemm.back_to_back(op, op.anchor, context)
         if isinstance(op.anchor, FusedAttention):
-            return transformer.attention(op, op.anchor, context, self.caps)
+            return transformer.attention(op, op.anchor, context, self._card)
         if isinstance(op.anchor, RowNorm):
             return transformer.row_norm(op, op.anchor, context, self.caps)
         if layer := self._layer(op, context):

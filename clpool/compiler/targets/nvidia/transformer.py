@@ -6,19 +6,21 @@ from clpool.compiler.function import DeviceFunction, DoesNotFit, LaunchContext
 from clpool.compiler.ops import FusedAttention, FusedOp, RowNorm, ceil_div, round_up
 from clpool.compiler.plan import DeviceCaps, Work
 from clpool.compiler.targets.base import tuning_key
+from clpool.compiler.targets.nvidia.capabilities import Card
 from clpool.compiler.targets.nvidia.tiles import registers
 from clpool.compiler.targets.portable.transformer import define_attention, define_norm
 
 MAX_HEAD_WIDTH = 128
 MAX_NORM_WIDTH = 8192  # 128 threads hold a row in 64 registers each
+_ATTENTION_THREADS = 512  # on a multiprocessor. More are no faster, as each then has too few registers
 
 
 class AttentionTile(NamedTuple):
-    """A work-group takes `heads` heads, with `warps` warps for each, and `m_tiles` strips of 16 queries to a warp."""
+    """A work-group takes `heads` heads, with `warps` warps for each. A warp takes 16 queries in each pass."""
 
     heads: int
     warps: int
-    m_tiles: int
+    passes: int
 
     @property
     def threads(self) -> int:
@@ -26,44 +28,79 @@ class AttentionTile(NamedTuple):
 
     @property
     def m(self) -> int:
-        return 16 * self.warps * self.m_tiles
+        return 16 * self.warps * self.passes
 
     def __str__(self) -> str:
         return f"{self.heads} x {self.m} queries by {self.warps} warps"
 
 
-def attention(op: FusedOp, anchor: FusedAttention, context: LaunchContext, caps: DeviceCaps) -> DeviceFunction:
-    depth, width = round_up(anchor.k, 16), round_up(op.n, 16)
+def attention(op: FusedOp, anchor: FusedAttention, context: LaunchContext, card: Card) -> DeviceFunction:
+    depth, width, keys = round_up(anchor.k, 16), round_up(op.n, 16), round_up(anchor.keys, 16)
+    by_row = "m" in anchor.bias.free
+    key_bytes = 2 * (depth + width) + (0 if by_row else 8)
 
-    def scratch(tile: AttentionTile) -> int:
-        return 2 * tile.heads * ((tile.m + 64) * (depth + 8) + 64 * (width + 8))
+    def stage(tile: AttentionTile) -> int:
+        """The keys in local memory at a time: all, or equal parts that leave room for another work-group."""
+        room = context.scratch // (tile.heads * key_bytes) // 16 * 16
+        if room < keys and not context.threads:
+            room = round_up(room // 2 - 16, 16)
+        return room and round_up(ceil_div(keys, ceil_div(keys, room)), 16)
 
     def fits(tile: AttentionTile) -> bool:
-        # Strips cost registers for their sums and their bias, beside a fixed number for the scores.
-        roomy = tile.m_tiles * (width // 2 + 32) + 96 <= registers(tile.threads, context.occupancy)
         shared = tile.threads == context.threads if context.threads else tile.heads == 1
-        return (
-            shared and op.groups % tile.heads == 0 and scratch(tile) <= context.scratch and (roomy or tile.m_tiles == 1)
-        )
+        return shared and op.groups % tile.heads == 0 and stage(tile) >= (keys if tile.passes > 1 else 16)
 
     def cost(tile: AttentionTile) -> float:
         """In the time of one query. A task of a persistent kernel has nothing beside it to hide its latency."""
         tasks = context.batch * op.groups // tile.heads * ceil_div(op.m, tile.m)
         latency = 400 * 64 // round_up(anchor.keys, 64) if context.persistent else 0
-        return ceil_div(tasks, caps.compute_units) * (
-            tile.heads * 48 + max(tile.heads * tile.m, 64 * tile.m_tiles) + latency
+        return ceil_div(tasks, card.compute_units) * (
+            tile.heads * 96 + max(tile.heads * tile.m, 128 * tile.passes) + latency
         )
 
-    tiles = [AttentionTile(heads, warps, m) for heads in (1, 2, 4) for warps in (4, 6, 8, 2, 12) for m in (1, 2)]
-    if not (fitting := sorted(filter(fits, tiles), key=cost)):
+    tiles = [
+        AttentionTile(heads, warps, passes)
+        for heads in (1, 2, 4)
+        for warps in (8, 4, 12, 6, 2)
+        for passes in dict.fromkeys(ceil_div(op.m, 16 * warps * parts) for parts in (1, 2, 3, op.m))
+    ]
+    if not (fitting := sorted(filter(fits, tiles), key=lambda tile: (cost(tile), tile.heads * tile.m))):
         raise DoesNotFit
     tile = context.choose(tuning_key(op), fitting[:6])
-    work = Work(round_up(op.m, tile.m) * op.groups, tile.m * tile.heads)
-    function = DeviceFunction(op, context, "nvidia/attention.cl", tile.threads, work, scratch(tile))
-    define_attention(function, anchor, 8, 8)
-    function.epilogue(2)
-    function.define(HEADS=tile.heads, M_TILES=tile.m_tiles)
+    head_bytes = stage(tile) * key_bytes
+    work = Work(op.groups * ceil_div(op.m, tile.m), tile.heads)
+    function = DeviceFunction(op, context, "nvidia/attention.cl", tile.threads, work, tile.heads * head_bytes)
+
+    def has_registers(block: int, occupancy: int) -> bool:
+        """For a strip's queries and sums, and a block's scores and weights."""
+        return depth // 4 + width // 2 + 3 * block // 4 + 32 <= registers(tile.threads, occupancy)
+
+    if not context.threads:
+        most = min(_ATTENTION_THREADS // tile.threads, context.scratch // function.scratch)
+        function.occupancy = next((count for count in range(most, 1, -1) if has_registers(32, count)), 1)
+    block = 64 if has_registers(64, max(context.occupancy, function.occupancy)) else 32
+    first, wgmma = (stage(tile) - 1) % block + 1, card.wgmma and tile.warps % 4 == 0
+    depth_vector, width_vector = (4 if extent % 32 else 8 for extent in (depth, width))
+    define_attention(function, anchor, depth_vector, width_vector, 4)
+    function.epilogue(width_vector)
+    function.define(HEADS=tile.heads, WARPS=tile.warps, PASSES=tile.passes, HEAD_BYTES=head_bytes, WGMMA=wgmma)
+    function.define(STAGE=stage(tile), FIRST_BLOCK=first, BLOCK=block, BIAS_BY_ROW=by_row)
+    function.define(DEPTH_VECTOR=depth_vector, WIDTH_VECTOR=width_vector)
+    if wgmma:
+        products = {"FIRST_SCORES": (first, False), "SCORES": (block, False), "VALUES": (width, True)}
+        function.define(**{f"ADD_{name}(sums, a, b)": _wgmma(*shape) for name, shape in products.items()})
     return function
+
+
+def _wgmma(columns: int, transposed: bool) -> str:
+    """The statement that starts sums += a * b, where `a` is four registers and `b` a descriptor."""
+    count = columns // 2
+    sums, left = (",".join(f"%{i}" for i in numbers) for numbers in (range(count), range(count, count + 4)))
+    name = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.f16.f16"
+    outputs = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
+    inputs = ", ".join([*(f'"r"(a[{i}])' for i in range(4)), '"l"(b)'])
+    text = f"{name} {{{sums}}},{{{left}}},%{count + 4},1,1,1,{transposed:d};"
+    return f'__asm__ volatile(HIDDEN("{text}") : {outputs} : {inputs})'
 
 
 def row_norm(op: FusedOp, anchor: RowNorm, context: LaunchContext, caps: DeviceCaps) -> DeviceFunction:

@@ -57,12 +57,14 @@ def attention(op: FusedOp, anchor: FusedAttention, context: LaunchContext, caps:
     return function
 
 
-def define_attention(function: DeviceFunction, anchor: FusedAttention, width: int, value_width: int) -> None:
+def define_attention(
+    function: DeviceFunction, anchor: FusedAttention, width: int, value_width: int, bias_width: int | None = None
+) -> None:
     """The operands and sizes that every attention template has."""
     function.reader("QUERY", anchor.query, "gm", ("k", anchor.k), width)
     function.reader("KEY", anchor.key, "gs", ("k", anchor.k), width)
     function.reader("VALUE", anchor.value, "gs", ("n", function.op.n), value_width)
-    function.reader("BIAS", anchor.bias, "gm", ("s", anchor.keys), width, "-INFINITY")
+    function.reader("BIAS", anchor.bias, "gm", ("s", anchor.keys), bias_width or width, "-INFINITY")
     function.define(KEYS=anchor.keys, DEPTH=anchor.k, WIDTH=function.op.n, SCALE=f"{anchor.scale:.9e}f")
 
 
