@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from clpool.compiler import depthwise
+from clpool.compiler.fusion import _HALF_FROM
 from clpool.network import layers
 from clpool.network.graph import Graph, Shape, Tensor
 from clpool.network.layers import mul, reshape
@@ -15,6 +16,8 @@ SMALL_DENSE = 1 << 15
 
 MAX_OPERANDS = 32
 """Tensors that one expression reads. Each may be a kernel argument, of which OpenCL promises room for 128."""
+
+_LONG_REDUCTION = 1 << 15
 
 
 def expand(graph: Graph, has_kernel: Callable[[Tensor], bool]) -> Graph:
@@ -37,7 +40,20 @@ def expand(graph: Graph, has_kernel: Callable[[Tensor], bool]) -> Graph:
                 return _concat_in_groups(tensor.inputs, axis)
         return tensor.op.expand(*tensor.inputs)
 
-    return graph.rewrite(replace)
+    return graph.rewrite(replace).rewrite(lambda tensor, _: _in_two_stages(tensor))
+
+
+def _in_two_stages(tensor: Tensor) -> Tensor | None:
+    """One work-group computes each result of a reduction, so a whole map is first reduced to its longest axis."""
+    if not isinstance(op := tensor.op, Reduce) or tensor.static or tensor.size > 1:
+        return None
+    (x,) = tensor.inputs
+    # The partial results must be stored in fp32, as a short vector is.
+    axes = [axis for axis in op.axes if 1 < x.shape[axis] < _HALF_FROM]
+    if x.size < _LONG_REDUCTION or not axes:
+        return None
+    kept = max(axes, key=x.shape.__getitem__)
+    return Reduce(op.kind, (kept,))(Reduce(op.kind, tuple(axis for axis in op.axes if axis != kept))(x))
 
 
 def _small(layer: Tensor) -> bool:

@@ -6,6 +6,7 @@ import pytest
 from clpool.compiler.compile import Compiler
 from clpool.compiler.passes import simplify
 from clpool.network import layers
+from clpool.network.accuracy import error
 from clpool.network.movement import Gather, Reshape, Slice, Transpose
 from clpool.network.network import Network
 from clpool.network.pointwise import Apply
@@ -143,3 +144,14 @@ def test_a_gated_unit_written_as_one_layer_multiplies_in_an_epilogue(axis):
     net, inputs = s.network(), s.draw(2)
     assert [op.n for op in Compiler(net._graph, HOPPER, "fp16")._lowered.ops[1:]] == [24, 24]
     assert_close(run_on(Target("intel"), net, inputs), net.reference(inputs))
+
+
+@pytest.mark.parametrize("target", [Target("intel"), Target("gpu", "nvidia")], ids=str)
+def test_a_norm_over_a_whole_map_is_shared_among_work_groups(target):
+    """The partial sums of squares are far too large for fp16."""
+    s = Sheet()
+    x = layers.mul(s.conv(s.input(8, 19, 19), 96), 100)
+    s["y"] = Normalize((0, 1, 2), 1e-6, center=False)(x)
+    net, inputs = s.network(), s.draw(2)
+    assert [op.m * op.n for op in Compiler(net._graph, HOPPER, "fp16")._lowered.ops if op.label == "sum"] == [96, 1]
+    assert error(run_on(target, net, inputs, "fp16")["y"], net.reference(inputs)["y"], "fp16") < 2e-3
