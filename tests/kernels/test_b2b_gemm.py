@@ -1,6 +1,7 @@
 """Hopper's back-to-back GEMMs: which ops join, what stays on the chip, and what they compute."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -123,6 +124,13 @@ def test_all_between_two_attentions_is_one_op_that_stores_no_hidden_layer():
 def test_a_hidden_layer_that_does_not_fit_is_stored_once():
     _, between, *_ = fused(wide)
     assert [buffer.extent for buffer in between.writes()] == [384, 1152, 768, 768]
+
+
+@pytest.mark.parametrize("fill", [flat, tangled])
+def test_the_two_products_of_a_fused_mlp_differ_in_width_since_ptxas_would_confuse_their_registers(fill):
+    pairs = [pair for op in fused(fill) for pair in pairwise(op.anchor.layers) if pair[1].fed]
+    assert pairs
+    assert all(hidden.columns * len(hidden.ops) != following.columns for hidden, following in pairs)
 
 
 def test_a_run_ends_where_a_row_needs_other_rows():

@@ -176,10 +176,11 @@ def _placed(layer: FusedLayer, spare: int, widest: int) -> FusedLayer | None:
     return _output_stationary(layer, spare - STEP // 4) if widest >= 2 * STEP else None
 
 
-def _output_stationary(layer: FusedLayer, spare: int) -> FusedLayer | None:
+def _output_stationary(layer: FusedLayer, spare: int, avoid: int = 0) -> FusedLayer | None:
     if layer.gate or layer.is_norm or layer.source.width % STEP or layer.op.n // 2 > spare:
         return None
-    return replace(layer, output_stationary=True, columns=next(width for width in _WIDTHS if layer.op.n % width == 0))
+    columns = next(width for width in _WIDTHS if layer.op.n % width == 0 and width != avoid)
+    return replace(layer, output_stationary=True, columns=columns)
 
 
 def _extended(run: list[FusedLayer], layer: FusedLayer, spare: int, widest: int) -> list[FusedLayer] | None:
@@ -192,7 +193,8 @@ def _extended(run: list[FusedLayer], layer: FusedLayer, spare: int, widest: int)
     if any(load.args[0] in written and load not in own for load in layer.loads):
         return None
     is_hidden = not last.is_norm and not last.output_stationary and last.op.n > layer.op.n
-    if is_hidden and (fed := _output_stationary(layer, spare - last.registers(STEP))):
+    # If two products in one loop have the same width, ptxas 13.0 loads the second one's source over the first one's.
+    if is_hidden and (fed := _output_stationary(layer, spare - last.registers(STEP), avoid=STEP * len(last.ops))):
         return [*run[:-1], replace(last, columns=STEP), replace(fed, fed=True)]
     placed = _placed(layer, spare, widest)
     return [*run, placed] if placed and not (placed.streams and len(run) > _MOST_BEFORE_STREAM) else None
