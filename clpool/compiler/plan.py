@@ -88,6 +88,17 @@ class Launch:
                 return self.max_groups
         return total
 
+    def groups_among(self, rows: int, batches: int) -> int:
+        """The work-groups for one of several batches that are on the device together.
+
+        Those of a persistent kernel that find no task in one op wait for the next, and keep other batches' off their
+        multiprocessors. So it gets enough for its usual op, and for wider ones only its share of the room for two.
+        """
+        if not self.max_groups:
+            return self.groups(rows)
+        tasks = sorted(work.groups(rows) for work in self.work)
+        return min(self.max_groups, tasks[-1], max(tasks[len(tasks) // 2], 2 * self.max_groups // batches))
+
 
 @dataclass(frozen=True)
 class Schedule:

@@ -81,6 +81,8 @@ class Backend(Protocol):
     @property
     def default_queues(self) -> int: ...
     @property
+    def spare_queues(self) -> int: ...
+    @property
     def launch_seconds(self) -> float: ...
     def default_max_batch(self, graph: Graph) -> int: ...
     def variants(self, graph: Graph, precision: Precision, kernels: str, headroom: bool) -> Sequence[Variant]: ...
@@ -103,6 +105,7 @@ class NumpyRuntime:
 
     prefers_fp16 = False
     default_queues = 1
+    spare_queues = 0
     launch_seconds = math.inf
 
     def default_max_batch(self, graph: Graph) -> int:

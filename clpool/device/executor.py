@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
+from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
@@ -23,6 +24,7 @@ from clpool.network.graph import Array
 
 Rows = Array | list[Array]
 
+_CROWD = 3  # batches at once; two persistent kernels fit on a device side by side
 _MAX_BUFFER = (1 << 31) - 1  # kernels index with 32-bit integers
 _NO_MEMORY_AT_LAUNCH = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 # From a launch, OUT_OF_RESOURCES means too many registers or too much local memory, which no smaller batch cures.
@@ -79,7 +81,9 @@ def _check_limits(device: cl.Device, program: cl.Program, launch: Launch) -> Non
 class DeviceQueue:
     """A command queue, and the activation buffers of the networks that run on it."""
 
-    def __init__(self, context: cl.Context, *, profiling: bool = False) -> None:
+    def __init__(self, context: cl.Context, running: set["DeviceQueue"], *, profiling: bool = False) -> None:
+        self.running = running
+        """Those of the device's queues that have a batch."""
         properties = cast(Any, cl.command_queue_properties.PROFILING_ENABLE if profiling else 0)
         self.commands = cl.CommandQueue(context, properties=properties)
         self.buffers = SharedBuffers[cl.Buffer]()
@@ -119,7 +123,7 @@ class Loaded:
     def executor(self, queue: int | None = None, *, profiling: bool = False) -> "Executor":
         with _setting_up(self.context.devices[0], "a queue's buffers"):
             if queue is None or self._queues is None:
-                return Executor(self, DeviceQueue(self.context, profiling=profiling))
+                return Executor(self, DeviceQueue(self.context, set(), profiling=profiling))
             return Executor(self, self._queues(queue))
 
     def allocate(self, size: int) -> cl.Buffer:
@@ -153,6 +157,7 @@ class _Bound:
         self.kernel = cl.Kernel(loaded.programs[launch.source], "run")
         self.local_size = (launch.threads,)
         self.global_size = (0,)
+        self._crowded_sizes: dict[tuple[int, int], tuple[int]] = {}
         weights, bases = loaded.layout.place(launch)
         self._arguments: list[cl.Buffer | np.uint32] = [
             loaded.weights[weights],
@@ -178,6 +183,12 @@ class _Bound:
             self.set_integer(place, item_sizes[number])
         self.global_size = (launch.groups(rows) * launch.threads,)
 
+    def size_among(self, rows: int, batches: int) -> tuple[int]:
+        """The global size for one of so many batches on the device."""
+        if (size := self._crowded_sizes.get((rows, batches))) is None:
+            size = self._crowded_sizes[rows, batches] = (self.launch.groups_among(rows, batches) * self.launch.threads,)
+        return size
+
 
 class Executor:
     """One network on one queue. It allocates and builds nothing after it is made.
@@ -189,7 +200,7 @@ class Executor:
         (self._device,) = loaded.context.devices
         self._loaded, self._plan = loaded, loaded.plan
         self._on_cpu = bool(self._device.type & cl.device_type.CPU)
-        self._queue, self._shared = queue.commands, queue.buffers
+        self._device_queue, self._queue, self._shared = queue, queue.commands, queue.buffers
         with ExitStack() as undo:
             self._buffers = self._shared.take(self._plan.buffer_bytes, loaded.allocate)
             undo.callback(self._shared.give_back, self._buffers)
@@ -200,6 +211,8 @@ class Executor:
             loaded.touch([bound.counters for bounds in self._schedules for bound in bounds if bound.counters])
             undo.pop_all()
         self._fitted: list[tuple[int, list[int]] | None] = [None] * len(self._schedules)
+        persistent = [len(x.launches) == 1 and x.launches[0].max_groups for x in self._plan.schedules]
+        self._may_widen = {number for number, pair in enumerate(pairwise(persistent)) if all(pair)}
         # A transfer's event blocks, with the GIL held, when it is dropped: each is kept until it has completed.
         # So is every launch's, since a queue may go on after a command has failed.
         self._events: list[cl.Event] = []
@@ -264,9 +277,13 @@ class Executor:
                 events.append(_enqueue_write_buffer(queue, buffer, part, at, None, False))
                 at, rows = at + part.nbytes, rows + len(part)
             item_sizes.append(part.itemsize)
-        first_launch = len(events)
-        for bound in self._fit(rows, item_sizes):
-            events.append(cl.enqueue_nd_range_kernel(queue, bound.kernel, bound.global_size, bound.local_size))
+        (running := self._device_queue.running).add(self._device_queue)
+        first_launch, batches = len(events), len(running)
+        for bound in self._fit(rows, item_sizes, batches):
+            size = (
+                bound.size_among(rows, batches) if batches >= _CROWD and bound.launch.max_groups else bound.global_size
+            )
+            events.append(cl.enqueue_nd_range_kernel(queue, bound.kernel, size, bound.local_size))
             if slow:
                 queue.flush()
         launches = events[first_launch:]
@@ -282,6 +299,7 @@ class Executor:
         return not self._events or self._events[-1].command_execution_status <= cl.command_execution_status.COMPLETE
 
     def wait(self) -> None:
+        self._device_queue.running.discard(self._device_queue)
         try:
             if self._events:
                 cl.wait_for_events(self._events)  # which fails if any of them did
@@ -300,9 +318,15 @@ class Executor:
         self._shared.give_back(self._buffers)
         self._buffers, self._schedules, self._launches = [], [], []
 
-    def _fit(self, rows: int, item_sizes: list[int]) -> list[_Bound]:
+    def _fit(self, rows: int, item_sizes: list[int], running: int = 1) -> list[_Bound]:
+        """`running` counts the device's batches, with this one.
+
+        A persistent kernel's tiles are small enough for two of its batches to fill the device. Among more batches,
+        a later schedule's larger tiles fill it too, and read the weights less often.
+        """
+        together = rows * (running // 2)
         for number, schedule in enumerate(self._plan.schedules):
-            if rows <= schedule.limit:
+            if rows <= schedule.limit and (together <= schedule.limit or number not in self._may_widen):
                 if self._fitted[number] != (rows, item_sizes):
                     for bound in self._schedules[number]:
                         bound.fit(rows, item_sizes)

@@ -10,7 +10,7 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from clpool.device import load_check
@@ -71,8 +71,14 @@ class Loader:
     """`load` and `unload` are for the control thread, and `upgrade_forever` for a thread of its own."""
 
     def __init__(
-        self, backend: Backend, out_of_memory: type[Exception], queues: int, send: Callable[[object], None]
+        self,
+        backend: Backend,
+        out_of_memory: type[Exception],
+        queues: int,
+        send: Callable[[object], None],
+        spare_queues: int = 0,
     ) -> None:
+        self._most_queues = queues + spare_queues
         self.instances: dict[int, ModelInstance] = {}
         self._backend = backend
         self._out_of_memory = out_of_memory
@@ -86,6 +92,8 @@ class Loader:
 
     def load(self, command: Load, network: Network, reference: Reference | None = None) -> Ready:
         """Once the reply is sent, `start_upgrade` must follow."""
+        if len(self._queues) <= len(self.instances) and len(self._queues) < self._most_queues:
+            self._queues.append(HostQueue(self._backend))  # networks share no batches, so many make small ones
         asked = self._backend.default_max_batch(network._graph) if command.max_batch == "auto" else command.max_batch
         with ThreadPoolExecutor(1) as beside:
             job = _Job(command, network, asked, beside.submit(ReferenceSamples, network, reference=reference))
@@ -96,7 +104,8 @@ class Loader:
         self.instances[command.key] = instance
         if deferred or used.mode in job.contests:
             self._deferred[command.key] = _Upgrade(deferred, job.contests.get(used.mode))
-        return self._ready(instance.deployment, compromises, building=command.key in self._deferred)
+        ready = self._ready(instance.deployment, compromises, building=command.key in self._deferred)
+        return replace(ready, queues=len(instance.locks))
 
     def start_upgrade(self, key: int) -> None:
         if key in self._deferred:

@@ -85,7 +85,7 @@ BATCHES_PER_QUEUE = 2
 
 @dataclass(frozen=True)
 class Start:
-    """Open a device. The reply is the number of queues."""
+    """Open a device. The reply is the number of queues, and of spare ones that many networks may bring into use."""
 
     device: DeviceInfo
     opener: Opener
@@ -141,6 +141,8 @@ class Ready:
     """Where the device gave less than was asked or hoped for, and why."""
     building: bool = False
     """Whether faster kernels are still being built. If so, an Upgraded follows, unless the key is unloaded first."""
+    queues: int = 1
+    """In the reply to a Load: the network's batches may go to so many queues, from the first on."""
 
 
 @dataclass(frozen=True)

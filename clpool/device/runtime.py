@@ -22,6 +22,8 @@ from clpool.network.accuracy import Precision
 from clpool.network.graph import Array, Graph
 from clpool.network.network import Network
 
+_LARGE_GPU = 64  # compute units, of which three small batches leave most idle
+_SPARE_QUEUES = 5  # NVIDIA's driver runs no more than eight queues side by side
 _LAUNCH_SECONDS = 0.5  # Windows resets a display's GPU that has been busy with one piece of work for two seconds
 
 
@@ -57,12 +59,14 @@ class Runtime:
         except cl.Error as error:
             raise DeviceError(f"{device.name} could not be opened: {error}") from None
         self._queues: dict[int, DeviceQueue] = {}
+        self._running: set[DeviceQueue] = set()
         self.prefers_fp16 = not self.caps.is_cpu
         self.launch_seconds = math.inf if self.caps.is_cpu else _LAUNCH_SECONDS
         self.default_queues = 2 if self.caps.is_cpu else 3  # one batch fills the gaps and the tail of another
+        self.spare_queues = _SPARE_QUEUES if self.caps.compute_units >= _LARGE_GPU and not self.caps.is_cpu else 0
 
     def queue(self, number: int) -> DeviceQueue:
-        return self._queues.get(number) or self._queues.setdefault(number, DeviceQueue(self.context))
+        return self._queues.get(number) or self._queues.setdefault(number, DeviceQueue(self.context, self._running))
 
     def default_max_batch(self, graph: Graph) -> int:
         """Enough to keep the device busy, and no more than it gets through in a fraction of a second."""

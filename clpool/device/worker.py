@@ -65,9 +65,9 @@ class _Process:
         start: Start = channel.receive()
         self._channel = channel
         backend, out_of_memory = start.opener(start.device)
-        queues = backend.default_queues if start.queues == "auto" else start.queues
+        queues, spare = (backend.default_queues, backend.spare_queues) if start.queues == "auto" else (start.queues, 0)
         self._multiplexes = start.device.type in ("gpu", "accelerator")
-        self._loader = Loader(backend, out_of_memory, queues, channel.send)
+        self._loader = Loader(backend, out_of_memory, queues, channel.send, spare)
         self._references = ReferenceProcesses()
         self._instances = self._loader.instances
         self._auditor = Auditor(start.audit_interval, self._instances, channel.send)
@@ -75,7 +75,7 @@ class _Process:
         _start_thread(self._arenas.pin_forever)
         _start_thread(self._loader.upgrade_forever)
         _start_thread(self._auditor.run)
-        channel.send(queues)
+        channel.send((queues, spare))
 
     def obey(self) -> None:
         while True:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from clpool.device.messages import BATCHES_PER_QUEUE
 from clpool.pool.costs import Costs, Share, ThinkTime
 from clpool.pool.request import Destination, Request
 
@@ -58,6 +59,9 @@ class DeviceState:
     free_at: float = 0.0
     used_at: float = 0.0
     reserved: bool = False
+
+    def use_queues(self, queues: int) -> None:
+        self.queues, self.depth = queues, queues * BATCHES_PER_QUEUE
 
     def has_room(self, now: float) -> bool:
         in_flight = len(self.batches)

@@ -137,7 +137,7 @@ class Link:
     def send(self, batch: Batch, instance: InstanceHandle, now: float, spin: float, lone: bool) -> None:
         worker = self._workers[0]
         if worker.in_flight:
-            worker = min(self._workers, key=lambda worker: len(worker.in_flight))
+            worker = min(self._workers[: instance.queues], key=lambda worker: len(worker.in_flight))
         runs = []
         for chunk in batch.chunks:
             request = chunk.request

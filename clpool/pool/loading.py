@@ -152,7 +152,8 @@ class ModelLoader:
             return
         self._health.loaded(load)
         self._report(model, reply.compromises)
-        instance = InstanceHandle(command.key, model, reply, self._costs(model, reply))
+        self._device.use_queues(max(self._device.queues, reply.queues))
+        instance = InstanceHandle(command.key, model, reply, self._costs(model, reply), reply.queues)
         if purpose == "retry":
             self._for_retries[model] = instance
             self._owner.device_changed()

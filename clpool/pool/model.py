@@ -63,6 +63,7 @@ class InstanceHandle:
     model: Model
     ready: Ready
     costs: Costs
+    queues: int
     batches: int = 0
     """Those in flight."""
     unhealthy: bool = False

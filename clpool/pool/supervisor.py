@@ -13,7 +13,7 @@ from clpool.api.statistics import NetworkStatistics, State, WorkerStatistics
 from clpool.device.backend import open_backend
 from clpool.device.discovery import DeviceInfo
 from clpool.device.drivers import start_driver_process
-from clpool.device.messages import BATCHES_PER_QUEUE, Done, Mismatch, Opener, SelfTest, SelfTested, Start, Upgraded
+from clpool.device.messages import Done, Mismatch, Opener, SelfTest, SelfTested, Start, Upgraded
 from clpool.errors import DeviceError
 from clpool.ipc.subprocess import Child
 from clpool.log import log
@@ -148,9 +148,9 @@ class Supervisor(DeviceState):
     async def _serve(self, link: Link) -> None:
         settings = self._settings
         start = Start(self.info, self._opener, settings.queues, settings.audit_interval)
-        self.queues = await link.ask(start, settings.start_timeout, "starting")
-        self.depth = self.queues * BATCHES_PER_QUEUE
-        self.workers = (self.workers + [Worker() for _ in range(self.queues)])[: self.queues]
+        queues, spare = await link.ask(start, settings.start_timeout, "starting")
+        self.use_queues(queues)
+        self.workers = (self.workers + [Worker() for _ in range(queues + spare)])[: queues + spare]
         await link.connect(self.workers, settings.start_timeout, settings.batch_timeout)
         while True:
             await trio.lowlevel.checkpoint()
@@ -295,7 +295,7 @@ class Supervisor(DeviceState):
             for model, there in self.instances.copy().items()
             if model.version and not model.replaced
         }
-        link, counts = self.link, [(worker.batches, worker.rows) for worker in self.workers] or [(0, 0)]
+        link, counts = self.link, [(worker.batches, worker.rows) for worker in self.workers[: self.queues]] or [(0, 0)]
         return [
             WorkerStatistics(
                 device=self.info.name,

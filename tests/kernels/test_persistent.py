@@ -74,6 +74,33 @@ def test_a_transformer_is_one_launch_at_a_small_batch():
     assert launch.groups(1) <= launch.groups(8) == launch.max_groups
 
 
+def test_among_many_batches_a_small_one_gives_up_its_waiting_work_groups_and_a_large_one_keeps_all():
+    (launch,) = launches(clpool.load("builtin:chess-6x256"), HOPPER, 32)
+    assert 0 < launch.groups_among(8, 8) <= launch.groups_among(8, 3) < launch.groups(8)
+    assert 8 * launch.groups_among(8, 8) <= 2 * launch.max_groups
+    assert launch.groups_among(32, 8) > 0.9 * launch.groups(32)
+
+
+@pytest.mark.parametrize("target", [Target("pocl", "cpu"), Target("gpu", "nvidia")], ids=str)
+def test_many_batches_at_once_get_their_own_results_on_tensor_cores_or_a_cpu(target):
+    runtime, precision = runtime_for(target), "fp16" if target.kernels == "nvidia" else "fp32"
+    net = clpool.load("builtin:chess-2x256" if precision == "fp16" else "builtin:chess-1x16")
+    loaded = runtime.load(net._graph, precision, 32 if precision == "fp16" else 8, target.kernels)
+    executors, planes = [loaded.executor(queue) for queue in range(8)], net.sample_inputs(16)["planes"]
+    expected = net.reference(planes)["policy"]
+    executors[0].warm_up()
+    for rows in 1, 5, 8:
+        results = [{name: np.empty((rows, *y.shape), y.dtype) for name, y in net.outputs.items()} for _ in executors]
+        for first, executor in enumerate(executors):
+            executor.start([planes[first : first + rows]], list(results[first].values()))
+        for executor in executors:
+            executor.wait()
+        for first, result in enumerate(results):
+            assert_close(result, {"policy": expected[first : first + rows]}, precision)
+    for executor in executors:
+        executor.close()
+
+
 def test_a_depthwise_convolution_is_cut_into_few_tasks():
     net = sheet(inverted_residuals).network()
     (launch,) = plan_of(net, HOPPER, 256, **launched_as("persistent", net, HOPPER, 256)).schedules[0].launches

@@ -33,6 +33,8 @@ MISCOMPUTED = 888.5
 class Faults:
     """The test's side. Faults are files in a folder, so they outlast the processes that they end."""
 
+    spare_queues = 0
+
     def __init__(self, folder, name="faulty", type="cpu", fp16=False, max_rows=None, two_variants=False):
         self.folder = folder / name
         self.folder.mkdir()
@@ -115,6 +117,7 @@ class _Runtime(NumpyRuntime):
     def __init__(self, faults):
         self.faults = faults
         self.prefers_fp16 = faults.fp16
+        self.spare_queues = faults.spare_queues
 
     def variants(self, graph, precision, kernels, headroom):
         names = [] if headroom else ["fused", "simple"] if self.faults.two_variants else ["simple"]

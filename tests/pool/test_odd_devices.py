@@ -17,6 +17,26 @@ def versions(pool):
     return {w.device: {name: x.version for name, x in w.networks.items()} for w in pool.statistics().workers}
 
 
+@pytest.mark.parametrize(("queues", "in_use"), [("auto", [1, 2, 3, 3]), (1, [1, 1, 1, 1])])
+async def test_each_further_network_brings_a_spare_queue_into_use(tmp_path, queues, in_use):
+    (gpu := Faults(tmp_path, type="gpu")).spare_queues = 2
+
+    async def call(number):
+        for first in range(30):
+            assert_scaled(await pool.forward(numbered(first, 4), network=str(number)), numbered(first, 4), 2 + number)
+
+    async with open_faulty({}, gpu, queues=queues) as pool:
+        for number, expected in enumerate(in_use):
+            await pool.add(str(number), scaler().with_weights(scaled(2 + number)))
+            assert len(pool.statistics().workers) == expected
+        gpu.arm("batch", "crash")
+        for _ in range(2):  # across a restart, and after it
+            async with trio.open_nursery() as nursery:
+                for number in [0, 1, 2, 3] * 2:
+                    nursery.start_soon(call, number)
+        assert [(w.restarts, w.batches > 0) for w in pool.statistics().workers] == [(1, True)] * in_use[-1]
+
+
 async def test_a_second_device_neither_delays_nor_vetoes_a_swap(tmp_path):
     weak, strong = Faults(tmp_path, "weak"), Faults(tmp_path, "strong")
     async with open_faulty({"default": scaler()}, weak, strong) as pool:
