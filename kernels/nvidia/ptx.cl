@@ -47,6 +47,8 @@ INLINE uint subtract2(const uint a, const uint b) {
 
 // a + b and a - b, in place. Written in C, this would take a second set of registers.
 #define BUTTERFLY(a, b) __asm__ volatile("add.f32 %0,%0,%1; fma.rn.f32 %1,%1,0fC0000000,%0;" : "+f"(a), "+f"(b))
+#define INVERSE_BUTTERFLY(a, b) \
+    __asm__ volatile("add.f32 %0,%0,%1; mul.f32 %0,%0,0f3F000000; sub.f32 %1,%0,%1;" : "+f"(a), "+f"(b))
 
 // One instruction each, within 2 ulp, with subnormal numbers taken as zero.
 INLINE float exp2_float(const float x) {

@@ -5,7 +5,7 @@
 #include "nvidia/winograd_layout.cl"
 #define FETCH_WEIGHTS(step)                                                                                  \
     if ((step) < STEPS) {                                                                                    \
-        global const uint4 *const from = (global const uint4 *)WEIGHTS + (tile * STEPS + (step)) * (STEP_BYTES / 16); \
+        global const uint4 *const from = (global const uint4 *)WEIGHTS + ((step) * N_TILES + tile) * (STEP_BYTES / 16); \
         UNROLL for (int i = 0; i < STEP_BYTES / 16; i += THREADS)                                            \
             if (i + THREADS <= STEP_BYTES / 16 || i + thread < STEP_BYTES / 16)                              \
                 copy_async(pipeline + (step) % 2 * STEP_BYTES + (i + thread) * 16, from + i + thread);       \

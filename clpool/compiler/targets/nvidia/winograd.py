@@ -110,9 +110,10 @@ def fitting_tiles(
 
 
 def transformed_weights(anchor: Gemm, layer: Layer, columns: int) -> Buffer:
+    """All tiles whose `columns` divide the layer's share one packing."""
     assert isinstance(anchor.right, Weights)
     depth, all_columns = 16 * layer.k_tiles, round_up(layer.n, columns)
     slices = anchor.right.pad(depth, all_columns).reshape(3, 3, -1).transpose(1, 0, 2).transform(_TRANSFORM)
-    # From pass, sum, line, step, channel, tile, column.
-    tiled = slices.reshape(2, 2, 3, -1, 16, all_columns // columns, columns).transpose(5, 0, 3, 2, 1, 4, 6)
-    return packed(anchor, in_runs(tiled, 6), HALF)
+    # From pass, sum, line, step, channel, column.
+    steps = slices.reshape(2, 2, 3, -1, 16, all_columns).transpose(0, 3, 2, 1, 4, 5)
+    return packed(anchor, in_runs(steps, 6), HALF)
