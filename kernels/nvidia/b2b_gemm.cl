@@ -111,6 +111,12 @@ if (thread < 32) {
 LIST_STEPS
 barrier(CLK_LOCAL_MEM_FENCE);
 if (thread < STAGES) FETCH_WEIGHTS(thread, thread)
+// All work-groups want each step at the same time, so they share the work of bringing the later ones into the L2 cache.
+ROLLED for (uint step = STAGES + group + thread * groups; step < STEPS; step += THREADS * groups) {
+    const Step entry = list[step];
+    prefetch_bulk(entry.weights, entry.bytes);
+    if (entry.gate) prefetch_bulk(entry.gate, entry.bytes);
+}
 KEEP_CONSTANTS
 UNROLL for (int b = 0; b < FIRST_BLOCKS; b++) FETCH_BLOCK(b, FIRST_SOURCE, FIRST_PITCH, b)
 COMMIT_COPIES;

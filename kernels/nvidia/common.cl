@@ -9,15 +9,21 @@ INLINE float8 widen8(const uint4 bits) { return (float8)(widen4(bits.lo), widen4
 #define ON_VECTORS(name) ON_VECTOR(name, float2, float) ON_VECTOR(name, float4, float2) ON_VECTOR(name, float8, float4)
 ON_VECTORS(exp2)
 ON_VECTORS(recip)
+ON_VECTORS(rough_tanh)
+ON_VECTORS(relu)
 
 typedef uint __attribute__((may_alias)) halves2;
 typedef uint2 halves4;
 typedef uint4 halves8;
 #undef EXP
 #undef QUOTIENT
+#undef OP_RELU
+#undef OP_SILU
 #undef OP_MISH
 #define EXP(T, x) exp2_##T((x) * M_LOG2E_F)
 #define QUOTIENT(T, x, y) ((x) * recip_##T(y))
+#define OP_RELU(T, x) relu_##T(x)
+#define OP_SILU(T, x) (0.5f * x * rough_tanh_##T(0.5f * x) + 0.5f * x)
 // tanh(softplus(x)) is 1 - 2 / (e^2x + 2 e^x + 2). The subtraction loses less than storing a half does.
 #define OP_MISH(T, x) (x * (1.0f - 2.0f * recip_##T(EXP(T, x) * (EXP(T, x) + 2.0f) + 2.0f)))
 

@@ -63,6 +63,24 @@ INLINE float recip_float(const float x) {
     return y;
 }
 
+// One instruction, about as precise as a half.
+INLINE float rough_tanh_float(const float x) {
+    float y;
+    __asm__("tanh.approx.f32 %0,%1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+// From Ampere on, one instruction keeps a NaN.
+INLINE float relu_float(const float x) {
+#if SM >= 80
+    float y;
+    __asm__("max.NaN.f32 %0,%1,0f00000000;" : "=f"(y) : "f"(x));
+    return y;
+#else
+    return x < 0.0f ? 0.0f : x;
+#endif
+}
+
 // Four 8x8 matrices; each lane names one row of one of them.
 #define MATRIX_LOADER(name, suffix)                                                               \
     INLINE uint4 name(const uint address) {                                                       \
@@ -146,6 +164,10 @@ INLINE float zero_now(void) {
 }
 
 INLINE void prefetch_to_l2(global const void *at) { __asm__ volatile("prefetch.global.L2 [%0];" :: "l"(at)); }
+
+INLINE void prefetch_bulk(global const void *from, const uint bytes) {
+    __asm__ volatile("cp.async.bulk.prefetch.L2.global [%0],%1;" :: "l"(from), "r"(bytes));
+}
 
 INLINE uint load_acquire(global const uint *at) {
     uint value;

@@ -18,7 +18,7 @@ from clpool.compiler.targets.nvidia.tiles import HEADER, Layer, Pipeline, Tile
 from clpool.compiler.targets.nvidia.winograd import WinogradTile
 from clpool.compiler.weights import Weights
 
-_ACTIVATION_INSTRUCTIONS = {"mish": 10, "silu": 5, "sigmoid": 5, "gelu_tanh": 9, "gelu": 30, "tanh": 16, "elu": 5}
+_ACTIVATION_INSTRUCTIONS = {"mish": 10, "silu": 4, "sigmoid": 5, "gelu_tanh": 9, "gelu": 30, "tanh": 16, "elu": 5}
 
 
 class Limits(NamedTuple):
