@@ -16,6 +16,8 @@ LONG_LAUNCH = 60_000
 """The cost of a longer launch already counts its last wave, so it is charged only a quarter of that gap."""
 OVERLAP = 0.95
 """The factor on a strategy's time if it leaves room for a second batch. Two in flight then gain a quarter or more."""
+BACK_TO_BACK = 0.9
+"""The same for launches with back-to-back GEMMs. Their rival is a long persistent kernel, which misses its estimate."""
 HAND_OVER = 2_500
 """In a persistent kernel, from the end of a task to the start of one that waited for it."""
 MEMORY_LATENCY = 1_200

@@ -149,7 +149,7 @@ class Nvidia(Portable):
         for threads in _B2B_THREADS if self._card.wgmma else ():
             way = replace(spread[0], b2b_threads=threads)
             if len(fused := self.fuse(ops, way, limit)) < len(ops):
-                ways[way] = self._cycles(fused, batch, limit, way)
+                ways[way] = self._cycles(fused, batch, limit, way) * costs.BACK_TO_BACK
         return ways | dict(self._resident_strategies(ops, batch, limit))
 
     def _persistent_strategies(self) -> Iterator[LaunchStrategy]:
@@ -202,7 +202,7 @@ class Nvidia(Portable):
                     threads = min(threads, 512)
                 rounds = op.work * (4 if op.flops else 1) * batch / (units * threads * 32)
                 cycles = costs.HAND_OVER + max(1, rounds) * 3 * costs.MEMORY_LATENCY + op.flops * batch / (units * 1000)
-            total += count * (cycles if strategy.persistent else costs.launched(cycles))
+            total += count * (cycles if self.joins(op, strategy, limit) else costs.launched(cycles))
         if not strategy.persistent:
             return max(total, costs.LAUNCH * len(ops))
         return total * (costs.OVERLAP if batch > 1 and strategy.together < strategy.occupancy else 1)

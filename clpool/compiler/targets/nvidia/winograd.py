@@ -60,14 +60,16 @@ class WinogradTile(NamedTuple):
 
     def task(self, layer: Layer, card: Card) -> costs.Task:
         slices = 12 * layer.k_tiles
-        fetched = 32 * (slices * self.n + 2 * layer.k_tiles * self.lines(layer) * layer.shape[1])
+        passes = 1 if card.wgmma else 2  # that fetch the source
+        fetched = 32 * (slices * self.n + passes * layer.k_tiles * self.lines(layer) * layer.shape[1])
         # Each product loads one and a half strips of the source, on average.
         local = fetched + 32 * slices * self.pairs * (
             self.n / (64 if card.wgmma else 16 * self.m_tiles) + 1.5 * self.warps_n
         )
         products = 32 * slices * self.pairs * self.n / card.tensor_rate
         loop = max(products, local / costs.LOCAL_BYTES, fetched / costs.L2_BYTES)
-        stalls = 2 * layer.k_tiles / self.k_tiles * 200 + loop * 0.3 * 128 / self.threads
+        butterfly = self.threads * self.n / costs.LANES if card.wgmma else 0
+        stalls = layer.k_tiles / self.k_tiles * (400 + butterfly) + loop * 0.3 * 128 / self.threads
         return costs.Task(loop, stalls, 2 * self.pairs * self.n * (layer.instructions + 2) / costs.LANES)
 
     def __str__(self) -> str:
