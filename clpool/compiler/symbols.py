@@ -8,6 +8,7 @@ import math
 import zlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -27,6 +28,23 @@ class Node:
     """The variables that it depends on, and "result" if it depends on what an op's anchor computed."""
     rank: int
     """Orders the terms of a sum alike in every process, so that equal graphs give equal source."""
+
+    @cached_property
+    def below(self) -> Mapping[str, dict["Node", None]]:
+        """By kind, the nodes that it depends on, depth first. A planner asks for them again and again."""
+        found: dict[str, dict[Node, None]] = {}
+        stack = [self]
+        while stack:
+            if (current := stack.pop()) in found.get(current.op, ()):
+                continue
+            if current is not self:
+                found.setdefault(current.op, {})[current] = None
+            for arg in reversed(current.args):
+                if isinstance(arg, Node):
+                    stack.append(arg)
+                elif isinstance(arg, Index):
+                    stack.extend(atom for atom, _ in arg.terms)
+        return found
 
 
 _interned: WeakValueDictionary[Hashable, Node] = WeakValueDictionary()
@@ -252,15 +270,9 @@ def loads(*roots: Node) -> Iterator[Node]:
 
 def find(op: str, *roots: Node) -> Iterator[Node]:
     """Every distinct node of one kind in the expressions, those inside indices included."""
-    seen, stack = set(), list(reversed(roots))
-    while stack:
-        if (current := stack.pop()) in seen:
-            continue
-        seen.add(current)
-        if current.op == op:
-            yield current
-        for arg in reversed(current.args):
-            if isinstance(arg, Node):
-                stack.append(arg)
-            elif isinstance(arg, Index):
-                stack.extend(atom for atom, _ in arg.terms)
+    found: dict[Node, None] = {}
+    for root in roots:
+        if root.op == op:
+            found[root] = None
+        found |= root.below.get(op, {})
+    return iter(found)
