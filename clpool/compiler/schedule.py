@@ -1,5 +1,6 @@
 """Orders fused ops, and gathers them into launches."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -8,10 +9,13 @@ from clpool.compiler.memory import pack_inner
 from clpool.compiler.ops import Buffer, FusedOp, round_up
 from clpool.compiler.persistent import Dependencies, interleave
 from clpool.compiler.plan import Work
-from clpool.compiler.targets.base import LaunchStrategy, Target, flops_by_key
+from clpool.compiler.targets.base import LaunchStrategy, Target, flops_by_key, tuning_key
 from clpool.network.graph import FLOAT
 
 _MAX_ARGUMENTS = 48  # buffers in one launch; OpenCL promises 1,024 bytes of arguments
+_FLOPS_TO_CUT = 4e9  # for one position, beside which one more launch costs nothing
+_OPS_TO_CUT = 10
+_TRUNK_REPEATS = 8
 _MAX_PERSISTENT_OPS = 400  # their table must fit in the 64 KB of constant memory that OpenCL promises
 
 
@@ -73,7 +77,7 @@ def _runs(
     writers = {buffer: op for op in reads for buffer in op.writes()}
     last_reader = {buffer: op for op, buffers in reads.items() for buffer in buffers}
     done: set[FusedOp | None] = {None}
-    multilayer = True
+    multilayer, cut = True, _end_of_trunk(waiting)
     while waiting:
         run: list[FusedOp] = []
         crossing: set[Buffer] = set()
@@ -84,7 +88,9 @@ def _runs(
             # Once no layer is left to join, the small ops go with the rest, which saves their launch.
             joins = target.joins(op, strategy, limit) and not (only_rest and not multilayer)
             if joins == multilayer and all(writers.get(b) in done for b in reads[op]):
-                if run and (way is None or len(crossing) > _MAX_ARGUMENTS or len(run) == most):
+                if run and (
+                    way is None or len(crossing) > _MAX_ARGUMENTS or len(run) == most or (most and run[-1] is cut)
+                ):
                     yield run, way or strategy
                     run, crossing = [], set()
                 done.add(op)
@@ -95,6 +101,17 @@ def _runs(
         if run:
             yield run, way or strategy
         waiting, multilayer = [op for op in waiting if op not in done], not multilayer
+
+
+def _end_of_trunk(ops: Sequence[FusedOp]) -> FusedOp | None:
+    """Where a large network's persistent kernel is cut in two, since a driver builds two short programs much sooner.
+
+    It is the last layer of a shape that repeats, if the heads after that have many ops.
+    """
+    repeats = Counter(map(tuning_key, ops))
+    last = max((i for i, op in enumerate(ops) if op.flops and repeats[tuning_key(op)] >= _TRUNK_REPEATS), default=None)
+    large = sum(op.flops for op in ops) >= _FLOPS_TO_CUT
+    return ops[last] if large and last is not None and len(ops) - last > _OPS_TO_CUT else None
 
 
 def _may_be_inner(buffer: Buffer, target: Target) -> bool:

@@ -68,6 +68,9 @@ def kernel_source(kernel: Kernel, target: Target, constants: Constants) -> str:
     numbers = [texts.setdefault(function.text("@"), len(texts)) for function in functions]
     if (occupancy := max(kernel.context.occupancy, functions[0].occupancy)) > 1:
         body.append(f"OCCUPANCY({occupancy});")
+    if outlined := target.outlines_stages and len(texts) > 1:
+        body.append("SKIP_FIRST_BUILD;")
+    qualifier = "OUTLINED" if outlined else "INLINE"
     if skips_empty(kernel, target):
         body.append("if (batch == 0) return;")
     body += (_run_tasks if persistent else _in_turn)(kernel, numbers, constants)
@@ -85,7 +88,7 @@ def kernel_source(kernel: Kernel, target: Target, constants: Constants) -> str:
                 if persistent
                 else []
             ),
-            *(text.replace("void @(", f"void stage{number}(") for text, number in texts.items()),
+            *(text.replace("INLINE void @(", f"{qualifier} void stage{number}(") for text, number in texts.items()),
             "kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) KERNEL_ATTRIBUTES",
             f"void run({', '.join(parameters)}) {{",
             *body,

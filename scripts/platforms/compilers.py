@@ -8,6 +8,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from clpool.compiler.targets.nvidia.inlining import inline_stages
+
 CLANG = ["clang-19", "-x", "cl", "-cl-std=CL1.2", "-pedantic-errors", "-O3", "-S"]
 ROCM_LIBRARIES = Path("/usr/lib/x86_64-linux-gnu/amdgcn/bitcode")
 
@@ -89,4 +91,4 @@ def ptx(source: str, architecture: str) -> str:
         (Path(name) / "kernel.cl").write_text(source)
         # libclc's native_exp does not compile for NVIDIA.
         run(*CLANG, *target, "-Dnative_exp=exp", "kernel.cl", folder=Path(name))
-        return (Path(name) / "kernel.s").read_text()
+        return inline_stages((Path(name) / "kernel.s").read_bytes()).decode()

@@ -113,6 +113,70 @@ def test_hidden_ptx_is_uncovered():
     assert retarget(b"\x7fELF") == b"\x7fELF"
 
 
+OUTLINED = b""".func stage0(
+	.param .b64 stage0_param_0
+)
+{
+	.reg .b32 %r<2>;
+	ld.param.u32 %r1, [stage0_param_0];
+{
+}
+	// end inline asm
+	ret;
+
+}
+	// .globl run
+.entry run()
+{
+	exit; //@@first build
+	{ // callseq 0, 0
+	.param .b64 param0;
+	st.param.b64 [param0+0], %rd7;
+	call.uni
+	stage0,
+	(
+	param0
+	);
+	} // callseq 0
+}
+"""
+
+
+def test_stages_are_inlined_in_the_ptx():
+    assert b" ".join(retarget(OUTLINED).split()) == (
+        b"// .globl run .entry run() { { .reg .b64 %argument0; mov.b64 %argument0, %rd7; { .reg .b32 %r<2>;"
+        b" cvt.u32.u32 %r1, %argument0; { } // end inline asm bra.uni $after_call0; }} $after_call0: }"
+    )
+
+
+@pytest.mark.parametrize(
+    "change", [(b"_param_0];", b"_param_0+4];"), (b"callseq", b"call"), (b".func", b".weak .func")]
+)
+def test_ptx_in_an_unknown_form_keeps_its_calls(change):
+    ptx = OUTLINED.replace(*change)
+    assert retarget(ptx) == ptx.replace(b"exit; //@@first build", b"")
+
+
+def trunk_and_heads(s):
+    x = s.conv(s.input(5, 9, 9), 160)
+    for _ in range(8):
+        x = layers.add(x, layers.apply("relu", s.conv(x, 160)))
+    for width in range(1, 13):
+        s[f"head {width}"] = s.conv(x, width, (1, 1))
+
+
+@pytest.mark.parametrize("device", [None, "gpu"])
+def test_a_large_networks_persistent_kernel_is_cut_after_its_trunk(monkeypatch, device):
+    monkeypatch.setattr("clpool.compiler.schedule._FLOPS_TO_CUT", 0)
+    cases, target = sheet(trunk_and_heads), Target("gpu", "nvidia")
+    net, inputs, caps = cases.network(), cases.draw(3), runtime_for(target).caps if device else HOPPER
+    tuning = launched_as("persistent", net, caps, 4)
+    trunk, heads = plan_of(net, caps, 4, **tuning).schedules[-1].launches
+    assert ("8 x conv3x3" in trunk.label, "conv1x1" in trunk.label, "conv3x3" in heads.label) == (True, False, False)
+    if device:
+        assert_close(run_on(target, net, inputs, "fp16", limit=4, tuning=tuning), net.reference(inputs), "fp16")
+
+
 @pytest.mark.parametrize(
     "strategy", ["persistent, 128", "persistent, 256 threads, 2", "persistent, 384", "small steps"]
 )
