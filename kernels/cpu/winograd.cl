@@ -4,8 +4,8 @@
 // vectors in one of PARTS ranges of the columns, it does the 36 products and transforms them back.
 // The planes of both scratch arrays lie one vector more than their size apart, or they would share cache sets.
 //
-// With few patches, the time goes in reading weights, which the transform makes four times as large. With
-// HALF_TRANSFORMED, they are stored transformed along y only, as 6 x 3 taps, and transformed along x in registers.
+// The transform makes weights four times as large. With HALF_TRANSFORMED, they are stored transformed along y only, as
+// 6 x 3 taps. With FEW_PATCHES, they are then transformed along x in registers, and otherwise into scratch.
 #define DEEP CEIL(DEPTH, LANES)
 #define PANELS CEIL(CHUNKS, VECTORS)
 #define FACTOR_PLANE (BLOCK * DEEP + 1)
@@ -33,7 +33,7 @@ for (int tile = group; tile < CEIL(rows * PATCHES, BLOCK) * PARTS; tile += group
     }
     ROLLED for (int panel = part * PANELS / PARTS; panel < (part + 1) * PANELS / PARTS; panel++) {
         const int chunk = panel * VECTORS;
-#if HALF_TRANSFORMED
+#if FEW_PATCHES
         // BLOCK is HELD. A pass takes three points: 0, 1 and -1, or 2, -2 and infinity.
         ROLLED for (int y = 0; y < 6; y++) UNROLL for (int pass = 0; pass < 2; pass++) {
             vector sums[3][HELD][VECTORS];
@@ -66,11 +66,34 @@ for (int tile = group; tile < CEIL(rows * PATCHES, BLOCK) * PARTS; tile += group
         }
 #else
         ROLLED for (int e = 0; e < 36; e++) {
+#if HALF_TRANSFORMED
+            local vector *const plane = products + 36 * PRODUCT_PLANE;  // [DEPTH][VECTORS]
+            const int y = e / 6, x = e % 6;
+            const float point = x < 3 ? (x == 2 ? -1.0f : x) : x == 3 ? 2.0f : -2.0f;
+            const float scale = x == 0 ? 0.25f : x < 3 ? -1.0f / 6 : x < 5 ? 1.0f / 24 : 0.0f;
+            const float3 row = (float3)(scale, scale * point, x == 5 ? 1.0f : scale * point * point);
+            ROLLED for (int k = 0; k < DEPTH; k++) UNROLL for (int v = 0; v < VECTORS; v++) {
+                vector g[3];
+                UNROLL for (int i = 0; i < 3; i++) RIGHT(g[i], 0, 0, y * 3 + i, k, chunk + v);
+                plane[k * VECTORS + v] = row.x * g[0] + row.y * g[1] + row.z * g[2];
+            }
+#endif
             ROLLED for (int top = 0; top < count; top += HELD) {
                 vector sums[HELD][VECTORS];
                 CLEAR(sums);
                 local const float *const left = (local const float *)(factors + e * FACTOR_PLANE + top * DEEP);
+#if HALF_TRANSFORMED
+                // Each tile prefetches its share of the next line's weights, so that memory is busy all the time.
+                const int tiles = 6 * CEIL(BLOCK, HELD), own = x * CEIL(BLOCK, HELD) + top / HELD;
+                const int ahead = ((panel * 6 + y + 1) * tiles + own) * (long)(DEPTH * 3 * VECTORS * LANES) / tiles;
+                _Pragma("unroll 2") for (int k = 0; k < DEPTH; k++) {
+                    PREFETCH(WEIGHTS + ahead + k * CEIL(3 * VECTORS * LANES, tiles));
+                    UNROLL for (int r = 0; r < HELD; r++) UNROLL for (int v = 0; v < VECTORS; v++)
+                        sums[r][v] += left[r * DEEP * LANES + k] * plane[k * VECTORS + v];
+                }
+#else
                 MULTIPLY(sums, left, DEEP * LANES, 0, 0, e, chunk)
+#endif
                 UNROLL for (int r = 0; r < HELD; r++) UNROLL for (int v = 0; v < VECTORS; v++)
                     products[e * PRODUCT_PLANE + (top + r) * VECTORS + v] = sums[r][v];
             }

@@ -31,3 +31,13 @@ def test_other_candidates_for_the_weightiest_choices(target, precision, limit, c
     assert len(tunings) > 1
     for tuning in tunings:
         assert_close(run_on(target, net, inputs, precision, limit=limit, tuning=tuning), expected, precision)
+
+
+@pytest.mark.parametrize(("device", "width"), [("intel", 8), pytest.param("pocl", 16, marks=pytest.mark.long)])
+def test_a_cpu_keeps_a_large_networks_weights_half_transformed(monkeypatch, device, width):
+    target, cases = Target(device, "cpu", (("vector_width", width),)), sheet(tower, 44, (6, 7), 1)
+    net, inputs, caps = cases.network(), cases.draw(5), runtime_for(target).caps
+    usual = Compiler(net._graph, caps, "fp32").plan([5], {})
+    monkeypatch.setattr("clpool.compiler.targets.cpu.target._AMPLE_WEIGHTS", 0)
+    assert Compiler(net._graph, caps, "fp32").plan([5], {}).weight_bytes < 0.7 * usual.weight_bytes
+    assert_close(run_on(target, net, inputs), net.reference(inputs))

@@ -15,6 +15,7 @@ from clpool.network.graph import FLOAT, DType
 _LAUNCH_FLOPS = 12_000_000  # a layer with less work than this gains less from more cores than a launch costs
 _TRANSFORM_BYTES = 72 * 64  # a vector of padding after each plane of Winograd's two scratch arrays
 _FEW_PATCHES = 4  # with no more, a Winograd layer waits for its weights, and three rows of sums fit in registers
+_AMPLE_WEIGHTS = 512 << 20  # bytes; past this, halving them is worth up to a tenth of the speed
 _CACHED_WEIGHTS = 24 << 20  # bytes that every core may stream through again and again, from the shared cache
 
 
@@ -37,6 +38,8 @@ class Cpu(Target):
         super().__init__(caps, real, quick)
         self.width = max(4, min(16, caps.vector_width))
         self._registers = 16 if self.width == 8 else 32  # AVX2 has 16; AVX-512 and NEON have 32
+        self._spares_memory = False
+        """Set by `strategies`, which sees the whole network before any layer gets its function."""
 
     @staticmethod
     def runs_on(caps: DeviceCaps) -> bool:
@@ -50,6 +53,7 @@ class Cpu(Target):
         cores, local = self.caps.compute_units, self.caps.local_bytes // 2
         products = [(op, op.anchor) for op in ops if isinstance(op.anchor, Gemm)]
         weights = sum(4 * (36 if self._transforms(s) else c.taps) * c.k * s.n for s, c in products)
+        self._spares_memory = weights > _AMPLE_WEIGHTS
         heaviest = max((op for op, _ in products), key=lambda op: op.flops, default=None)
         # A work-group needs so many rows or patches to hide the time that the weights take to arrive.
         wanted = 32 if self.width == 16 else 16
@@ -73,9 +77,10 @@ class Cpu(Target):
             return Portable(self.caps, self.real, self.quick).heavy_function(op, context)
         geometry = anchor.geometry if self._transforms(op) else None
         units = winograd.patches(geometry.places) if geometry else op.m
-        half = geometry is not None and units * context.batch <= _FEW_PATCHES
-        half = half and _FEW_PATCHES * self._row_bytes(op, anchor) + _TRANSFORM_BYTES <= context.scratch
-        if half:
+        few = geometry is not None and units * context.batch <= _FEW_PATCHES
+        few = few and _FEW_PATCHES * self._row_bytes(op, anchor) + _TRANSFORM_BYTES <= context.scratch
+        half = few or self._expands_weights(op, anchor, context)
+        if few:
             vectors = min(self._registers // 16, self._vectors(op))
             block = Block(units * context.batch, units * context.batch)
         else:
@@ -89,11 +94,12 @@ class Cpu(Target):
         function = DeviceFunction(op, context, template, 1, Work(stride, block.rows, op.groups * parts))
         function.headers = ("cpu/multiply.cl", "winograd.cl")
         function.scratch = block.rows * self._row_bytes(op, anchor) + _TRANSFORM_BYTES
+        function.scratch += self._plane_bytes(op, anchor) if half and not few else 0
         if geometry:
             element = winograd.patch_element(geometry, variable("k", anchor.k))
             function.reader("ELEMENT", element, "yx", ("k", anchor.k), self.width)
             function.saving = winograd.saving(op)
-            function.define(HALF_TRANSFORMED=half, **winograd.patch_counts(geometry.places))
+            function.define(HALF_TRANSFORMED=half, FEW_PATCHES=few, **winograd.patch_counts(geometry.places))
         else:
             function.reader("LEFT", anchor.left, "gmt", ("k", anchor.k), self.width)
         right, columns = self._right(op, anchor, vectors * self.width, half)
@@ -122,6 +128,14 @@ class Cpu(Target):
             return False
         return 1 / saving + 8 / anchor.k + 8 / op.n < 1.1
 
+    def _expands_weights(self, op: FusedOp, anchor: Gemm, context: LaunchContext) -> bool:
+        """Whether a Winograd layer's weights are stored half transformed, and finished in scratch."""
+        room = context.scratch - _TRANSFORM_BYTES - self._plane_bytes(op, anchor)
+        return self._spares_memory and self._transforms(op) and room >= 2 * self._row_bytes(op, anchor)
+
+    def _plane_bytes(self, op: FusedOp, anchor: Gemm) -> int:
+        return 4 * anchor.k * self._vectors(op) * self.width
+
     def _vectors(self, op: FusedOp) -> int:
         """Vectors across one register tile."""
         chunks = ceil_div(op.n, self.width)
@@ -137,7 +151,8 @@ class Cpu(Target):
     def _block(self, op: FusedOp, anchor: Gemm, context: LaunchContext, units: int, vectors: int) -> Block:
         total = units * (context.batch if shares_right(anchor) else 1)
         cores = 1 if context.multilayer else self.caps.compute_units
-        room = (context.scratch - _TRANSFORM_BYTES) // self._row_bytes(op, anchor)
+        plane = self._plane_bytes(op, anchor) if self._expands_weights(op, anchor, context) else 0
+        room = (context.scratch - _TRANSFORM_BYTES - plane) // self._row_bytes(op, anchor)
         most_held = min(4 if self.quick else 12, (self._registers - vectors - 1) // vectors)
 
         def cost(block: Block) -> float:
