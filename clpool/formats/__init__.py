@@ -167,7 +167,8 @@ def _apply(network: Network, options: LoadOptions, old: Network | None) -> Netwo
 
 def _with_outputs(whole: Network, names: Sequence[str]) -> Network:
     check_names("outputs", names, whole.outputs)
-    graph = Graph(whole._graph.inputs, {name: whole._graph.outputs[name] for name in names})
+    graph = whole._graph
+    graph = Graph(graph.inputs, {name: graph.outputs[name] for name in names})
     network = Network(graph, whole.description, whole._sampler, whole.metadata)
     if (symmetries := whole._symmetries) is not None:
         tables = {name: table for name, table in symmetries.outputs.items() if name in names}

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import mmap
 import os
@@ -11,6 +12,7 @@ import stat
 import subprocess
 import sys
 import tempfile
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -71,6 +73,26 @@ def map_file(descriptor: int, size: int) -> mmap.mmap:
     return mmap.mmap(descriptor, size)
 
 
+def map_to_read(descriptor: int) -> memoryview:
+    """All of a file. `mmap.mmap` would hold a descriptor for as long, and a host may keep thousands of networks."""
+    libc, size = _libc(), os.fstat(descriptor).st_size
+    address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    memory = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(memory, libc.munmap, address, size).atexit = False
+    return memoryview(memory).cast("B").toreadonly()
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+    return libc
+
+
 def private_folder(purpose: str) -> Path:
     """A lasting folder among the temporary files that only this user can reach."""
     folder = Path(tempfile.gettempdir(), f"clpool-{purpose}-{os.geteuid()}")
@@ -95,11 +117,8 @@ def has_writer(path: str) -> bool:
 
 def make_private(address: int, contents: bytes) -> None:
     """Put memory of this process's own, holding `contents`, in place of the shared pages at `address`."""
-    remap = ctypes.CDLL(None).mmap
-    remap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
-    remap.restype = ctypes.c_void_p
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-    if remap(address, len(contents), mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0) == address:
+    if _libc().mmap(address, len(contents), mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0) == address:
         ctypes.memmove(address, contents, len(contents))
 
 

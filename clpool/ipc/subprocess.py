@@ -11,7 +11,7 @@ reach it.
 import array
 import contextlib
 import errno
-import mmap
+import io
 import os
 import pickle
 import pkgutil
@@ -24,8 +24,11 @@ import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO, Self
 
+import numpy as np
+
 from clpool.errors import DeviceError
 from clpool.ipc import system, windows
+from clpool.network.arrays import in_memory_order
 
 Files = Sequence[int | socket.socket]
 """Descriptors and sockets. On Windows a socket's number is not a descriptor, so sockets go as objects."""
@@ -204,11 +207,20 @@ class Child:
         self._output.close()
 
 
+class _Packer(pickle.Pickler):
+    def reducer_override(self, thing: Any) -> Any:
+        """NumPy would put a strided array inside the pickle, of which each reader makes a copy."""
+        if type(thing) is not np.ndarray or thing.flags.c_contiguous:
+            return NotImplemented
+        array, order = in_memory_order(thing)
+        return np.transpose, (np.ascontiguousarray(array), order)
+
+
 def pack(thing: object) -> BinaryIO:
-    """`thing` in shared memory, for any number of children to `unpack` without a copy of its arrays each."""
+    """`thing` in shared memory, for any number of processes to `unpack` without a copy of its arrays each."""
     file = system.anonymous_file("network")
     buffers: list[pickle.PickleBuffer] = []
-    body = pickle.dumps(thing, protocol=5, buffer_callback=buffers.append)
+    _Packer(body := io.BytesIO(), protocol=5, buffer_callback=buffers.append).dump(thing)
     spans, end = [], _ALIGNMENT
     with open(file.fileno(), "wb", closefd=False) as writer:
         for buffer in buffers:
@@ -217,15 +229,15 @@ def pack(thing: object) -> BinaryIO:
             spans.append((end, end + size))
             end += size + -size % _ALIGNMENT
         writer.seek(end)
-        pickle.dump((body, spans), writer)
+        pickle.dump((body.getvalue(), spans), writer)
         writer.seek(0)
         writer.write(_LENGTH.pack(end))
     return file
 
 
 def unpack(descriptor: int) -> Any:
-    """What `pack` stored, with read-only arrays."""
-    memory = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+    """What `pack` stored, with read-only arrays. They keep the memory mapped, and no file open."""
+    memory = system.map_to_read(descriptor)
     body, spans = pickle.loads(memory[_LENGTH.unpack_from(memory)[0] :])
     return pickle.loads(body, buffers=[memory[start:end] for start, end in spans])
 

@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import ctypes
 import mmap
 import os
 import select
@@ -27,6 +28,7 @@ file_limit = native.file_limit
 has_writer = native.has_writer
 make_private = native.make_private
 map_file = native.map_file
+map_to_read = native.map_to_read
 private_folder = native.private_folder
 socket_pair = native.socket_pair
 yield_core = native.yield_core
@@ -127,6 +129,12 @@ def usable_cores() -> int:
     if sys.platform == "linux":
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def trim_heap() -> None:
+    """Give freed memory back to the system. glibc keeps what lies below a block that is still in use."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 def discard_pages(memory: mmap.mmap, start: int, size: int) -> None:

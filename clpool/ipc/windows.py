@@ -56,6 +56,10 @@ def map_file(descriptor: int, size: int) -> mmap.mmap:
     return mmap.mmap(descriptor, size)  # which extends the file; truncating fails once another process has mapped it
 
 
+def map_to_read(descriptor: int) -> memoryview:
+    return memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+
+
 def private_folder(purpose: str) -> Path:
     folder = Path(tempfile.gettempdir(), f"clpool-{purpose}")  # each user has a temporary folder of their own
     folder.mkdir(exist_ok=True)

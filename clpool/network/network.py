@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from types import MappingProxyType
 from typing import Self
 
@@ -24,6 +25,8 @@ Sampler = Callable[[np.random.Generator, int], Mapping[str, Array]]
 
 Metadata = Mapping[str, str | int | float | bool]
 
+_COPYING_THREADS = 4
+_THREADED_ELEMENTS = 1 << 22
 _COUNTER = "num_batches_tracked"
 _REFERENCE_ELEMENTS = 1 << 21  # the reference takes a large batch in pieces, so that no tensor grows past this
 
@@ -38,6 +41,7 @@ class Network:
         self, graph: Graph, description: str, sampler: Sampler | None = None, metadata: Metadata | None = None
     ) -> None:
         self._graph = graph
+        """A pool may put an equal one in its place at any time, so a computation reads this once."""
         self.description = description
         self.inputs = {name: TensorSpec(x.shape, x.dtype) for name, x in graph.inputs.items()}
         self.outputs = {name: TensorSpec(x.shape, x.dtype) for name, x in graph.outputs.items()}
@@ -93,9 +97,7 @@ class Network:
                 " An ONNX exporter folds and renames weights unless told not to: see docs/networks.md"
             )
 
-        def replace(tensor: Tensor, _: Tensor) -> Tensor | None:
-            if tensor.name not in weights:
-                return None
+        def replace(tensor: Tensor) -> Tensor:
             try:
                 array = own_array(weights[tensor.name], tensor.dtype)
             except NetworkError as error:
@@ -105,8 +107,14 @@ class Network:
                 raise NetworkError(f"weight {tensor.name!r}: expected {list(tensor.shape)}, got {list(new.shape)}")
             return new
 
+        graph = self._graph
+        old = [tensor for tensor in graph.tensors if tensor.name in weights]
+        weights = {tensor.name: weights[tensor.name] for tensor in old}  # a mapping may read them from one open file
+        with ThreadPoolExecutor(_COPYING_THREADS) as threads:
+            large = sum(tensor.size for tensor in old) >= _THREADED_ELEMENTS
+            replaced = dict(zip(old, (threads.map if large else map)(replace, old), strict=True))
         network = copy.copy(self)
-        network._graph = self._graph.rewrite(replace)
+        network._graph = graph.rewrite(lambda _, tensor: replaced.get(tensor))
         return network
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -143,10 +151,11 @@ class Network:
         """Compute the outputs for `inputs` with NumPy in float32. Devices are checked against this."""
         arrays, rows, single = check_inputs(self.inputs, inputs)
         results = {name: np.empty((rows, *spec.shape), spec.dtype) for name, spec in self.outputs.items()}
-        step = max(1, _REFERENCE_ELEMENTS // max(t.size for t in self._graph.tensors if not t.static))
+        graph = self._graph
+        step = max(1, _REFERENCE_ELEMENTS // max(t.size for t in graph.tensors if not t.static))
         for first in range(0, rows, step):
             piece = slice(first, first + step)
-            given = {x: a[piece].astype(x.dtype) for x, a in zip(self._graph.inputs.values(), arrays, strict=True)}
-            for result, array in zip(results.values(), evaluate(self._graph.outputs.values(), given), strict=True):
+            given = {x: a[piece].astype(x.dtype) for x, a in zip(graph.inputs.values(), arrays, strict=True)}
+            for result, array in zip(results.values(), evaluate(graph.outputs.values(), given), strict=True):
                 result[piece] = array
         return {name: result[0, ...] for name, result in results.items()} if single else results

@@ -1,12 +1,16 @@
 """One version of one named network in a pool, and its copy on each device."""
 
+import contextlib
 import itertools
+import os
 from dataclasses import dataclass
 from typing import BinaryIO
 
 from clpool.api.signature import Signature
 from clpool.device.messages import Ready
 from clpool.errors import Error
+from clpool.ipc import system
+from clpool.ipc.subprocess import unpack
 from clpool.log import log
 from clpool.network.masks import maskable_outputs
 from clpool.network.network import Network
@@ -15,6 +19,7 @@ from clpool.pool.costs import Costs
 from clpool.pool.precision import PrecisionPolicy
 from clpool.pool.request import Flow
 
+_LEAST_SHARED_BYTES = 1 << 20
 _serials = itertools.count()
 
 
@@ -47,6 +52,13 @@ class Model(ModelQueue, Signature):
         """The devices that cannot run it, and why."""
         self.optional: set[object] = set()
         """The devices that it began to serve without. They may yet refuse it, and stay in service."""
+
+    def share_weights(self) -> None:
+        """Have the caller's Network read its weights from the packed copy, so that the host holds them once."""
+        if os.fstat(self.packed.fileno()).st_size >= _LEAST_SHARED_BYTES:
+            with contextlib.suppress(OSError):  # there may be no room for another mapping
+                self.network._graph = unpack(self.packed.fileno())._graph
+                system.trim_heap()
 
     def warn_once(self, event: str, reason: str, **fields: object) -> None:
         """Log a warning, unless this network's name has had one with that reason."""

@@ -87,6 +87,7 @@ class Registry:
                 device.notify()
             for model in models:  # while the devices load it
                 model.digest = await trio.to_thread.run_sync(digest, model.network)
+                await trio.to_thread.run_sync(model.share_weights)
             while not self._settled(models, opening):
                 await dispatcher.changed.wait()
         except BaseException:

@@ -1,0 +1,60 @@
+"""A pool, its device processes and its caller's Network all read one copy of the weights."""
+
+import copy
+import gc
+import os
+import pickle
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import clpool
+from clpool.ipc.subprocess import pack, unpack
+
+
+def arrays(network):
+    return [tensor.value for tensor in network._graph.tensors if tensor.name]
+
+
+def test_strided_arrays_are_read_where_they_were_packed():
+    whole = np.arange(240, dtype=np.float32).reshape(2, 4, 5, 6)
+    given = [whole, whole.transpose(3, 2, 0, 1), whole[:, ::2].T, whole[::-1], np.broadcast_to(whole[0], whole.shape)]
+    with pack(given) as file:
+        got = unpack(file.fileno())
+    np.testing.assert_equal(got, given)
+    assert not any(array.flags.writeable for array in got)
+    assert got[1].strides == given[1].strides
+
+
+def test_a_network_gives_up_its_own_copy_and_works_on_after_the_pool():
+    net = clpool.load("builtin:chess-1x16")
+    inputs, own = net.sample_inputs(2), [weakref.ref(array) for array in arrays(net)]
+    expected = net.reference(inputs)
+    with clpool.BlockingPool(net, devices="numpy") as pool:
+        gc.collect()
+        assert not any(array() is not None for array in own)
+        pool.add("again", net)
+        np.testing.assert_allclose(pool.forward(inputs, network="again")["policy"], expected["policy"], atol=1e-4)
+    for same in net, pickle.loads(pickle.dumps(net)), copy.deepcopy(net), net.with_weights(net.weights):
+        np.testing.assert_equal(same.reference(inputs), expected)
+
+
+@pytest.mark.linux
+def test_kept_versions_hold_no_files_and_their_memory_goes_with_them():
+    def held():
+        gc.collect()
+        return len(os.listdir("/proc/self/fd")), Path("/proc/self/maps").read_text().count("clpool-network")
+
+    with clpool.BlockingPool(clpool.load("builtin:go3-1x8"), devices="numpy"):
+        pass  # whatever a first pool leaves for good
+    files, mappings = held()
+    versions = [clpool.load("builtin:chess-1x16") for _ in range(3)]
+    with clpool.BlockingPool(versions[0], devices="numpy") as pool:
+        pool.swap(versions[1])
+        pool.swap(versions[2])
+    del pool
+    assert held() == (files, mappings + 3)
+    versions.clear()
+    assert held() == (files, mappings)
