@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -107,6 +108,9 @@ class Schedule:
     limit: int
     launches: tuple[Launch, ...]
 
+    def sources(self) -> set[str]:
+        return {launch.source for launch in self.launches}
+
 
 @dataclass(frozen=True)
 class Constant:
@@ -132,6 +136,10 @@ class Plan:
     """What a tuner may vary: for each tuning key, the candidate in use and then the others. Most work first."""
     tensors: Sequence[Any] = field(compare=False, repr=False)
     """The graph's static tensors, which the constants are packed from. Nothing else here depends on their values."""
+
+    def batch_sizes(self) -> list[range]:
+        """Those that each schedule is for."""
+        return [range(a + 1, b + 1) for a, b in pairwise((0, *(schedule.limit for schedule in self.schedules)))]
 
     def sources(self) -> list[str]:
         return list(dict.fromkeys(launch.source for schedule in self.schedules for launch in schedule.launches))

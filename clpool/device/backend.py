@@ -8,23 +8,29 @@ from typing import Any, Protocol
 import numpy as np
 
 from clpool.device.discovery import DeviceInfo
+from clpool.device.watcher import Watcher
 from clpool.network.accuracy import Precision
 from clpool.network.graph import Array, Graph
 from clpool.network.indices import MarkingReference
 from clpool.network.network import Network
 
 
-class Executor(Protocol):
-    def warm_up(self) -> None: ...
+class Runner(Protocol):
     def start(self, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> None: ...
     def done(self) -> bool: ...
     def wait(self) -> None: ...
+
+
+class Executor(Runner, Protocol):
+    def warm_up(self) -> None: ...
     def close(self) -> None: ...
 
 
 class Loaded(Protocol):
     rows_at_once: int
     """A larger batch goes through the device in parts."""
+    queue_bytes: int
+    """The buffers that it needs on each queue."""
     transfers: bool
     """Whether its executors copy tensors to the device and back, rather than compute on them where they lie."""
 
@@ -32,6 +38,13 @@ class Loaded(Protocol):
     def family(self) -> str: ...
     @property
     def batch_limits(self) -> tuple[int, ...]: ...
+    @property
+    def is_warm(self) -> bool:
+        """Whether it is on a GPU that has launched all of its programs before."""
+
+    @property
+    def batch_sizes(self) -> Sequence[range]:
+        """Those that each schedule is for, leaving out the schedules that are not built yet."""
 
     def executor(self, queue: int | None = None) -> Executor:
         """On the buffers that all networks share for that queue, or else on buffers of its own."""
@@ -54,8 +67,14 @@ class Variant(Protocol):
     @property
     def quick(self) -> bool: ...
     def build_seconds(self, max_batch: int) -> float: ...
-    def build(self, max_batch: int, *, background: bool) -> None: ...
-    def load(self, max_batch: int) -> Loaded: ...
+    def start_build(self, max_batch: int, *, urgent: bool) -> None:
+        """Set other processes to work. Unless it is urgent, that happens only where there are cores to spare."""
+
+    def build(self, max_batch: int, watcher: Watcher | None = None) -> None:
+        """With a watcher, it builds in the background and in order of need."""
+
+    def load(self, max_batch: int, *, partly: bool = False) -> Loaded:
+        """`partly` builds nothing, and takes the schedules that are ready."""
 
 
 class Contest(Protocol):
@@ -137,20 +156,25 @@ class NumpyVariant:
     def build_seconds(self, max_batch: int) -> float:
         return 0
 
-    def build(self, max_batch: int, *, background: bool) -> None:
+    def start_build(self, max_batch: int, *, urgent: bool) -> None:
         """There is nothing to build."""
 
-    def load(self, max_batch: int) -> Loaded:
+    def build(self, max_batch: int, watcher: Watcher | None = None) -> None:
+        """There is nothing to build."""
+
+    def load(self, max_batch: int, *, partly: bool = False) -> Loaded:
         return self.loader(max_batch)
 
 
 class NumpyLoaded:
     family = "numpy"
-    transfers = False
+    transfers = is_warm = False
+    queue_bytes = 0
 
     def __init__(self, network: Network, max_batch: int) -> None:
         self.network = network
         self.batch_limits = (max_batch,)
+        self.batch_sizes = [range(1, max_batch + 1)]
         self.rows_at_once = max_batch
 
     def executor(self, queue: int | None = None) -> "NumpyExecutor":

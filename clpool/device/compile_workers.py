@@ -2,8 +2,8 @@
 
 import contextlib
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 import pyopencl as cl
 
@@ -15,106 +15,164 @@ from clpool.errors import DeviceError
 from clpool.ipc import system
 from clpool.ipc.subprocess import Child, ControlChannel
 
-_MOST_PROCESSES = 8
-_EARLY_PROCESSES = 4
+_MOST_PROCESSES = 15
+_MOST_CPU_PROCESSES = 3  # each holds a copy of LLVM's working memory, and a CPU's programs build in seconds
+_AMPLE_PROCESSES = 8
 _MEMORY_PER_PROCESS = 3 << 30  # of a GPU's, since each process's context takes some hundreds of MB of it
+_OPENING_TOGETHER = 3  # NVIDIA's driver makes one context at a time, and would have them all ready only at the end
 _BUILD_SECONDS = 900.0
 _START_SECONDS = 1.0
+_IDLE_SECONDS = 3.0  # a process outlasts the planning of the next kernels
 # Build time follows the length of the source. Long programs, of many layers, take about twice as long for each byte.
 _SECONDS_PER_BYTE = 30e-6
 _LONG_BYTES = 32 << 10
 
 
+@dataclass(eq=False)
+class Build:
+    """Programs that are wanted together. The first failure ends the work on them."""
+
+    missing: set[str]
+    urgent: bool
+    need: Callable[[str], float]
+    """Of two sources, the one that is needed more is started first."""
+    failure: Exception | None = None
+
+
 class Builders:
+    """Any thread may use them. Processes start when there is work for them, and end when there is none."""
+
     def __init__(self, programs: Programs, device: cl.Device) -> None:
         self._programs = programs
         self._address = enumeration.address_of(device)
-        self._most = min(_MOST_PROCESSES, system.usable_cores() - 1)
-        if not device.type & cl.device_type.CPU:
-            self._most = min(self._most, device.global_mem_size // _MEMORY_PER_PROCESS)
+        on_cpu = device.type & cl.device_type.CPU
+        room = _MOST_CPU_PROCESSES if on_cpu else device.global_mem_size // _MEMORY_PER_PROCESS
+        self._most = min(_MOST_PROCESSES, system.usable_cores() - 1, room)
+        self._idle_seconds = 0 if on_cpu else _IDLE_SECONDS  # a CPU needs their memory for the weights
+        self.ample = self._most >= _AMPLE_PROCESSES
+        """Whether there are so many that the order of the work hardly matters."""
+        self._changed = threading.Condition()
+        self._opening = threading.Semaphore(_OPENING_TOGETHER)
+        self._builds: list[Build] = []
+        self._started: set[str] = set()
+        self._processes = 0
+        self._expected = 0
 
     def seconds(self, sources: Iterable[str]) -> float:
-        """A rough guess at how long `build` would take."""
+        """A rough guess at how long they would take to build."""
         costs = [_cost(source) for source in set(sources) if not self._programs.has(source)]
         return max([*costs, sum(costs) / (1 + self._most)])
 
-    def build(self, sources: Callable[[], Iterable[str]], *, background: bool, start_early: bool = False) -> None:
-        """Return once the programs are ready. In the `background`, this process's compiler is left free for loads.
-
-        With `start_early`, some processes start while `sources` is still planning.
-        """
-        waiting, helpers = _Waiting(), list[threading.Thread]()
-
-        def start(count: int) -> None:
-            while len(helpers) < count:
-                helpers.append(threading.Thread(target=self._help, args=(waiting,), daemon=True))
-                helpers[-1].start()
-
-        missing: list[str] = []
-        try:
-            start(min(self._most, _EARLY_PROCESSES) if start_early else 0)
-            missing = [source for source in set(sources()) if not self._programs.restore(source)]
-        finally:
-            waiting.offer(sorted(missing, key=len, reverse=True))
-        if background:
-            start(min(max(1, self._most), len(missing)))
-            for helper in helpers:
-                helper.join()
-        else:
-            start(min(self._most, len(missing) - 1, int(sum(map(_cost, missing)) / (2 * _START_SECONDS))))
-        while (source := waiting.take()) is not None:  # in the background, only if no other process could start
-            with waiting.building():
-                self._programs.build(source)
-        waiting.finish()
-
-    def _help(self, waiting: "_Waiting") -> None:
-        """A process takes no program until it has opened the device, so one that cannot start holds nothing up."""
-        with contextlib.suppress(DeviceError, OSError), start_driver_process(f"{__name__}:main") as child:
-            child.send(self._address)
-            child.receive(STEP_SECONDS)
-            while (source := waiting.take()) is not None:
-                with waiting.building():
-                    self._programs.adopt(source, _ask(child, source))
-
-
-class _Waiting:
-    """The sources that nobody has started on. The first failure ends the work."""
-
-    def __init__(self) -> None:
-        self._sources: deque[str] = deque()
-        self._offered = threading.Event()
-        self._taken = 0
-        self._failure: Exception | None = None
-        self._changed = threading.Condition()
-
-    def offer(self, sources: Sequence[str]) -> None:
-        self._sources.extend(sources)
-        self._offered.set()
-
-    def take(self) -> str | None:
-        self._offered.wait()
-        with self._changed:
-            if self._failure or not self._sources:
-                return None
-            self._taken += 1
-            return self._sources.popleft()
-
     @contextlib.contextmanager
-    def building(self) -> Iterator[None]:
-        """Goes round the work on a source that was taken."""
+    def expecting_work(self) -> Iterator[None]:
+        """Goes round the planning of programs that are most likely not built, so that processes start meanwhile."""
+        with self._changed:
+            self._expected += 1
+            self._start(self._most)
         try:
             yield
-        except Exception as error:
-            self._failure = self._failure or error
+        finally:
+            with self._changed:
+                self._expected -= 1
+
+    def submit(self, sources: Iterable[str], *, urgent: bool, need: Callable[[str], float] = lambda _: 0) -> Build:
+        """An urgent build goes ahead of the others, and whoever waits for it compiles too."""
+        build = Build({source for source in set(sources) if not self._programs.restore(source)}, urgent, need)
         with self._changed:
-            self._taken -= 1
+            build.missing = {source for source in build.missing if not self._programs.is_ready(source)}
+            if build.missing:
+                self._builds = sorted([*self._builds, build], key=lambda build: not build.urgent)
+                wanted = set().union(*(build.missing for build in self._builds))
+                worthwhile = int(sum(map(_cost, wanted)) / (2 * _START_SECONDS))
+                self._start(
+                    min(self._most, len(wanted) - 1, worthwhile) if urgent else min(self._most or 1, len(wanted))
+                )
+                self._changed.notify_all()
+        return build
+
+    def wait(self, build: Build, progress: Callable[[], object] = lambda: None) -> None:
+        """Return once its programs are ready. `progress` is called whenever more of them are, but not all.
+
+        Unless it is urgent or no other process can start, this process's compiler is left free for loads.
+        """
+        reported = 0
+        while True:
+            with self._changed:
+                if build.failure:
+                    raise build.failure
+                if not (left := len(build.missing)):
+                    return
+                source = self._take([build]) if left == reported and (build.urgent or not self._processes) else None
+                if left == reported and source is None:
+                    self._changed.wait()
+                    continue
+            if source is None:
+                reported = left
+                progress()
+            else:
+                with self._building(source):
+                    self._programs.build(source)
+
+    def _start(self, processes: int) -> None:
+        while self._processes < processes:
+            threading.Thread(target=self._help, daemon=True).start()
+            self._processes += 1
+
+    def _help(self) -> None:
+        """A process takes no program until it has opened the device, so one that cannot start holds nothing up."""
+        with contextlib.suppress(DeviceError, OSError):
+            while True:
+                with start_driver_process(f"{__name__}:main") as child:
+                    child.receive(STEP_SECONDS)
+                    with self._opening:
+                        child.send(self._address)
+                        child.receive(STEP_SECONDS)
+                    failures: list[Exception] = []
+                    while not failures:  # after one, the process may be dead or still at work
+                        if (source := self._next()) is None:
+                            return
+                        with self._building(source) as failures:
+                            self._programs.adopt(source, _ask(child, source))
+        with self._changed:
+            self._processes -= 1
             self._changed.notify_all()
 
-    def finish(self) -> None:
+    def _next(self) -> str | None:
+        """None if the caller's process is to end. It is then counted out."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._taken)
-        if self._failure:
-            raise self._failure
+            idle = False
+            while (source := self._take(self._builds)) is None and not idle:
+                idle = (
+                    not self._changed.wait(_IDLE_SECONDS if self._expected else self._idle_seconds)
+                    and not self._expected
+                )
+            if source is None:
+                self._processes -= 1
+            return source
+
+    def _take(self, builds: Iterable[Build]) -> str | None:
+        for build in builds:
+            if waiting := build.missing - self._started:
+                self._started.add(source := max(waiting, key=lambda source: (build.need(source), len(source))))
+                return source
+        return None
+
+    @contextlib.contextmanager
+    def _building(self, source: str) -> Iterator[list[Exception]]:
+        """Goes round the work on a source that was taken, and collects its failure."""
+        failures: list[Exception] = []
+        try:
+            yield failures
+        except Exception as error:
+            failures.append(error)
+        with self._changed:
+            self._started.remove(source)
+            for build in self._builds:
+                if source in build.missing and failures:
+                    build.failure = failures[0]
+                build.missing.discard(source)
+            self._builds = [build for build in self._builds if build.missing and not build.failure]
+            self._changed.notify_all()
 
 
 def _cost(source: str) -> float:
@@ -134,6 +192,7 @@ def _ask(child: Child, source: str) -> bytes:
 
 def main(channel: ControlChannel) -> None:
     """A builder process: it is sent an address and then sources, and answers each source with a binary or an error."""
+    channel.send(None)
     address: Address = channel.receive()
     device = enumeration.find(address)
     programs = Programs(cl.Context([device]), device)

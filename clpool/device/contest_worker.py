@@ -38,7 +38,7 @@ def main(channel: ControlChannel) -> None:
         rows, samples = job.max_batch or runtime.default_max_batch(network._graph), ReferenceSamples(network)
         rivals = [runtime.variants(network._graph, "fp16", name, job.headroom)[0] for name in (job.target, "portable")]
         for rival in rivals:
-            rival.build(rows, background=False)
+            rival.build(rows)
         report(verdict)
         timings = _race(runtime, rivals, rows, samples)
         channel.send(msgspec.structs.replace(verdict, batch_seconds=timings, won=is_faster(*timings.values())))
@@ -57,7 +57,7 @@ def _race(
         rivals = [stack.enter_context(contextlib.closing(Deployment(variant, rows))) for variant in variants]
         for rival in rivals * _ROUNDS:  # in turn, since the device may be serving meanwhile
             best = timings[rival.variant.family]
-            for size, seconds in load_check.time_batches(runtime, rival.tester, samples.network, rows).items():
+            for size, seconds in load_check.time_batches(runtime, rival.tester(), samples.network, rows).items():
                 best[size] = min(best.get(size, math.inf), seconds)
         rivals[0].loaded.rows_at_once = load_check.safe_rows(timings[variants[0].family], runtime.launch_seconds, rows)
         rivals[0].check(samples)

@@ -1,6 +1,7 @@
 """Finds the machine's OpenCL devices, without loading a driver into this process, and chooses among them."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -115,14 +116,14 @@ def enumerate_devices(
     """With `trust_cache`, a device that has passed under the same driver before is not tried again.
 
     With `spare_cpus`, nor is a CPU beside a working GPU, for a caller that will not use it.
-    `ahead` is a child already started on ENUMERATOR, to be used first.
+    `ahead` is a child already started on ENUMERATOR, to be used first. The caller closes it.
     """
     fatal: dict[Step, str] = {}
     while True:
         found: list[DeviceInfo] = []
         complaints: list[str] = []
         step = None
-        with ahead or start_driver_process(ENUMERATOR) as child:
+        with nullcontext(ahead) if ahead else start_driver_process(ENUMERATOR) as child:
             ahead = None
             try:
                 child.send((fatal, trust_cache, spare_cpus))
@@ -134,6 +135,7 @@ def enumerate_devices(
                     else:
                         complaints.append(message)
             except DeviceError as error:
+                child.kill()
                 if step is not None and step not in fatal:
                     fatal[step] = str(error)
                     continue

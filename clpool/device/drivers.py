@@ -7,6 +7,8 @@ from clpool.device.disk import writable_folder
 from clpool.ipc import opencl
 from clpool.ipc.subprocess import Child, working_folder
 
+BUILD_OPTIONS = ["-cl-std=CL1.2", "-w"]  # some drivers print their warnings on the host's standard error
+
 _PATH_VARIABLES = ("CLPOOL_CACHE", "POCL_CACHE_DIR", "XDG_CACHE_HOME", "CUDA_CACHE_PATH", "TMPDIR")
 _SEARCH_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "OCL_ICD_VENDORS", "OCL_ICD_FILENAMES")
 

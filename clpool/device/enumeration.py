@@ -14,7 +14,7 @@ import pyopencl as cl
 
 from clpool.device.discovery import Address, DeviceInfo, DeviceType, Step
 from clpool.device.disk import isolate_pocl, writable_folder
-from clpool.device.programs import BUILD_OPTIONS
+from clpool.device.drivers import BUILD_OPTIONS
 from clpool.errors import DeviceError
 from clpool.ipc import opencl
 from clpool.ipc.subprocess import ControlChannel

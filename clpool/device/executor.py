@@ -1,8 +1,9 @@
 """Runs a plan: a network's weights and its kernels for each queue, on buffers that a queue's networks share."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 from typing import Any, cast
@@ -18,7 +19,7 @@ from clpool.compiler.plan import Launch, Plan
 from clpool.device.packing import pack_on_device, pack_on_host
 from clpool.device.programs import Programs
 from clpool.device.sharing import SharedBuffers
-from clpool.device.weights import WeightLayout
+from clpool.device.weights import WeightBuffer, WeightLayout
 from clpool.errors import DeviceError
 from clpool.network.graph import Array
 
@@ -90,35 +91,60 @@ class DeviceQueue:
 
 
 class Loaded:
-    """A plan with its programs built and its weights on the device. `queues` are the device's, by their numbers."""
+    """A plan with its programs built and its weights on the device. `queues` are the device's, by their numbers.
+
+    With `limits`, it has only the schedules for those. `weights` are those of an earlier one for the same plan.
+    """
 
     transfers = True
 
     def __init__(
-        self, context: cl.Context, programs: Programs, plan: Plan, queues: Callable[[int], DeviceQueue] | None = None
+        self,
+        context: cl.Context,
+        programs: Programs,
+        plan: Plan,
+        queues: Callable[[int], DeviceQueue] | None = None,
+        limits: Collection[int] | None = None,
+        weights: Sequence[cl.Buffer] = (),
     ) -> None:
-        self.context, self.plan = context, plan
+        schedules = tuple(schedule for schedule in plan.schedules if limits is None or schedule.limit in limits)
+        self.context, self.plan = context, replace(plan, schedules=schedules)
         self._queues = queues
         self.launched = programs.launched
         self.family = plan.target
+        self.queue_bytes = sum(plan.buffer_bytes)
         self.batch_limits = tuple(schedule.limit for schedule in plan.schedules)
+        self.batch_sizes = [sizes for sizes in plan.batch_sizes() if limits is None or sizes[-1] in limits]
         self.rows_at_once = self.batch_limits[-1]
         (device,) = context.devices
         check_memory(device, plan)
-        launches = {launch.source: launch for schedule in plan.schedules for launch in schedule.launches}
+        launches = {launch.source: launch for schedule in schedules for launch in schedule.launches}
         self.programs = {source: programs[source] for source in launches}
         with _setting_up(device, "a kernel", ()):
             for source, launch in launches.items():
                 _check_limits(device, self.programs[source], launch)
         self.layout = WeightLayout(plan, device.max_mem_alloc_size)
         with _setting_up(device, "the weights"):
-            queue = self._setup = cl.CommandQueue(context)
-            self.weights = [cl.Buffer(context, cl.mem_flags.READ_WRITE, max(b.size, 1)) for b in self.layout.buffers]
-            for weights, buffer in zip(self.weights, self.layout.buffers, strict=True):
-                if device.type & cl.device_type.CPU:
-                    pack_on_host(queue, weights, buffer.constants, plan.tensors)
-                else:
-                    pack_on_device(queue, weights, buffer.constants, plan.tensors, programs)
+            self._setup = cl.CommandQueue(context)
+            self.weights: Sequence[cl.Buffer] = weights or [
+                self._packed(buffer, programs) for buffer in self.layout.buffers
+            ]
+
+    @property
+    def is_warm(self) -> bool:
+        return not self._setup.device.type & cl.device_type.CPU and self.programs.keys() <= self.launched.keys()
+
+    def _packed(self, contents: WeightBuffer, programs: Programs) -> cl.Buffer:
+        buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(contents.size, 1))
+        try:
+            if self._setup.device.type & cl.device_type.CPU:
+                pack_on_host(self._setup, buffer, contents.constants, self.plan.tensors)
+            else:
+                pack_on_device(self._setup, buffer, contents.constants, self.plan.tensors, programs)
+        except BaseException:
+            buffer.release()  # or it would last as long as the traceback
+            raise
+        return buffer
 
     def executor(self, queue: int | None = None, *, profiling: bool = False) -> "Executor":
         with _setting_up(self.context.devices[0], "a queue's buffers"):
@@ -145,8 +171,8 @@ class Loaded:
             cl.wait_for_events(events)
 
     def close(self) -> None:
-        for buffer in self.weights:
-            buffer.release()
+        """The weights are freed with the last of those that share them."""
+        self.weights = ()
 
 
 class _Bound:
@@ -159,9 +185,10 @@ class _Bound:
         self.global_size = (0,)
         self._crowded_sizes: dict[tuple[int, int], tuple[int]] = {}
         weights, bases = loaded.layout.place(launch)
-        self._arguments: list[cl.Buffer | np.uint32] = [
+        # Kept, since a kernel does not keep its arguments alive.
+        self._arguments: list[cl.Buffer | int] = [
             loaded.weights[weights],
-            *map(np.uint32, bases),
+            *bases,
             *(buffers[i] for i in launch.buffers),
         ]
         self.counters = None
@@ -169,8 +196,11 @@ class _Bound:
             flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
             self.counters = cl.Buffer(loaded.context, flags, hostbuf=np.zeros(launch.counter_bytes, np.uint8))
             self._arguments.append(self.counters)
-        for place, value in enumerate(self._arguments, 1):  # kept, since a kernel does not keep its arguments alive
-            self.kernel.set_arg(place, value)
+        for place, value in enumerate(self._arguments, 1):
+            if isinstance(value, int):
+                self.set_integer(place, value)
+            else:
+                self.kernel.set_arg(place, value)
 
     def set_integer(self, place: int, value: int) -> None:
         """`set_arg` takes a hundred times as long, since it finds a value's type by raising C++ exceptions."""
@@ -211,7 +241,7 @@ class Executor:
             loaded.touch([bound.counters for bounds in self._schedules for bound in bounds if bound.counters])
             undo.pop_all()
         self._fitted: list[tuple[int, list[int]] | None] = [None] * len(self._schedules)
-        persistent = [len(x.launches) == 1 and x.launches[0].max_groups for x in self._plan.schedules]
+        persistent = [all(launch.max_groups for launch in x.launches) for x in self._plan.schedules]
         self._may_widen = {number for number, pair in enumerate(pairwise(persistent)) if all(pair)}
         # A transfer's event blocks, with the GIL held, when it is dropped: each is kept until it has completed.
         # So is every launch's, since a queue may go on after a command has failed.

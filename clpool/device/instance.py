@@ -3,14 +3,16 @@
 import contextlib
 import mmap
 import threading
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 
 from clpool.device import load_check
 from clpool.device.audit import AuditWindow
-from clpool.device.backend import Backend, Executor, Variant
+from clpool.device.backend import Backend, Executor, Runner, Variant
 from clpool.device.samples import Arrays, ReferenceSamples
 from clpool.device.sharing import FairLock, SharedBuffers
 from clpool.device.staging import Staging
@@ -30,28 +32,39 @@ class Overflow(WrongResult):
 
 
 class Deployment:
-    """One variant's weights on the device. It is checked on buffers of its own, so that no queue waits for that."""
+    """One variant's weights on the device, and once it is bound, an executor for each queue."""
 
     samples: ReferenceSamples
     """Those that it passed, once it has been checked."""
 
-    def __init__(self, variant: Variant, max_batch: int) -> None:
+    def __init__(self, variant: Variant, max_batch: int, *, partly: bool = False) -> None:
         self.variant = variant
         self.max_batch = max_batch
         self.timings: dict[int, float] = {}
         self.executors: list[Executor] = []
-        with contextlib.ExitStack() as stack:
-            self.loaded = stack.enter_context(contextlib.closing(variant.load(max_batch)))
-            self.tester = stack.enter_context(contextlib.closing(self.loaded.executor()))
-            self.tester.warm_up()
-            self._resources = stack.pop_all()
+        self._locks: list[FairLock] = []
+        self._tester: Executor | None = None
+        self._resources = contextlib.ExitStack()
+        self.loaded = self._resources.enter_context(contextlib.closing(variant.load(max_batch, partly=partly)))
 
-    def bind(self, queues: int) -> None:
-        """Once it has been checked: give up the tester for an executor on each queue."""
-        self.tester.close()
-        self.executors = [
-            self._resources.enter_context(contextlib.closing(self.loaded.executor(queue))) for queue in range(queues)
-        ]
+    def tester(self) -> Executor:
+        """An executor with buffers of its own, so that no queue waits for its first launches. `check` closes it."""
+        if self._tester is None:
+            self._tester = self._resources.enter_context(contextlib.closing(self.loaded.executor()))
+            self._tester.warm_up()
+        return self._tester
+
+    def bind(self, queues: Sequence["HostQueue"]) -> None:
+        """In threads, since on a GPU that is serving each executor has to wait for its turn."""
+        if not self.loaded.is_warm:
+            self.tester()
+        self._locks = [queue.lock for queue in queues]
+        with ThreadPoolExecutor(len(queues)) as threads:
+            made = [threads.submit(self.loaded.executor, queue) for queue in range(len(queues))]
+        for future in made:
+            if not future.exception():
+                self._resources.callback(future.result().close)
+        self.executors = [future.result() for future in made]
 
     def close(self) -> None:
         self._resources.close()
@@ -61,20 +74,49 @@ class Deployment:
         """Whether its executors take a tensor as a list of arrays, which may be in memory that a client can write."""
         return self.loaded.transfers and self.loaded.rows_at_once == self.loaded.batch_limits[-1]
 
-    def check(self, samples: ReferenceSamples) -> None:
+    def try_out(self, network: Network, inputs: Arrays) -> load_check.Trial:
+        """The device's part of a check, which may be done while the reference is still at work."""
+        with self._runner() as runner:
+            return load_check.Trial(runner, self.loaded.batch_sizes, network, inputs, self.variant.precision)
+
+    def check(self, samples: ReferenceSamples, trial: load_check.Trial | None = None) -> None:
         """Raises WrongResult unless every kernel schedule agrees with the reference."""
-        precision = self.variant.precision
-        run = partial(load_check.run, self.tester, samples.network)
-        problem = load_check.disagreement(self.tester, self.loaded.batch_limits, samples, precision)
+        network, precision = samples.network, self.variant.precision
+        if trial is None or not load_check.same(trial.inputs, samples.inputs):
+            trial = self.try_out(network, samples.inputs)
+        problem = load_check.disagreement(trial.results, samples, precision)
         if problem and precision == "fp16":
-            if samples.suspect_rows(run({name: x[: self.max_batch] for name, x in samples.inputs.items()})).any():
+            if any(samples.suspect_rows(outputs).any() for _, outputs in trial.results):
                 raise Overflow(problem)
             if (more := samples.enlarged()) is not samples:
-                samples = more
-                problem = load_check.disagreement(self.tester, self.loaded.batch_limits, samples, precision)
+                samples, trial = more, self.try_out(network, more.inputs)
+                problem = load_check.disagreement(trial.results, samples, precision)
+
+        def run(position: Arrays) -> Arrays:
+            if outputs := trial.extreme(position):
+                return outputs
+            with self._runner() as runner:
+                return load_check.run(runner, network, position)
+
         if problem := problem or samples.judge_extremes(run, precision):
             raise WrongResult(problem)
         self.samples = samples
+        if self._tester:
+            self._tester.close()
+
+    @contextlib.contextmanager
+    def _runner(self) -> Iterator[Runner]:
+        """Kernels that a GPU has run before need no tester. They stop the queues for about one full batch's time.
+
+        Beside busy queues, each of their launches would wait for its turn, and a swap would take twice as long.
+        """
+        if self._tester or not self.executors:
+            yield self.tester()
+            return
+        with contextlib.ExitStack() as held:
+            for lock in self._locks:
+                held.enter_context(lock)
+            yield self.executors[0]
 
 
 class _PinnedMemory:
@@ -104,8 +146,31 @@ class _BetweenBatches:
             self._executor.start(inputs, outputs)
             self._executor.wait()
 
+    def done(self) -> bool:
+        return True
+
     def wait(self) -> None:
         """`start` left nothing running."""
+
+
+class _Router:
+    """Serves while better kernels are being built: from those, at the batch sizes that they are ready for."""
+
+    def __init__(self, usual: Executor, better: Mapping[int, Executor], demand: Counter[int]) -> None:
+        self._usual, self._better, self._demand = usual, better, demand
+        self._running = usual
+
+    def start(self, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> None:
+        rows = sum(map(len, inputs[0])) if isinstance(inputs[0], list) else len(inputs[0])
+        self._demand[rows] += 1
+        self._running = self._better.get(rows, self._usual)
+        self._running.start(inputs, outputs)
+
+    def done(self) -> bool:
+        return self._running.done()
+
+    def wait(self) -> None:
+        self._running.wait()
 
 
 class ModelInstance:
@@ -115,7 +180,10 @@ class ModelInstance:
         self.key = key
         self.network = network
         self.deployment = deployment
-        self.executors = deployment.executors
+        self.executors: list[Runner] = list(deployment.executors)
+        self.demand = Counter[int]()
+        """By rows, the batches that it has served while waiting for better kernels."""
+        self.queues = queues
         self.locks = [queue.lock for queue in queues]
         self.closed = False
         self.usual_seconds: dict[int, float] = {}
@@ -123,6 +191,7 @@ class ModelInstance:
         self.audits = AuditWindow(deployment.samples, self.precision)
         self.regions = regions = Regions(network.inputs, network.outputs)
         self.stagings: list[Staging] = []
+        self._early: Deployment | None = None
         self._testing = threading.Lock()  # keeps the deployment in place
         size = regions.region(regions.widest_header, deployment.max_batch).size
         with contextlib.ExitStack() as stack:
@@ -142,31 +211,59 @@ class ModelInstance:
             with self._testing:
                 if self.closed:
                     return None
-                limits, samples = self.deployment.loaded.batch_limits, self.deployment.samples
-                if problem := load_check.disagreement(_BetweenBatches(self, queue), limits, samples, self.precision):
+                executor, samples = _BetweenBatches(self, queue), self.deployment.samples
+                results = load_check.run_schedules(executor, self._batch_sizes(), self.network, samples.inputs)
+                if problem := load_check.disagreement(results, samples, self.precision):
                     return problem
         return None
 
     def run_every_way(self, position: Arrays) -> list[Arrays]:
         """The outputs for a batch of copies of one position, under each kernel schedule."""
         with self._testing:
-            sizes = [] if self.closed else [1 + below for below in (0, *self.deployment.loaded.batch_limits[:-1])]
+            sizes = [] if self.closed else [sizes[0] for sizes in self._batch_sizes()]
             batches = [{name: x.repeat(rows, axis=0) for name, x in position.items()} for rows in sizes]
             return [load_check.run(_BetweenBatches(self, 0), self.network, batch) for batch in batches]
 
-    def switch(self, deployment: Deployment) -> None:
-        """Serve from a checked deployment. Each queue changes over between two of its batches."""
+    def serve_early(self, early: Deployment | None) -> None:
+        """Take over a checked deployment that has only some of its schedules, in place of any earlier one."""
         with self._testing:
-            old, self.executors = self.deployment, list(self.executors)
-            for index, lock in enumerate(self.locks):
-                with lock:
-                    self.executors[index] = deployment.executors[index]
-            self.deployment, self.usual_seconds = deployment, {}
-            old.close()
+            sizes = [rows for sizes in early.loaded.batch_sizes for rows in sizes] if early else []
+            routers = [
+                _Router(usual, dict.fromkeys(sizes, early.executors[queue]) if early else {}, self.demand)
+                for queue, usual in enumerate(self.deployment.executors)
+            ]
+            self._change_over(routers, early)
+
+    def switch(self, deployment: Deployment) -> None:
+        """Serve from a checked deployment alone, which may be the present one."""
+        with self._testing:
+            self._change_over(deployment.executors, None)
+            old, self.deployment = self.deployment, deployment
+            if old is not deployment:
+                old.close()
 
     def close(self) -> None:
         """None of its batches may be in flight."""
         with self._testing:
             self.closed = True
-            self.deployment.close()
+            for deployment in filter(None, (self.deployment, self._early)):
+                deployment.close()
             self._give_back()
+
+    def _change_over(self, executors: Sequence[Runner], early: Deployment | None) -> None:
+        """Each queue changes over between two of its batches."""
+        for queue, lock in enumerate(self.locks):
+            with lock:
+                self.executors[queue] = executors[queue]
+        old, self._early, self.usual_seconds = self._early, early, {}
+        if old:
+            old.close()
+
+    def _batch_sizes(self) -> list[range]:
+        """For each schedule that serves, a run of the batch sizes that go to it."""
+        early = list(self._early.loaded.batch_sizes) if self._early else []
+        others = (
+            next((range(rows, rows + 1) for rows in sizes if not any(rows in taken for taken in early)), None)
+            for sizes in self.deployment.loaded.batch_sizes
+        )
+        return [*early, *filter(None, others)] if early else list(self.deployment.loaded.batch_sizes)

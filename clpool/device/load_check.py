@@ -3,24 +3,20 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
-from typing import Protocol
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from clpool.device.backend import Backend, Executor
-from clpool.device.samples import Arrays, ReferenceSamples
+from clpool.device.backend import Backend, Runner
+from clpool.device.samples import Arrays, ReferenceSamples, count, full_board, huge_inputs
 from clpool.network.accuracy import Precision
 from clpool.network.graph import Array
 from clpool.network.network import Network
 
+Results = list[tuple[int, Arrays]]
+"""For each schedule, the size of its batches, and its outputs for the positions, which may repeat."""
+
 _TIMING_SECONDS = 0.02  # no larger batch is timed after one that took this long
-
-
-class Runner(Protocol):
-    def start(self, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> None: ...
-    def wait(self) -> None: ...
 
 
 def run(executor: Runner, network: Network, inputs: Arrays) -> Arrays:
@@ -31,21 +27,43 @@ def run(executor: Runner, network: Network, inputs: Arrays) -> Arrays:
     return outputs
 
 
-def disagreement(
-    executor: Runner, batch_limits: tuple[int, ...], samples: ReferenceSamples, precision: Precision
-) -> str | None:
+def run_schedules(executor: Runner, batch_sizes: Iterable[range], network: Network, inputs: Arrays) -> Results:
+    results, total = [], count(inputs)
+    for sizes in batch_sizes:
+        rows = min(sizes[-1], max(sizes[0], total))
+        runs = [run(executor, network, _repeated(inputs, first, rows)) for first in range(0, total, rows)]
+        results.append((rows, {name: np.concatenate([outputs[name] for outputs in runs]) for name in runs[0]}))
+    return results
+
+
+class Trial:
+    """A device's outputs for some positions under each schedule, and for the extreme positions made from them."""
+
+    def __init__(
+        self, executor: Runner, batch_sizes: Iterable[range], network: Network, inputs: Arrays, precision: Precision
+    ) -> None:
+        self.inputs = inputs
+        self.results = run_schedules(executor, batch_sizes, network, inputs)
+        extremes = [full_board(network, inputs), huge_inputs(network, inputs) if precision == "fp16" else {}]
+        self._extremes = [(position, run(executor, network, position)) for position in extremes if position]
+
+    def extreme(self, position: Arrays) -> Arrays | None:
+        return next((outputs for known, outputs in self._extremes if same(known, position)), None)
+
+
+def same(first: Arrays, second: Arrays) -> bool:
+    return all(np.array_equal(x, second[name]) for name, x in first.items())
+
+
+def disagreement(results: Results, samples: ReferenceSamples, precision: Precision) -> str | None:
     """How the device strays from the reference, if it does under any of its kernel schedules."""
-    for below, limit in pairwise((0, *batch_limits)):
-        rows = min(limit, max(below + 1, samples.rows))
-        batches = [_repeated(samples.inputs, first, rows) for first in range(0, samples.rows, rows)]
-        runs = [run(executor, samples.network, batch) for batch in batches]
-        actual = {name: np.concatenate([outputs[name] for outputs in runs]) for name in runs[0]}
+    for rows, actual in results:
         if problem := samples.judge(actual, precision):
             return f"{problem}, in a batch of {rows}"
     return None
 
 
-def time_batches(backend: Backend, executor: Executor, network: Network, max_batch: int) -> dict[int, float]:
+def time_batches(backend: Backend, executor: Runner, network: Network, max_batch: int) -> dict[int, float]:
     """Seconds for a few batch sizes. Each follows from the time of the last, so none passes the device's time limit."""
     samples, timings, rows = network.sample_inputs(min(max_batch, 4)), dict[int, float](), 1
     while True:

@@ -1,7 +1,7 @@
 """Puts networks on a device: finds the best precision and kernels that build, fit and agree with the reference.
 
-Where the best kernels are slow to build, a network starts on quick ones, and a thread replaces them later. That
-thread also holds any contest between those and kernels for an untried matrix unit.
+Where the best kernels are slow to build, a network starts on quick ones, and a thread replaces them, one schedule
+at a time. That thread also holds any contest between those and kernels for an untried matrix unit.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 from clpool.device import load_check
@@ -18,14 +19,16 @@ from clpool.device.backend import Backend, Contest, Variant
 from clpool.device.instance import Deployment, HostQueue, ModelInstance, Overflow, WrongResult
 from clpool.device.messages import Load, Ready, Upgraded
 from clpool.device.reference import Reference
-from clpool.device.samples import ReferenceSamples
+from clpool.device.samples import ReferenceSamples, draw_samples
 from clpool.device.tuning.database import signature
 from clpool.errors import DeviceError
+from clpool.ipc import system
 from clpool.network.accuracy import Precision
 from clpool.network.network import Network
 
 _PATIENCE_SECONDS = 4.0  # kernels that should build sooner than this are waited for
 _WORTHWHILE = 0.6  # and so are others, unless the quick ones take at most this share of their time
+_SPARE_QUEUE_BYTES = 64 << 20  # a network with larger buffers is kept off the spare queues
 _REASON_LENGTH = 400  # a build log can run to many pages
 
 
@@ -78,14 +81,14 @@ class Loader:
         send: Callable[[object], None],
         spare_queues: int = 0,
     ) -> None:
-        self._most_queues = queues + spare_queues
+        self._usual_queues, self._most_queues = queues, queues + spare_queues
         self.instances: dict[int, ModelInstance] = {}
         self._backend = backend
         self._out_of_memory = out_of_memory
         self._queues = [HostQueue(backend) for _ in range(queues)]
         self._send = send
         self._changing = threading.Lock()  # so that no Upgraded follows the reply to its Unload
-        self._upgrades: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._upgrades: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._deferred: dict[int, _Upgrade] = {}
         # New weights take as long as the old, whose times were taken before the device had other work.
         self._timings: dict[tuple[str, Precision, str, int], dict[int, float]] = {}
@@ -109,7 +112,7 @@ class Loader:
 
     def start_upgrade(self, key: int) -> None:
         if key in self._deferred:
-            self._upgrades.put(key)
+            self._upgrades.put(partial(self._upgrade, key))
 
     def unload(self, key: int) -> None:
         with self._changing:
@@ -119,7 +122,8 @@ class Loader:
     def upgrade_forever(self) -> None:
         """One network at a time. Builds outlast an unload, since the next version most likely needs the same ones."""
         while True:
-            self._upgrade(self._upgrades.get())
+            self._upgrades.get()()
+            system.trim_heap()
 
     def _search(self, job: _Job) -> tuple[ModelInstance, _Candidate, list[Variant]]:
         """The first candidate that works, and the better variants that were put off because they are slow to build."""
@@ -131,6 +135,9 @@ class Loader:
             place = _place_to_start(candidates, job.max_batch)
             chosen = candidates.pop(place)
             try:
+                if place:
+                    chosen.variant.start_build(job.max_batch, urgent=True)
+                    self._upgrades.put(partial(_start_build, candidates[0].variant, job.max_batch))
                 instance = self._largest(job, chosen.variant)
             except DeviceError as error:
                 job.failures.append((chosen, error))
@@ -182,10 +189,14 @@ class Loader:
             try:
                 with contextlib.ExitStack() as undo:
                     deployment = undo.enter_context(contextlib.closing(Deployment(variant, rows)))
+                    light = deployment.loaded.queue_bytes <= _SPARE_QUEUE_BYTES
+                    queues = self._queues[: None if light else self._usual_queues]
+                    self._prepare(deployment, job.network, queues)
+                    trial = deployment.try_out(job.network, draw_samples(job.network))
                     if variant.precision == "fp16" and variant.family != "numpy" and not job.samples.result().usable:
                         raise _Hopeless("the reference has no finite result for sample inputs to check it against")
-                    self._prove(deployment, job.samples.result())
-                    instance = ModelInstance(job.command.key, job.network, deployment, self._queues)
+                    deployment.check(job.samples.result(), trial)
+                    instance = ModelInstance(job.command.key, job.network, deployment, queues)
                     undo.pop_all()
                     return instance
             except self._out_of_memory as error:
@@ -193,23 +204,15 @@ class Loader:
                     raise DeviceError(f"it does not fit in the device's memory: {error}") from None
                 rows //= 2
 
-    def _prove(self, deployment: Deployment, samples: ReferenceSamples) -> None:
-        """Check it, time it, and put it on the queues.
-
-        Where launches have a time limit, the times come first, to size the check's batches.
-        """
-        limit = self._backend.launch_seconds
-        if math.isinf(limit):
-            deployment.check(samples)
+    def _prepare(self, deployment: Deployment, network: Network, queues: Sequence[HostQueue]) -> None:
+        """All that needs no reference. The times come before the check, whose batches they may limit."""
         variant, rows = deployment.variant, deployment.max_batch
-        kind = signature(samples.network._graph), variant.precision, variant.name, rows
+        kind = signature(network._graph), variant.precision, variant.name, rows
         if kind not in self._timings:
-            self._timings[kind] = load_check.time_batches(self._backend, deployment.tester, samples.network, rows)
+            self._timings[kind] = load_check.time_batches(self._backend, deployment.tester(), network, rows)
         deployment.timings = self._timings[kind]
-        if not math.isinf(limit):
-            deployment.loaded.rows_at_once = load_check.safe_rows(deployment.timings, limit, rows)
-            deployment.check(samples)
-        deployment.bind(len(self._queues))
+        deployment.loaded.rows_at_once = load_check.safe_rows(deployment.timings, self._backend.launch_seconds, rows)
+        deployment.bind(queues)
 
     def _ready(self, deployment: Deployment, compromises: list[str], *, building: bool = False) -> Ready:
         family = deployment.loaded.family
@@ -243,12 +246,13 @@ class Loader:
         best, failures = instance.deployment, []
         for variant in variants:
             try:
-                variant.build(best.max_batch, background=True)
+                variant.build(best.max_batch, _EarlyService(instance, variant, self._changing))
                 if instance.closed:
                     return []
                 with contextlib.ExitStack() as undo:
                     new = undo.enter_context(contextlib.closing(Deployment(variant, best.max_batch)))
-                    self._prove(new, best.samples)
+                    self._prepare(new, instance.network, instance.queues)
+                    new.check(best.samples)
                     undo.pop_all()
             except Exception as error:
                 failures.append((variant, error))
@@ -260,10 +264,46 @@ class Loader:
             if instance.closed:
                 best.close()
                 return []
-            if best is not instance.deployment:
-                instance.switch(best)
+            instance.switch(best)
             self._send(Upgraded(key, self._ready(best, reasons, building=building)))
         return reasons
+
+
+class _EarlyService:
+    """Puts each of a variant's schedules in service as soon as it is built, and has passed its check."""
+
+    def __init__(self, instance: ModelInstance, variant: Variant, changing: threading.Lock) -> None:
+        self.demand = instance.demand
+        self._instance, self._variant, self._changing = instance, variant, changing
+        self._failed = False
+        self._serve(None)
+
+    def schedule_built(self) -> None:
+        usual = self._instance.deployment
+        if self._failed or self._instance.closed:
+            return
+        try:
+            with contextlib.ExitStack() as undo:
+                early = undo.enter_context(contextlib.closing(Deployment(self._variant, usual.max_batch, partly=True)))
+                early.loaded.rows_at_once = usual.loaded.rows_at_once
+                early.bind(self._instance.queues)
+                early.check(usual.samples)
+                if self._serve(early):
+                    undo.pop_all()
+        except Exception:  # the check of the whole variant will meet it too, and report it
+            self._failed = True
+            self._serve(None)
+
+    def _serve(self, early: Deployment | None) -> bool:
+        with self._changing:
+            if not self._instance.closed:
+                self._instance.serve_early(early)
+            return not self._instance.closed
+
+
+def _start_build(variant: Variant, max_batch: int) -> None:
+    with contextlib.suppress(Exception):  # the variant meets the same error in its turn
+        variant.start_build(max_batch, urgent=False)
 
 
 class _Hopeless(DeviceError):

@@ -5,7 +5,7 @@ the host's memory anyway, and NumPy does the steps there in a fraction of the ti
 """
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
@@ -24,6 +24,7 @@ from clpool.network.graph import FLOAT, Tensor, static_value
 
 _MOST_THREADS = 4  # each holds a few copies of one layer's weights
 _CHUNK_BYTES = 16 << 20
+_MOST_CHUNKS = 4  # on the device at once, so that an upload seldom waits for a launch
 _LAUNCH_ITEMS = 1 << 24  # the slowest GPUs do so many well within a display's time limit
 _RECORD_WORDS = 9
 
@@ -60,7 +61,7 @@ def pack_on_device(
         return
     room = max(min(_CHUNK_BYTES, sum(map(_bytes, by_source))), *map(_bytes, by_source))
     kernel, staging = cl.Kernel(programs[kernel_text("pack.cl")], "run"), np.empty(room, np.uint8)
-    sources = cl.Buffer(queue.context, cl.mem_flags.READ_ONLY, room)
+    uploads, under_way = cl.CommandQueue(queue.context), deque[tuple[cl.Buffer, cl.Event]]()
 
     def stage(tensor: Tensor, start: int) -> Permute:
         """Returns the step that puts the staged elements in the tensor's own order."""
@@ -79,7 +80,13 @@ def pack_on_device(
             ]
             table = np.array(_table(jobs), np.uint32)
             tables.append(cl.Buffer(queue.context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=table))
-            cl.enqueue_copy(queue, sources, staging[: sum(map(_bytes, starts))])
+            if len(under_way) < _MOST_CHUNKS:
+                sources = cl.Buffer(queue.context, cl.mem_flags.READ_ONLY, room)
+            else:
+                sources, packed = under_way.popleft()
+                packed.wait()
+            cl.enqueue_copy(uploads, sources, staging[: sum(map(_bytes, starts))])
+            uploads.finish()  # a blocking write may return before the device has the data
             items = int(table[len(jobs)])
             for first in range(0, items, _LAUNCH_ITEMS):
                 for place, argument in enumerate([np.uint32(first), tables[-1], sources, buffer]):
@@ -87,6 +94,7 @@ def pack_on_device(
                 size = round_up(min(_LAUNCH_ITEMS, items - first), 1024)  # from which any driver can make its groups
                 launches.append(cl.enqueue_nd_range_kernel(queue, kernel, (size,), None))
                 queue.flush()
+            under_way.append((sources, launches[-1]))
     cl.wait_for_events(launches)
 
 

@@ -1,6 +1,7 @@
 """Keeps plans beside the program binaries, so that neither a swap nor a later start lowers and plans again."""
 
 import hashlib
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -55,7 +56,7 @@ def _encode(plan: Plan) -> bytes:
 
 def _decode(data: bytes) -> Plan:
     stored = msgspec.msgpack.decode(data, type=_Stored)
-    return _with_sources(stored.plan, {str(number): source for number, source in enumerate(stored.sources)})
+    return _with_sources(stored.plan, {str(number): sys.intern(source) for number, source in enumerate(stored.sources)})
 
 
 def _with_sources(plan: Plan, new: Mapping[str, str]) -> Plan:

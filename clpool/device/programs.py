@@ -10,10 +10,9 @@ import pyopencl as cl
 
 from clpool.compiler.targets import finish_binary
 from clpool.device.disk import cache_folder, prune, writable_folder
+from clpool.device.drivers import BUILD_OPTIONS
 from clpool.errors import DeviceError
 from clpool.files import write_atomically
-
-BUILD_OPTIONS = ["-cl-std=CL1.2", "-w"]  # some drivers print their warnings on the host's standard error
 
 CACHE_BYTES = 512 << 20
 """Past this, the binaries that were used longest ago are deleted."""
@@ -59,6 +58,9 @@ class Programs:
     def has(self, source: str) -> bool:
         """Whether the program can be had without compiling it."""
         return source in self._built or self._stored(source) is not None
+
+    def is_ready(self, source: str) -> bool:
+        return source in self._built
 
     def restore(self, source: str) -> bool:
         """Whether the program is ready, once it is taken from the cache folder if need be."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from clpool.device.arenas import Arenas
 from clpool.device.audit import Auditor
-from clpool.device.backend import Executor
+from clpool.device.backend import Runner
 from clpool.device.instance import ModelInstance
 from clpool.device.messages import MessageReader, Work, encode
 from clpool.device.staging import Staged, least_direct_bytes
@@ -46,7 +46,7 @@ class Meter:
 @dataclass(slots=True)
 class _Batch:
     instance: ModelInstance
-    executor: Executor
+    executor: Runner
     rows: int
     staged: Staged
     invalid: dict[int, str]

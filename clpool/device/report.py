@@ -138,11 +138,11 @@ def _try(backend: Backend, variant: Variant, samples: ReferenceSamples, trial: T
     network, started = samples.network, time.perf_counter()
     rows = backend.default_max_batch(network._graph)
     with contextlib.closing(Deployment(variant, rows)) as deployment:
-        built, executor = time.perf_counter() - started, deployment.tester
+        executor, built = deployment.tester(), time.perf_counter() - started
         timings = load_check.time_batches(backend, executor, network, rows)
         deployment.loaded.rows_at_once = load_check.safe_rows(timings, backend.launch_seconds, rows)
-        deployment.check(samples)
         actual = load_check.run(executor, network, {name: x[:rows] for name, x in samples.inputs.items()})
+        deployment.check(samples)
     error, _ = worst_error(actual, {name: y[:rows] for name, y in samples.expected.items()}, variant.precision)
     return replace(trial, ok=True, error=error if samples.usable else None, build_seconds=built, batch_seconds=timings)
 

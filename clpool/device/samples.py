@@ -27,8 +27,21 @@ _OTHER_RANGES = ((1, 2), (0.1, 0.9), (1e-4, 1e-3), (10, 100), (1e3, 1e4), (-0.9,
 _MOST_TIPPED = 0.25  # of the elements of an integer output; rounding rightly tips a few indices or comparisons
 
 
+def draw_samples(network: Network, rows: int | None = None) -> Arrays:
+    """From the fullest board to the emptiest. Without `rows`, as many as the reference computes in a moment."""
+    rows = rows or int(np.clip(_SAMPLE_FLOPS // max(1, network._graph.flops), _FEWEST_ROWS, _AMPLE_ROWS))
+    drawn = network.sample_inputs(_AMPLE_ROWS)
+    fullness = sum(np.count_nonzero(x.reshape(_AMPLE_ROWS, -1), axis=1) for x in drawn.values())
+    picks = np.argsort(fullness, kind="stable")[np.linspace(_AMPLE_ROWS - 1, 0, rows).astype(int)]
+    return {name: x[picks] for name, x in drawn.items()}
+
+
+def count(positions: Arrays) -> int:
+    return len(next(iter(positions.values())))
+
+
 class ReferenceSamples:
-    """Without `rows`, as many as the reference computes in a moment."""
+    """The drawn samples for which the reference is finite, or else others for which it is."""
 
     def __init__(self, network: Network, rows: int | None = None, reference: Reference | None = None) -> None:
         self.network = network
@@ -36,11 +49,8 @@ class ReferenceSamples:
         self._reference = reference or self.audit_reference
         self.maskable = maskable_outputs(network._graph)
         self._enlarged: ReferenceSamples | None = None
-        rows = rows or int(np.clip(_SAMPLE_FLOPS // max(1, network._graph.flops), _FEWEST_ROWS, _AMPLE_ROWS))
-        drawn = self.network.sample_inputs(_AMPLE_ROWS)
-        fullness = sum(np.count_nonzero(x.reshape(_AMPLE_ROWS, -1), axis=1) for x in drawn.values())
-        picks = np.argsort(fullness, kind="stable")[np.linspace(_AMPLE_ROWS - 1, 0, rows).astype(int)]
-        inputs = {name: x[picks] for name, x in drawn.items()}  # from the fullest board to the emptiest
+        inputs = draw_samples(network, rows)
+        self._gathered = count(inputs)
         expected, sound = self._answer(inputs)
         others = _other_inputs(inputs)
         while not sound.any() and (other := next(others, None)):
@@ -50,12 +60,11 @@ class ReferenceSamples:
         self.inputs = {name: x[keep] for name, x in inputs.items()}
         self.expected = {name: x[keep] for name, x in expected.items()}
         self.rows = int(sound.sum()) or 1
-        self._gathered = rows
 
     def _answer(self, inputs: Arrays) -> tuple[Arrays, Array]:
         """The reference, and which rows of it are sound. A full board shares its call."""
-        network, rows = self.network, len(next(iter(inputs.values())))
-        extra = {} if network._sampler else _changed(network, inputs, np.ones_like)  # a format knows its full boards
+        network, rows = self.network, count(inputs)
+        extra = full_board(network, inputs)
         given = {name: np.concatenate([x, extra[name]]) for name, x in inputs.items()} if extra else inputs
         answers = self._reference(given)
         expected = {name: y[:rows] for name, y in answers.items()}
@@ -97,7 +106,7 @@ class ReferenceSamples:
         """Try positions that may overflow. A NaN is a fair answer, as the pool sees it; a wrong number is not."""
         cases: dict[str, tuple[Arrays, Arrays | None]] = {"a full board": self._full} if self._full else {}
         if precision == "fp16":
-            cases["huge inputs"] = _changed(self.network, self.inputs, lambda x: x * np.float32(_EXTREME)), None
+            cases["huge inputs"] = huge_inputs(self.network, self.inputs), None
         for kind, (inputs, expected) in cases.items() if self.usable else ():
             if self.suspect_rows(actual := run(inputs)).any():
                 continue
@@ -119,6 +128,15 @@ def _other_inputs(inputs: Arrays) -> Iterator[Arrays]:
         drawn = {name: rng.uniform(low, high, inputs[name].shape).astype(FLOAT) for name in floats}
         for shift, factor in ((1, 1), (1, 0), (0, 0)) if len(floats) < len(inputs) else ((0, 0),):
             yield {name: (shift + factor * x).astype(x.dtype) for name, x in inputs.items()} | drawn
+
+
+def full_board(network: Network, inputs: Arrays) -> Arrays:
+    """Empty for an engine's format, whose samples have its full boards."""
+    return {} if network._sampler else _changed(network, inputs, np.ones_like)
+
+
+def huge_inputs(network: Network, inputs: Arrays) -> Arrays:
+    return _changed(network, inputs, lambda x: x * np.float32(_EXTREME))
 
 
 def _changed(network: Network, inputs: Arrays, change: Callable[[Array], Array]) -> Arrays:

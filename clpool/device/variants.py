@@ -1,7 +1,10 @@
 """The ways to run a network on an OpenCL device, from the fastest down to plain kernels that run anywhere."""
 
+import contextlib
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Protocol
 
 import pyopencl as cl
@@ -9,16 +12,17 @@ import pyopencl as cl
 from clpool.compiler.compile import Compiler
 from clpool.compiler.plan import DeviceCaps, Plan
 from clpool.compiler.targets import choose_target
-from clpool.device.compile_workers import Builders
+from clpool.device.compile_workers import Build, Builders
 from clpool.device.executor import DeviceQueue, Loaded, WorkGroupTooLarge, check_memory
 from clpool.device.plans import cached_plan
 from clpool.device.programs import Programs
 from clpool.device.tuning import database
+from clpool.device.watcher import Watcher
 from clpool.errors import DeviceError, Error
 from clpool.network.accuracy import Precision
 from clpool.network.graph import Graph
 
-_LARGE_FLOPS = 1e9  # for one position
+_LARGE_FLOPS = 3e8  # for one position
 
 
 class Device(Protocol):
@@ -45,47 +49,76 @@ class KernelVariant:
     caps: DeviceCaps
     quick: bool
     _planned: tuple[int, Plan] | None = None
+    _partly_loaded: tuple[Plan, Loaded] | None = None
 
     def build_seconds(self, max_batch: int) -> float:
         if not self.quick and self._is_large_and_new(max_batch):
             return math.inf
         return self.device.builders.seconds(self._plan(max_batch).sources())
 
-    def build(self, max_batch: int, *, background: bool) -> None:
-        def sources() -> list[str]:
-            check_memory(self.device.device, self._plan(max_batch))
-            return self._plan(max_batch).sources()
+    def start_build(self, max_batch: int, *, urgent: bool) -> None:
+        if urgent or self.device.builders.ample:
+            self._submit(max_batch, urgent, {})
 
-        new = self._is_large_and_new(max_batch)
-        self.device.builders.build(sources, background=background, start_early=new)
-        if new:
+    def build(self, max_batch: int, watcher: Watcher | None = None) -> None:
+        ready: list[int] = []
+
+        def progress() -> None:
+            # On a CPU, two sets of weights and the builders would all be in the host's memory at once.
+            if watcher and not self.caps.is_cpu and len(now := self._ready_limits(self._plan(max_batch))) > len(ready):
+                ready[:] = now
+                watcher.schedule_built()
+
+        self.device.builders.wait(self._submit(max_batch, not watcher, watcher.demand if watcher else {}), progress)
+        if self._is_large_and_new(max_batch):
             self.device.programs.remember(self._built_fact(max_batch))
 
-    def load(self, max_batch: int) -> Loaded:
+    def load(self, max_batch: int, *, partly: bool = False) -> Loaded:
         """A built kernel may allow a smaller work-group than its device does: the network is then planned for that."""
+        device = self.device
         while True:
-            self.build(max_batch, background=False)
-            plan, self._planned = self._plan(max_batch), None
+            if not partly:
+                self.build(max_batch)
+            plan, earlier = self._plan(max_batch), self._partly_loaded
+            limits = self._ready_limits(plan) if partly else None
+            weights = earlier[1].weights if earlier and earlier[0] is plan else ()
             try:
-                return Loaded(self.device.context, self.device.programs, plan, self.device.queue)
+                loaded = Loaded(device.context, device.programs, plan, device.queue, limits, weights)
             except WorkGroupTooLarge as error:
-                if error.allowed >= self.caps.max_threads:
+                if partly or error.allowed >= self.caps.max_threads:
                     raise
-                self.caps = replace(self.caps, max_threads=error.allowed)
+                self.caps, self._planned = replace(self.caps, max_threads=error.allowed), None
+            else:
+                self._partly_loaded = (plan, loaded) if partly else None
+                return loaded
+
+    def _submit(self, max_batch: int, urgent: bool, demand: Mapping[int, int]) -> Build:
+        builders = self.device.builders
+        with builders.expecting_work() if self._is_large_and_new(max_batch) else contextlib.nullcontext():
+            check_memory(self.device.device, plan := self._plan(max_batch))
+            if urgent or builders.ample:
+                return builders.submit(plan.sources(), urgent=urgent)
+            schedules = [(x.sources(), sizes) for x, sizes in zip(plan.schedules, plan.batch_sizes(), strict=True)]
+            return builders.submit(plan.sources(), urgent=False, need=partial(_need, schedules, demand))
+
+    def _ready_limits(self, plan: Plan) -> list[int]:
+        return [x.limit for x in plan.schedules if all(map(self.device.programs.is_ready, x.sources()))]
 
     def _is_large_and_new(self, max_batch: int) -> bool:
-        """Whether planning takes a second or so, and would most likely show that the programs are not built yet."""
+        """Whether planning takes half a second or more, and would most likely show that nothing is built yet."""
         large = not self.caps.is_cpu and self.graph.flops >= _LARGE_FLOPS
         return large and not self.device.programs.remembers(self._built_fact(max_batch))
 
     def _built_fact(self, max_batch: int) -> str:
-        key = self.device.tuning_key(self.graph, self.precision, self.family)
-        return f"built: {self.name}, {max_batch}, {self.headroom}, {key}"
+        return f"built: {self.name}, {max_batch}, {self.headroom}, {self._key}"
+
+    @cached_property
+    def _key(self) -> database.Key:
+        return self.device.tuning_key(self.graph, self.precision, self.family)
 
     def _plan(self, max_batch: int) -> Plan:
         if self._planned is None or self._planned[0] != max_batch:
-            key = self.device.tuning_key(self.graph, self.precision, self.family)
-            tuning = {} if self.quick else database.shipped(key) | database.stored(key)
+            tuning = {} if self.quick else database.shipped(self._key) | database.stored(self._key)
             try:
                 compiler = Compiler(
                     self.graph, self.caps, self.precision, self.family, quick=self.quick, headroom=self.headroom
@@ -96,6 +129,15 @@ class KernelVariant:
             except Exception as error:  # a simpler variant may well have a plan
                 raise DeviceError(f"no plan for the {self.name} suits this device ({error!r})") from error
         return self._planned[1]
+
+
+def _need(schedules: Sequence[tuple[set[str], range]], demand: Mapping[int, int], source: str) -> float:
+    """The positions that the source's schedules would have served so far.
+
+    Among equals the smallest batches come first, since they lose the most to a launch for each layer.
+    """
+    served, own = dict(demand), [sizes for sources, sizes in schedules if source in sources]
+    return sum(rows * served[rows] for sizes in own for rows in served if rows in sizes) + 1 / (1 + own[0][-1])
 
 
 def variants(device: Device, graph: Graph, precision: Precision, kernels: str, headroom: bool) -> list[KernelVariant]:

@@ -1,12 +1,15 @@
 """A device process. Its main thread obeys the control channel, while queue threads go on serving."""
 
 import contextlib
+import ctypes
+import importlib
 import os
 import socket
 import sys
 import threading
 import traceback
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -18,6 +21,7 @@ from clpool.device.messages import Connect, Load, Ready, Refused, SelfTest, Self
 from clpool.device.queues import Meter, Queue, multiplex
 from clpool.device.reference import ReferenceProcesses
 from clpool.errors import DeviceError, Error, NetworkError
+from clpool.ipc import opencl, system
 from clpool.ipc.subprocess import ControlChannel, unpack
 
 # A load or an audit is Python code that would otherwise keep a queue from the GIL for 5 ms at a time.
@@ -34,10 +38,12 @@ def main_with_opencl(channel: ControlChannel) -> None:
     with contextlib.suppress(Exception):  # the enumeration meets the same trouble, and reports it
         import pyopencl
 
-        import clpool.device.runtime  # noqa: F401
-
         isolate_pocl()
-        pyopencl.get_platforms()
+        with ThreadPoolExecutor(1) as beside:
+            beside.submit(importlib.import_module, "clpool.device.runtime")
+            # Unlike `get_platforms`, this releases the GIL.
+            opencl.loader(pyopencl._cl.__file__).clGetPlatformIDs(0, None, ctypes.byref(ctypes.c_uint()))
+            pyopencl.get_platforms()
     main(channel)
 
 
@@ -93,6 +99,8 @@ class _Process:
             self._channel.send(reply)
             if isinstance(command, Load):
                 self._loader.start_upgrade(command.key)
+            if isinstance(command, Load | Unload):
+                system.trim_heap()
 
     def _serve(self, connections: list[socket.socket]) -> None:
         meter, arenas, channel = Meter(), self._arenas, ControlChannel(connections.pop())

@@ -52,7 +52,7 @@ async def open_session(
     """`targets` takes the place of discovery."""
     sources = dict(networks) if isinstance(networks, Mapping) else {DEFAULT_NAME: networks}
     with contextlib.ExitStack() as cleanup:
-        ahead = None
+        ahead = enumerator = None
         spares: list[DeviceInfo] = []
         if targets is None and _words(settings) == ["numpy"]:
             targets = [(NUMPY, open_backend)]
@@ -88,6 +88,8 @@ async def open_session(
             if spares:
                 core.registry.fall_back = lambda: start_devices([(device, open_backend) for device in spares])
             try:
+                if enumerator:  # a driver takes a tenth of a second to let go of it, while the devices open
+                    await trio.to_thread.run_sync(enumerator.close)
                 await core.registry.install(sources, opening=True)
                 yield session
                 session.refuse_more()

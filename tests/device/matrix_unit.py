@@ -35,7 +35,7 @@ def _install():
 
     programs.Programs.build, programs.Programs.restore = faulty_build, _built_here(programs.Programs.restore)
     runtime.probe = lambda *arguments: replace(probe(*arguments), **CAPS)
-    runtime.Builders.build = lambda self, sources, **_: [self._programs[source] for source in sources()]
+    runtime.Builders._start = lambda self, processes: None
     contest.ENTRY = f"{__name__}:contest_main"
     if fault == "hang":
         contest._BUILD_SECONDS = 1

@@ -95,7 +95,8 @@ def test_no_list_of_devices_outlives_the_environment_that_it_was_made_in(monkeyp
 def test_a_driver_that_crashes_is_named_and_hides_no_other(stage, monkeypatch):
     monkeypatch.setenv("POCL_DEVICES", "pthread pthread")
     monkeypatch.setenv("BREAK_AT", stage)
-    found = enumerate_devices(trust_cache=True, ahead=start_driver_process("tests.device.broken_driver:main"))
+    with start_driver_process("tests.device.broken_driver:main") as ahead:
+        found = enumerate_devices(trust_cache=True, ahead=ahead)
     assert "driver bug" in found.why_none()
     if stage != "_platforms":
         sound = enumerate_devices(trust_cache=True).devices
@@ -114,8 +115,8 @@ def test_a_driver_that_crashes_is_named_and_hides_no_other(stage, monkeypatch):
 )
 def test_a_cpu_that_will_not_be_used_need_not_be_tested(shown, spare_cpus, tested, monkeypatch):
     monkeypatch.setenv("POCL_DEVICES", shown)
-    ahead = start_driver_process("tests.device.broken_driver:beside_a_gpu")
-    found = enumerate_devices(spare_cpus=spare_cpus, ahead=ahead).devices
+    with start_driver_process("tests.device.broken_driver:beside_a_gpu") as ahead:
+        found = enumerate_devices(spare_cpus=spare_cpus, ahead=ahead).devices
     if not any(d.platform == POCL for d in found):
         pytest.skip("needs PoCL")
     assert {d.working for d in found if d.type == "cpu"} == {not tested}

@@ -31,27 +31,43 @@ class Scripted:
     may_build: threading.Event | None = None
     open: int = 0
     batches: list = dataclasses.field(default_factory=list)
+    steps: queue.Queue | None = None
+    """The batch sizes of each schedule as it is built, and None for the last."""
+    built: list = dataclasses.field(default_factory=list)
+    warm: bool = False
+    executors: list = dataclasses.field(default_factory=list)
 
     def build_seconds(self, max_batch):
         return self.seconds
 
-    def build(self, max_batch, *, background):
+    def start_build(self, max_batch, *, urgent):
+        pass
+
+    def build(self, max_batch, watcher=None):
         assert self.may_build is None or self.may_build.wait(60)
+        while watcher and self.steps and (sizes := self.steps.get(timeout=60)):
+            self.built.append(sizes)
+            watcher.schedule_built()
+            self.steps.task_done()
         if self.fault == "build":
             raise clpool.DeviceError("the compiler\n  says no")
 
-    def load(self, max_batch):
-        self.build(max_batch, background=False)
+    def load(self, max_batch, *, partly=False):
+        self.build(max_batch)
         self.open += 1
-        return ScriptedLoaded(self, max_batch)
+        loaded = ScriptedLoaded(self, max_batch)
+        if partly:
+            loaded.batch_sizes = sorted(self.built, key=min)
+        return loaded
 
 
 class ScriptedLoaded(NumpyLoaded):
     def __init__(self, variant, max_batch):
         super().__init__(NET, max_batch)
-        self.variant, self.family = variant, variant.name
+        self.variant, self.family, self.is_warm = variant, variant.name, variant.warm
 
     def executor(self, queue=None):
+        self.variant.executors.append(queue)
         return ScriptedExecutor(self.variant)
 
     def close(self):
@@ -145,6 +161,70 @@ def test_quick_kernels_serve_until_the_fused_ones_are_built_and_a_swap_does_not_
     assert {executor.variant.name for executor in bench.loader.instances[1].executors} == {"fused"}
 
 
+@pytest.mark.parametrize("fault", [None, "wrong", "launch"])
+def test_each_schedule_serves_once_it_is_built_and_has_passed_its_check(fault):
+    fused, quick = Scripted("fused", seconds=60, steps=queue.Queue()), Scripted("layers", True)
+    bench = Bench(fused, quick)
+    bench.install()
+    instance = bench.loader.instances[0]
+
+    def fused_sizes(built=None):
+        if built:
+            fused.steps.put(built)
+            fused.steps.join()
+        fused.batches.clear()
+        for rows in range(1, 9):
+            assert (load_check.run(instance.executors[rows % 2], NET, {"x": X["x"].repeat(rows, 0)})["y"] == 2).all()
+        return list(fused.batches)
+
+    assert fused_sizes(range(3, 5)) == [3, 4]
+    assert instance.demand == dict.fromkeys(range(1, 9), 1)
+    assert (instance.self_test(), len(instance.run_every_way(X)), fused.open) == (None, 2, 1)
+    fused.fault = fault
+    assert fused_sizes(range(1, 3)) == ([] if fault else [1, 2, 3, 4])
+    fused.steps.put(None)
+    assert bench.sent.get(timeout=60).ready.family == ("layers" if fault else "fused")
+    assert (len(fused_sizes()), fused.open, quick.open) == ((0, 0, 1) if fault else (8, 1, 0))
+
+
+def test_an_unload_frees_the_schedules_that_serve_early():
+    bench = Bench(fused := Scripted("fused", seconds=60, steps=queue.Queue()), Scripted("layers", True))
+    bench.install()
+    for step in range(1, 3), range(3, 5):
+        fused.steps.put(step)
+        fused.steps.join()
+        if bench.loader.instances:
+            bench.loader.unload(0)
+    assert [variant.open for variant in bench.all] == [0, 0]
+    fused.steps.put(None)
+
+
+def test_a_network_with_large_buffers_is_kept_off_the_spare_queues(monkeypatch):
+    bench = Bench(Scripted("fused"))
+    bench.loader._most_queues = 4
+    assert [bench.install(key).queues for key in range(3)] == [2, 2, 3]
+    monkeypatch.setattr(ScriptedLoaded, "queue_bytes", 1 << 30)
+    assert bench.install(3).queues == 2
+
+
+@pytest.mark.parametrize("fault", [None, "wrong"])
+def test_kernels_that_have_run_before_are_checked_on_the_queues_while_those_wait(fault, monkeypatch):
+    bench = Bench(variant := Scripted("fused"), Scripted("plain", True))
+    bench.install(0)
+    locks, free, start = bench.loader.instances[0].locks, [], ScriptedExecutor.start
+
+    def noted_start(executor, *tensors):
+        if executor.variant is variant:
+            free.extend(lock for lock in locks if not lock._lock.locked())
+        start(executor, *tensors)
+
+    monkeypatch.setattr(ScriptedExecutor, "start", noted_start)
+    variant.warm, variant.fault, variant.executors = True, fault, []
+    assert bench.install(1).family == ("plain" if fault else "fused")
+    assert (sorted(variant.executors), free) == ([0, 1], [])
+    assert not any(lock._lock.locked() for lock in locks)
+
+
 @pytest.mark.parametrize("fault", ["build", "launch", "wrong"])
 def test_a_failed_background_build_costs_only_speed(fault):
     bench = Bench(Scripted("fused", seconds=60, fault=fault), Scripted("layers", True))
@@ -177,7 +257,7 @@ def test_no_batch_nears_a_displays_time_limit_from_the_first_one_on(each, safe, 
     bench = Bench(variant := Scripted("fused"))
     bench.launch_seconds = 0.5001
     monkeypatch.setattr(load_check, "time", types.SimpleNamespace(perf_counter=lambda: each * sum(variant.batches)))
-    monkeypatch.setattr(load_check, "disagreement", lambda *_: None)  # a real executor cuts its batches into parts
+    monkeypatch.setattr(load_check, "run_schedules", lambda *_: [])  # a real executor cuts its batches into parts
     assert bench.install(max_batch=256).max_batch == 256
     assert (variant.batches[0], bench.loader.instances[0].deployment.loaded.rows_at_once) == (1, safe)
     assert max(variant.batches) <= safe

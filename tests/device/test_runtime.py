@@ -83,11 +83,66 @@ def test_builder_processes_hand_back_programs_and_build_errors(runtime, new_prog
     programs.build = None  # nothing may be compiled in this process
     builders, sources = Builders(programs, runtime.device), [NUMBER.format(n) for n in range(3)]
     assert builders.seconds(sources) > 0
-    builders.build(lambda: sources, background=True, start_early=True)
+    builders.wait(builders.submit(sources, urgent=False))
     assert builders.seconds(sources) == 0
     assert [programs[source].kernel_names for source in sources] == ["run"] * 3
     with pytest.raises(clpool.DeviceError, match="undeclared"):
-        builders.build(lambda: [NUMBER.format("missing")], background=True)
+        builders.wait(builders.submit([NUMBER.format("missing")], urgent=False))
+
+
+def test_schedules_are_built_in_order_of_need_and_share_their_weights(runtime, new_programs, monkeypatch):
+    from clpool.compiler.targets.portable.target import Portable
+    from clpool.device.compile_workers import Builders
+
+    class Watcher:
+        def __init__(self):
+            self.demand, self.loads = {1: 3, 3: 2}, []
+
+        def schedule_built(self):
+            self.loads.append(variant.load(16, partly=True))
+
+    monkeypatch.setattr(Portable, "batch_limits", lambda *_: [1, 4, 16])
+    monkeypatch.setattr("clpool.compiler.compile.kernel_source", tagged_sources())
+    monkeypatch.setattr(Builders, "_start", lambda *_: None)  # so this process builds them, one after another
+    device, watcher = copy.copy(runtime), Watcher()
+    device.caps, device.programs = dataclasses.replace(runtime.caps, is_cpu=False), new_programs()
+    device.builders = Builders(device.programs, runtime.device)
+    device.builders.ample = False
+    net = clpool.Builder((8,), "x").add(np.arange(8.0)).output("y").build()
+    variant = device.variants(net._graph, "fp32", "portable")[0]
+    variant.build(16, watcher)
+    first, second = watcher.loads
+    assert (first.batch_sizes, second.batch_sizes) == ([range(2, 5)], [range(1, 2), range(2, 5)])
+    assert first.weights is second.weights is variant.load(16).weights
+    first.close()
+    assert_right(second, net, 4)
+
+
+def tagged_sources():
+    """Gives each schedule of a small network its own program."""
+    from clpool.compiler.source import kernel_source
+
+    return lambda kernel, *more: f"{kernel_source(kernel, *more)}// {kernel.context.batch}\n"
+
+
+def test_a_builder_that_dies_fails_only_the_build_that_it_was_on(runtime, new_programs, monkeypatch):
+    from clpool.device import compile_workers
+
+    def ask(child, source, real=compile_workers._ask):
+        if source == NUMBER.format(1):
+            child.kill()
+        return real(child, source)
+
+    monkeypatch.setattr(compile_workers, "_ask", ask)
+    programs = new_programs()
+    programs.build = None
+    builders = compile_workers.Builders(programs, runtime.device)
+    builders._most = 1
+    fatal, sound = (builders.submit([NUMBER.format(n)], urgent=False) for n in (1, 2))
+    with pytest.raises(clpool.DeviceError, match="compiler failed"):
+        builders.wait(fatal)
+    builders.wait(sound)
+    assert programs.is_ready(NUMBER.format(2))
 
 
 @pytest.mark.parametrize("variant", [1, 3])
@@ -165,7 +220,7 @@ def test_a_large_network_on_a_gpu_is_not_planned_just_to_learn_that_it_was_never
     assert 0 < fused().build_seconds(1) < math.inf
     monkeypatch.setattr(variants, "_LARGE_FLOPS", 1)
     assert fused().build_seconds(1) == math.inf
-    fused().build(1, background=False)
+    fused().build(1)
     assert (fused().build_seconds(1), fused().build_seconds(2)) == (0, math.inf)
 
 

@@ -25,9 +25,9 @@ def open_with_slow_builds(folder, device):
 
     build, switch = KernelVariant.build, ModelInstance.switch
 
-    def gated_build(variant, max_batch, *, background):
+    def gated_build(variant, max_batch, watcher=None):
         wait_until(lambda: variant.quick or (folder / "go").exists())
-        build(variant, max_batch, background=background)
+        build(variant, max_batch, watcher)
 
     def noted_switch(instance, deployment):
         switch(instance, deployment)
