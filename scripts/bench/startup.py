@@ -6,7 +6,6 @@ shared pages in each process, and as proportional sizes, which count them once. 
 """
 
 import argparse
-import json
 import os
 import re
 import statistics
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import cast
 
 import numpy as np
+import results
 
 import clpool
 from clpool.network.accuracy import TOLERANCE, Precision, worst_error
@@ -53,12 +53,18 @@ def megabytes(pids: list[int], field: str) -> float:
     return sum(map(int, re.findall(rf"^{field}: +(\d+) kB", rollups, re.MULTILINE))) * 1024 / 1e6
 
 
-def one_run(net: clpool.Network, args: argparse.Namespace, environment: dict[str, str]) -> dict[str, float]:
+def short_name(source: str) -> str:
+    """Without a folder, an extension, or the counts of samples in the names of KataGo's files."""
+    return re.sub(r"-s\d+-d\d+", "", Path(source.removeprefix("builtin:")).name.partition(".")[0])
+
+
+def one_run(source: str, args: argparse.Namespace, environment: dict[str, str]) -> dict[str, float]:
+    net = clpool.load(source)
     inputs = net.sample_inputs(1, seed=1)
     with tempfile.TemporaryDirectory() as folder:
         np.savez(Path(folder, "in.npz"), allow_pickle=False, **inputs)
         until = "first result" if args.first_only else "full speed"
-        command = [sys.executable, "-P", "-c", PROGRAM, args.network, args.devices, folder, until]
+        command = [sys.executable, "-P", "-c", PROGRAM, source, args.devices, folder, until]
         started = time.monotonic()
         with subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | environment
@@ -79,26 +85,28 @@ def one_run(net: clpool.Network, args: argparse.Namespace, environment: dict[str
     return {"first_result_seconds": float(first) - started, **full_speed, **memory}
 
 
-def show(label: str, figures: dict[str, float]) -> None:
-    print(f"{label}:", json.dumps({key: round(value, 2) for key, value in figures.items()}), flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("network", help="a file or a built-in name")
+    parser.add_argument("networks", nargs="+", help="files or built-in names")
     parser.add_argument("--devices", default="auto", help="such as pocl, intel or gpu")
     parser.add_argument("--runs", type=int, default=5, help="how many runs with warm caches to take the median of")
     parser.add_argument("--first-only", action="store_true", help="stop at the first result with empty caches")
     parser.add_argument("--caches", help="an empty folder in which to leave the caches, in place of a temporary one")
     parser.add_argument("--source", help="a folder with another version's clpool package, to time that version")
-    args = parser.parse_args()
-    net = clpool.load(args.network)
-    with tempfile.TemporaryDirectory() as temporary:
-        environment = {name: str(Path(args.caches or temporary, name)) for name in CACHE_VARIABLES}
-        environment |= {"PYTHONPATH": args.source} if args.source else {}
-        show("empty caches", one_run(net, args, environment))
-        if runs := [one_run(net, args, environment) for _ in range(0 if args.first_only else args.runs)]:
-            show("warm caches", {key: statistics.median(run[key] for run in runs) for key in runs[0]})
+    results.add_option(parser)
+    args, records = parser.parse_args(), []
+    for source in args.networks:
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = Path(args.caches or temporary, short_name(source)).absolute()
+            environment = {name: str(folder / name) for name in CACHE_VARIABLES}
+            if args.source:
+                environment["PYTHONPATH"] = os.pathsep.join(filter(None, [args.source, os.environ.get("PYTHONPATH")]))
+            for caches, count in ("empty", 1), ("warm", 0 if args.first_only else args.runs):
+                if runs := [one_run(source, args, environment) for _ in range(count)]:
+                    figures = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+                    records.append({"network": short_name(source), "caches": caches, **figures})
+                    print(records[-1], flush=True)
+                    results.save(args.json, records)
 
 
 if __name__ == "__main__":

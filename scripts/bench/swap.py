@@ -1,60 +1,59 @@
-#!/usr/bin/env python3
-"""Times `pool.swap(module)` for a residual tower, on the GPU if PyTorch has one, and checks each version's outputs."""
+"""Times `pool.swap` while four callers keep the device busy, and checks each version against the NumPy reference."""
 
 import argparse
 import statistics
 import sys
 import time
-from pathlib import Path
+from typing import Any
 
-import torch
+import numpy as np
+import results
 import trio
+from pool_gpu import ROWS, loaded
 
 import clpool
 from clpool.network.accuracy import TOLERANCE, worst_error
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "engines"))
-from connect4 import COLUMNS, ROWS
-from trainer import Model
 
-
-async def run(args: argparse.Namespace) -> None:
-    torch.manual_seed(0)
-    torch.backends.cudnn.allow_tf32 = False
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = Model(args.blocks, args.channels).to(device)
-    optimizer = torch.optim.Adam(model.parameters())
-    boards = (torch.rand(16, 3, ROWS, COLUMNS, device=device) < 0.3).float()
-    started = time.perf_counter()
-    net = model.network()
-    print(f"from_torch, with the module on {device}: {time.perf_counter() - started:.1f} s", flush=True)
-    times, errors = [], []
-    async with clpool.open_pool(net, devices=args.devices, max_batch=args.max_batch) as pool:
+async def measure(args: argparse.Namespace) -> list[dict[str, Any]]:
+    network, records = clpool.load(args.network), []
+    inputs, answers = network.sample_inputs(2, seed=1), []
+    async with clpool.open_pool(network, devices=args.devices) as pool:
         await pool.wait_ready()
-        for _ in range(args.swaps):
-            optimizer.zero_grad()
-            policy, value = model.train()(boards)
-            (value.square().mean() - policy[:, 0].mean()).backward()
-            optimizer.step()
-            with torch.no_grad():
-                expected = {name: y.cpu().numpy() for name, y in zip(net.outputs, model.eval()(boards), strict=True)}
-            started = time.perf_counter()
-            await pool.swap(model)
-            times.append(time.perf_counter() - started)
-            errors.append(worst_error(await pool.forward(boards.cpu().numpy()), expected, "fp16")[0])
-    print(f"swap: median {statistics.median(times):.3f} s, worst {max(times):.3f} s; worst error {max(errors):.1e}")
-    if not max(errors) <= TOLERANCE["fp16"]:
-        sys.exit("the pool's outputs differ from PyTorch's")
+        async with loaded(pool, network, 4, args.rows) as load:
+            for what in "arrays", "a Network":
+                seconds, gaps = [], []
+                for step in range(args.swaps):
+                    weights = {name: x * np.float32(1 - 0.01 * (1 + step)) for name, x in network.weights.items()}
+                    new = network.with_weights(weights)
+                    await load.rate(0.05)
+                    first, started = len(load.answers) - 1, time.perf_counter()
+                    await pool.swap(weights if what == "arrays" else new)
+                    seconds.append(time.perf_counter() - started)
+                    actual = await pool.forward(inputs)
+                    gaps.append(np.diff([at for at, _ in load.answers[first:]]).max(initial=0))
+                answers.append((new, actual))
+                record = {"network": args.network.removeprefix("builtin:"), "what": f"{what}, under load"}
+                figures = {"seconds": statistics.median(seconds), "worst_seconds": max(seconds)}
+                records.append(record | figures | {"longest_gap_seconds": float(max(gaps))})
+                print(records[-1], flush=True)
+        precision = pool.statistics().workers[0].networks["default"].precision
+    for new, actual in answers:
+        error, name = worst_error(actual, new.reference(inputs), precision)
+        if not error <= TOLERANCE[precision]:
+            sys.exit(f"after a swap, output {name!r} is {error:.2g} from the reference")
+    return records
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("network", nargs="?", default="builtin:go-20x256", help="a file or a built-in name")
     parser.add_argument("--devices", default="auto", help="the pool's devices")
-    parser.add_argument("--blocks", type=int, default=10, help="the network's depth")
-    parser.add_argument("--channels", type=int, default=128, help="the network's width")
-    parser.add_argument("--max-batch", type=int, default=256, help="the pool's largest batch")
-    parser.add_argument("--swaps", type=int, default=10, help="how many to time")
-    trio.run(run, parser.parse_args())
+    parser.add_argument("--rows", type=int, default=ROWS, help="the positions in each caller's requests")
+    parser.add_argument("--swaps", type=int, default=5, help="how many of each kind to take the median of")
+    results.add_option(parser)
+    args = parser.parse_args()
+    results.save(args.json, trio.run(measure, args))
 
 
 if __name__ == "__main__":
