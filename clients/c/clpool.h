@@ -1094,24 +1094,29 @@ static inline void clpool_close_arena_(clpool_arena_ *arena) {
     free(arena);
 }
 
-/* First fit, so that a quiet client keeps to the same few pages. The region has no arena if there is no room. */
-static inline clpool_region_ clpool_allocate_(clpool_allocator_ *allocator, uint64_t size) {
+/* The first of `count` free blocks in a row, or NULL. */
+static inline uint8_t *clpool_first_fit_(const clpool_arena_ *arena, size_t count) {
+    uint8_t *at = arena->used, *end = at + arena->size / CLPOOL_BLOCK_, *taken;
+    for (; (at = (uint8_t *)memchr(at, 0, (size_t)(end - at))) && count <= (size_t)(end - at); at = taken)
+        if (!(taken = (uint8_t *)memchr(at, 1, count))) return at;
+    return NULL;
+}
+
+/* `offset` is tried first. A thread's last region is usually free, and a search reads what every other core has just
+ * written. The region has no arena if there is no room. */
+static inline clpool_region_ clpool_allocate_(clpool_allocator_ *allocator, uint64_t size, size_t offset) {
     clpool_arena_ *arena = allocator->arena;
     clpool_region_ region = {NULL, 0, (size_t)clpool_round_up_(size + !size, CLPOOL_BLOCK_)};
     size_t count = region.size / CLPOOL_BLOCK_;
     if ((allocator->bytes += region.size) > allocator->peak) allocator->peak = allocator->bytes;
     if (!arena) return region;
-    uint8_t *at = arena->used, *end = at + arena->size / CLPOOL_BLOCK_, *taken;
-    while ((at = (uint8_t *)memchr(at, 0, (size_t)(end - at))) && count <= (size_t)(end - at)) {
-        if (!(taken = (uint8_t *)memchr(at, 1, count))) {
-            memset(at, 1, count);
-            arena->regions++;
-            region.arena = arena;
-            region.offset = (size_t)(at - arena->used) * CLPOOL_BLOCK_;
-            break;
-        }
-        at = taken;
-    }
+    int fits = offset + region.size <= arena->size && !memchr(arena->used + offset / CLPOOL_BLOCK_, 1, count);
+    uint8_t *at = fits ? arena->used + offset / CLPOOL_BLOCK_ : clpool_first_fit_(arena, count);
+    if (!at) return region;
+    memset(at, 1, count);
+    arena->regions++;
+    region.arena = arena;
+    region.offset = (size_t)(at - arena->used) * CLPOOL_BLOCK_;
     return region;
 }
 
@@ -1147,7 +1152,7 @@ static inline uint32_t clpool_wanted_size_(clpool_allocator_ *allocator, int was
  */
 
 enum { CLPOOL_BUCKETS_ = 251, CLPOOL_FAN_OUT_ = 3 };
-enum { CLPOOL_EXPIRED_ = 255 }; /* as the kind of a reply */
+enum { CLPOOL_COPIED_ = 254, CLPOOL_EXPIRED_ }; /* as the kinds of replies */
 
 /* A request, from when it is sent until its reply is taken. */
 typedef struct clpool_call_ {
@@ -1171,6 +1176,8 @@ typedef struct clpool_thread_ {
     struct clpool_thread_ *next, *previous; /* in the session's `followers` or `waking` */
     struct clpool_thread_ *children[CLPOOL_FAN_OUT_]; /* those that it wakes when it is woken, or NULL */
     int following;
+    clpool_call_ *done; /* its call, if a DONE for that is what wakes it */
+    size_t offset;      /* of its last region */
     int cancel_state;
     clpool_event_ woken;
     clpool_buffer_ payload; /* of its last reply */
@@ -1258,13 +1265,21 @@ static inline void clpool_wake_(clpool_session_ *session) {
     clpool_lock_(&session->lock);
 }
 
+/* Copies the result of a call that has had its DONE to `thread->payload`. This needs no lock. */
+static inline void clpool_copy_out_(clpool_thread_ *thread, clpool_call_ *call) {
+    const uint8_t *outputs = call->region.arena->memory + call->region.offset + call->outputs_offset;
+    if (clpool_copy_result_(&call->payload, outputs, &thread->payload)) call->kind = CLPOOL_COPIED_;
+}
+
 /* Sleeps until the thread is marked runnable. */
 static inline void clpool_follow_(clpool_session_ *session, clpool_thread_ *thread) {
     thread->following = 1;
+    thread->done = NULL;
     clpool_enqueue_(&session->followers, thread);
     clpool_unlock_(&session->lock);
     clpool_event_wait_(&thread->woken);
     clpool_wake_children_(thread);
+    if (thread->done) clpool_copy_out_(thread, thread->done); /* a batch's threads would all ask for the lock at once */
     clpool_lock_(&session->lock);
 }
 
@@ -1312,6 +1327,8 @@ static inline void clpool_deliver_(clpool_session_ *session, clpool_call_ *call,
         *(session->inbox ? &session->inbox_last->next : &session->inbox) = call;
         session->inbox_last = call;
         for (thread = session->receivers; thread && !thread->following;) thread = thread->next_receiver;
+    } else if (thread->following && kind == CLPOOL_DONE_) {
+        thread->done = call;
     }
     clpool_mark_runnable_(session, thread);
 }
@@ -1579,13 +1596,13 @@ static inline int clpool_complete_(clpool_client *client, clpool_thread_ *thread
 /* Moves an answered call's reply to `thread->payload`, and releases the call. Returns the reply's status. */
 static inline int clpool_take_(clpool_client *client, clpool_thread_ *thread, clpool_call_ *call, uint32_t expected) {
     clpool_session_ *session = client->session_;
-    uint32_t kind = call->kind;
-    if (kind == CLPOOL_DONE_) {
-        const uint8_t *outputs = call->region.arena->memory + call->region.offset + call->outputs_offset;
+    if (call->kind == CLPOOL_DONE_) {
         clpool_unlock_(&session->lock);
-        if (clpool_copy_result_(&call->payload, outputs, &thread->payload)) kind = CLPOOL_RESULT_;
+        clpool_copy_out_(thread, call);
         clpool_lock_(&session->lock);
-    } else {
+    }
+    uint32_t kind = call->kind == CLPOOL_COPIED_ ? (uint32_t)CLPOOL_RESULT_ : call->kind;
+    if (call->kind != CLPOOL_COPIED_) {
         clpool_buffer_ last = thread->payload;
         thread->payload = call->payload;
         call->payload = last;
@@ -1795,7 +1812,7 @@ static inline int clpool_finish_(clpool_client *client, clpool_thread_ *thread, 
 /* Adds a request to `unsent`, as `*call`. Its inputs go in the arena if that has room, and otherwise in its frame. */
 static inline void clpool_add_request_(clpool_session_ *session, clpool_thread_ *thread, const clpool_request *request,
                                        clpool_call_ **call) {
-    clpool_region_ region = clpool_allocate_(&session->allocator, clpool_region_size_(request));
+    clpool_region_ region = clpool_allocate_(&session->allocator, clpool_region_size_(request), thread->offset);
     clpool_buffer_ result = {NULL, 0, 0};
     double deadline = clpool_deadline_(request->timeout);
     uint64_t id = ++session->last_id;
@@ -1805,7 +1822,7 @@ static inline void clpool_add_request_(clpool_session_ *session, clpool_thread_ 
     if (to) clpool_put_word_(to, wanted), session->allocator.asking = wanted;
     *call = NULL;
     if (region.arena) {
-        uint64_t address = region.arena->base + region.offset;
+        uint64_t address = region.arena->base + (thread->offset = region.offset);
         clpool_unlock_(&session->lock);
         clpool_encode_inputs_(request, region.arena->memory + region.offset, CLPOOL_REGION_ALIGNMENT_);
         int begun = clpool_begin_result_(request, &result);

@@ -59,13 +59,13 @@ static inline int clpool_complete_(clpool_client *client, clpool_thread_ *thread
 /* Moves an answered call's reply to `thread->payload`, and releases the call. Returns the reply's status. */
 static inline int clpool_take_(clpool_client *client, clpool_thread_ *thread, clpool_call_ *call, uint32_t expected) {
     clpool_session_ *session = client->session_;
-    uint32_t kind = call->kind;
-    if (kind == CLPOOL_DONE_) {
-        const uint8_t *outputs = call->region.arena->memory + call->region.offset + call->outputs_offset;
+    if (call->kind == CLPOOL_DONE_) {
         clpool_unlock_(&session->lock);
-        if (clpool_copy_result_(&call->payload, outputs, &thread->payload)) kind = CLPOOL_RESULT_;
+        clpool_copy_out_(thread, call);
         clpool_lock_(&session->lock);
-    } else {
+    }
+    uint32_t kind = call->kind == CLPOOL_COPIED_ ? (uint32_t)CLPOOL_RESULT_ : call->kind;
+    if (call->kind != CLPOOL_COPIED_) {
         clpool_buffer_ last = thread->payload;
         thread->payload = call->payload;
         call->payload = last;

@@ -7,7 +7,7 @@
  */
 
 enum { CLPOOL_BUCKETS_ = 251, CLPOOL_FAN_OUT_ = 3 };
-enum { CLPOOL_EXPIRED_ = 255 }; /* as the kind of a reply */
+enum { CLPOOL_COPIED_ = 254, CLPOOL_EXPIRED_ }; /* as the kinds of replies */
 
 /* A request, from when it is sent until its reply is taken. */
 typedef struct clpool_call_ {
@@ -31,6 +31,8 @@ typedef struct clpool_thread_ {
     struct clpool_thread_ *next, *previous; /* in the session's `followers` or `waking` */
     struct clpool_thread_ *children[CLPOOL_FAN_OUT_]; /* those that it wakes when it is woken, or NULL */
     int following;
+    clpool_call_ *done; /* its call, if a DONE for that is what wakes it */
+    size_t offset;      /* of its last region */
     int cancel_state;
     clpool_event_ woken;
     clpool_buffer_ payload; /* of its last reply */
@@ -118,13 +120,21 @@ static inline void clpool_wake_(clpool_session_ *session) {
     clpool_lock_(&session->lock);
 }
 
+/* Copies the result of a call that has had its DONE to `thread->payload`. This needs no lock. */
+static inline void clpool_copy_out_(clpool_thread_ *thread, clpool_call_ *call) {
+    const uint8_t *outputs = call->region.arena->memory + call->region.offset + call->outputs_offset;
+    if (clpool_copy_result_(&call->payload, outputs, &thread->payload)) call->kind = CLPOOL_COPIED_;
+}
+
 /* Sleeps until the thread is marked runnable. */
 static inline void clpool_follow_(clpool_session_ *session, clpool_thread_ *thread) {
     thread->following = 1;
+    thread->done = NULL;
     clpool_enqueue_(&session->followers, thread);
     clpool_unlock_(&session->lock);
     clpool_event_wait_(&thread->woken);
     clpool_wake_children_(thread);
+    if (thread->done) clpool_copy_out_(thread, thread->done); /* a batch's threads would all ask for the lock at once */
     clpool_lock_(&session->lock);
 }
 
@@ -172,6 +182,8 @@ static inline void clpool_deliver_(clpool_session_ *session, clpool_call_ *call,
         *(session->inbox ? &session->inbox_last->next : &session->inbox) = call;
         session->inbox_last = call;
         for (thread = session->receivers; thread && !thread->following;) thread = thread->next_receiver;
+    } else if (thread->following && kind == CLPOOL_DONE_) {
+        thread->done = call;
     }
     clpool_mark_runnable_(session, thread);
 }
