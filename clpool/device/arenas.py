@@ -8,8 +8,9 @@ import threading
 import numpy as np
 
 from clpool.device.backend import Backend, Pin
-from clpool.device.messages import Attach, Detach
-from clpool.ipc.arena import Arena
+from clpool.device.messages import Attach, Detach, Runs
+from clpool.ipc.arena import OFFSET_BITS, OFFSET_MASK, Arena
+from clpool.ipc.regions import Regions, Run
 from clpool.ipc.subprocess import ControlChannel
 
 _MOST_PINNED_BYTES = 512 << 20
@@ -27,7 +28,20 @@ class Arenas:
         self._asked: set[Arena] = set()
         self._changes: queue.SimpleQueue[Arena] = queue.SimpleQueue()
 
-    def wait_for(self, number: int) -> Arena:
+    def locate(self, described: Runs, regions: Regions) -> tuple[list[Run], set[Arena]]:
+        """A batch's runs, and the arenas that they lie in."""
+        runs, used, number = [], set(), 0
+        for (header, region_rows, first, rows), addresses in described:
+            memories = []
+            for address in addresses:
+                if address >> OFFSET_BITS != number:
+                    number = address >> OFFSET_BITS
+                    used.add(arena := self.mapped.get(number) or self._wait_for(number))
+                memories.append(arena.memory[address & OFFSET_MASK :])
+            runs.append(Run(regions.region(header, region_rows), memories, first, rows))
+        return runs, used
+
+    def _wait_for(self, number: int) -> Arena:
         """A batch can overtake the news of its arenas, which come on a socket of their own."""
         with self._attached:
             self._attached.wait_for(lambda: number in self.mapped)

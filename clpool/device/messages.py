@@ -18,10 +18,12 @@ from clpool.network.accuracy import Precision
 
 Opener = Callable[[DeviceInfo], tuple[Backend, type[Exception]]]
 
-Work = tuple[int, int, float, bool, list[tuple[bytes, int, list[int], int, int]]]
+Runs = list[tuple[tuple[bytes, int, int, int], list[int]]]
+"""Each has its regions' header and rows, the first row and how many to take from each, and their addresses."""
+
+Work = tuple[int, int, float, bool, Runs]
 """Run a batch: the instance's key, the rows, how long to poll for the next, whether it is a short batch of a lone
-caller, so that no other is expected before it ends, and its runs. A run has its regions' header, their rows and their
-addresses, and then the first row and the number of rows to take from each."""
+caller, so that no other is expected before it ends, and its runs."""
 
 _LENGTH = struct.Struct("<I")
 _READ_BYTES = 1 << 16

@@ -16,8 +16,6 @@ from clpool.device.instance import ModelInstance
 from clpool.device.messages import MessageReader, Work, encode
 from clpool.device.staging import Staged, least_direct_bytes
 from clpool.ipc import system
-from clpool.ipc.arena import OFFSET_BITS
-from clpool.ipc.regions import Run
 
 _OVERSHOOT_SECONDS = 60e-6  # of any sleep
 _EARLY_SECONDS = 200e-6  # a sleep ends so long before its batch should
@@ -103,17 +101,12 @@ class Queue:
             return
         self.waiting.popleft()
         started, staging = time.perf_counter(), instance.stagings[self._index]
-        runs, used, trusted = [], set(), True
-        for header, region_rows, addresses, first, count in described:
-            number = addresses[0] >> OFFSET_BITS
-            used.add(arena := arenas.mapped.get(number) or arenas.wait_for(number))
-            trusted &= arena.trusted
-            runs.append(Run(arena.memory, instance.regions.region(header, region_rows), addresses, first, count))
+        runs, used = arenas.locate(described, instance.regions)
         # An audit needs rows that their caller cannot rewrite.
         audited = started >= self._auditor.due and bool(runs)
         least = least_direct_bytes(runs, rows) if instance.deployment.takes_parts and not audited else math.inf
         staged = staging.gather(runs, rows, least if least < math.inf and arenas.are_pinned(used) else math.inf)
-        invalid = {} if trusted else staging.clear_nan(staged)
+        invalid = {} if not staged.has_floats or all(x.trusted for x in used) else staging.clear_nan(staged)
         (executor := instance.executors[self._index]).start(staged.inputs, staged.outputs)
         self.batch = _Batch(instance, executor, rows, staged, invalid, audited, started, self._meter.read(started, 1))
 

@@ -7,16 +7,18 @@ tensor that lies in a few long runs goes straight from the arenas to the device,
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from clpool.ipc.regions import Field, Region, Regions, Run
+from clpool.ipc.regions import Field, Regions, Run
 from clpool.network.arrays import has_nan, is_suspect, suspect_rows
 from clpool.network.graph import Array
 
 TRANSFER_BYTES = 1 << 16
 """A copy of so many bytes takes about as long as it does to enqueue one more transfer."""
+
+_MAX_REMEMBERED = 1024
 
 
 @dataclass(slots=True)
@@ -29,6 +31,16 @@ class Staged:
     """None for one that nobody wants."""
     to_scatter: list[Field]
     """The outputs that come back to the staging memory."""
+    has_floats: bool
+    """Whether an input could hold a NaN."""
+
+
+class _Views(NamedTuple):
+    """Of the staging memory, for batches with one header and number of rows."""
+
+    inputs: list[tuple[Field, Array]]
+    outputs: list[tuple[Field, Array] | tuple[None, None]]
+    has_floats: bool
 
 
 class Staging:
@@ -42,51 +54,56 @@ class Staging:
         self._max_batch = max_batch
         self._memory = memory
         self._maskable = [name in maskable for name in regions.outputs]
+        self._views: dict[tuple[bytes, int], _Views] = {}
 
     def gather(self, runs: Sequence[Run], rows: int, least_direct: float) -> Staged:
         """Without runs, the batch is of zeros. A tensor of `least_direct` bytes or more stays in its arenas."""
-        headers = {run.region.header for run in runs}
-        if len(headers) == 1:
-            staging = self._regions.region(headers.pop(), self._max_batch)
-        else:
-            staging, least_direct = self._common_region(headers), math.inf
-        memory, staged = self._memory, Staged(runs, [], [], [])
-        for index, field in enumerate(staging.inputs):
+        header = runs[0].region.header if runs else b""
+        if len(runs) != 1 and {run.region.header for run in runs} != {header}:
+            header, least_direct = self._common_header(runs), math.inf
+        views = self._views.get((header, rows)) or self._make_views(header, rows)
+        staged = Staged(runs, [], [], [], views.has_floats)
+        for index, (field, whole) in enumerate(views.inputs):
             if rows * field.row_bytes >= least_direct:
-                parts = []
-                for run in runs:
-                    parts += run.views(run.region.inputs[index])
-                staged.inputs.append(parts)
+                staged.inputs.append([part for run in runs for part in run.views(run.region.inputs[index])])
                 continue
-            staged.inputs.append(whole := field.view(memory, 0, 0, rows))
+            staged.inputs.append(whole)
             row = 0
             for run in runs:
-                own, count = run.region.inputs[index], run.rows * len(run.addresses)
+                own, count = run.region.inputs[index], run.rows * len(run.memories)
                 if own.dtype is field.dtype:
-                    run.gather(own, memory, field.start + row * field.row_bytes)
+                    run.gather(own, self._memory, field.start + row * field.row_bytes)
                 else:
                     whole[row : row + count] = run.read(own)
                 row += count
             if not runs:
                 whole[...] = 0
-        for name in self._regions.outputs:
-            if (wanted := staging.outputs.get(name)) is None:
-                staged.outputs.append(None)
-            elif rows * wanted.row_bytes >= least_direct:
-                parts = []
-                for run in runs:
-                    parts += run.views(run.region.outputs[name])
-                staged.outputs.append(parts)
-            else:
-                staged.outputs.append(wanted.view(memory, 0, 0, rows))
+        for wanted, output in views.outputs:
+            if wanted is not None and rows * wanted.row_bytes >= least_direct:
+                staged.outputs.append([part for run in runs for part in run.views(run.region.outputs[wanted.name])])
+                continue
+            staged.outputs.append(output)
+            if wanted is not None:
                 staged.to_scatter.append(wanted)
         return staged
 
-    def _common_region(self, headers: Collection[bytes]) -> Region:
+    def _common_header(self, runs: Sequence[Run]) -> bytes:
         """It has each input in the widest type among these, and every output that any of them wants."""
         count = len(self._regions.inputs)
-        columns = list(zip(*headers or [self._regions.widest_header], strict=True))
-        return self._regions.region(bytes([*map(min, columns[:count]), *map(max, columns[count:])]), self._max_batch)
+        columns = list(zip(*{run.region.header for run in runs} or [self._regions.widest_header], strict=True))
+        return bytes([*map(min, columns[:count]), *map(max, columns[count:])])
+
+    def _make_views(self, header: bytes, rows: int) -> _Views:
+        if len(self._views) >= _MAX_REMEMBERED:
+            self._views.clear()
+        region, memory = self._regions.region(header, self._max_batch), self._memory
+        outputs = map(region.outputs.get, self._regions.outputs)
+        views = self._views[header, rows] = _Views(
+            [(field, field.view(memory, 0, rows)) for field in region.inputs],
+            [(None, None) if field is None else (field, field.view(memory, 0, rows)) for field in outputs],
+            any(field.dtype.kind == "f" for field in region.inputs),
+        )
+        return views
 
     def scatter(self, staged: Staged) -> None:
         for field in staged.to_scatter:
@@ -94,7 +111,7 @@ class Staging:
             for run in staged.runs:
                 if (own := run.region.outputs.get(field.name)) is not None:
                     run.scatter(own, self._memory, at)
-                at += run.rows * len(run.addresses) * field.row_bytes
+                at += run.rows * len(run.memories) * field.row_bytes
 
     def suspect_rows(self, staged: Staged) -> list[int]:
         """The batch's rows in which an output that their caller wants cannot be trusted."""
@@ -104,7 +121,7 @@ class Staging:
                 if is_suspect(part, self._maskable[index]):
                     name = list(self._regions.outputs)[index]
                     bad = np.concatenate([suspect_rows(part, self._maskable[index]) for part in _parts(tensor)])
-                    wanted = [name in x.region.outputs for x in staged.runs for _ in range(len(x.addresses) * x.rows)]
+                    wanted = [name in x.region.outputs for x in staged.runs for _ in range(len(x.memories) * x.rows)]
                     found.update(np.flatnonzero(bad & (wanted or True)).tolist())
                     break
         return sorted(found)
@@ -132,7 +149,7 @@ def least_direct_bytes(runs: Sequence[Run], rows: int) -> float:
 
     It is infinite where no tensor could be so large, and so page-locking the batch's arenas would gain nothing.
     """
-    least = -TRANSFER_BYTES
+    least = 0
     for run in runs:
-        least += len(run.addresses) * TRANSFER_BYTES
+        least += len(run.memories) * TRANSFER_BYTES
     return least if runs and rows * runs[0].region.size >= runs[0].region.rows * least else math.inf

@@ -10,14 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from clpool.ipc.arena import OFFSET_MASK
 from clpool.network.arrays import WIRE_DTYPES
 from clpool.network.graph import FLOAT, Array, DType, Shape, TensorSpec
 
 ALIGNMENT = 64
 
 _MAX_REMEMBERED = 1024
-_SCATTERED_REGIONS = 24  # from so many on, NumPy writes to them faster than a loop
 
 
 @dataclass(slots=True)
@@ -32,9 +30,9 @@ class Field:
     start: int
     end: int
 
-    def view(self, memory: memoryview, offset: int, first: int, rows: int) -> Array:
-        """Some of its rows, for the region at `offset`."""
-        return np.ndarray((rows, *self.shape), self.dtype, memory, offset + self.start + first * self.row_bytes)
+    def view(self, memory: memoryview, first: int, rows: int) -> Array:
+        """Some of its rows, in the region with which `memory` begins."""
+        return np.ndarray((rows, *self.shape), self.dtype, memory, self.start + first * self.row_bytes)
 
 
 @dataclass(slots=True)
@@ -87,52 +85,37 @@ class Regions:
 
 @dataclass(slots=True)
 class Run:
-    """The same rows of one or more regions, which are alike and lie in one arena.
+    """The same rows of one or more regions that are alike. Each of `memories` begins where a region does.
 
     Copies go through memoryviews. NumPy's let go of the GIL, which a busy thread then keeps for 5 ms.
     """
 
-    memory: memoryview
     region: Region
-    addresses: Sequence[int]
+    memories: Sequence[memoryview]
     first: int
     rows: int
     """In each region."""
-    _places: Array | None = None
 
     def views(self, field: Field) -> list[Array]:
-        shape, skip = (self.rows, *field.shape), field.start + self.first * field.row_bytes
-        return [
-            np.ndarray(shape, field.dtype, self.memory, (address & OFFSET_MASK) + skip) for address in self.addresses
-        ]
+        return [field.view(memory, self.first, self.rows) for memory in self.memories]
 
-    def gather(self, field: Field, target: memoryview, at: int) -> int:
-        """Copy one tensor's rows to `target`, end to end from byte `at`. Returns where they end."""
-        memory, skip, size = self.memory, field.start + self.first * field.row_bytes, self.rows * field.row_bytes
-        for address in self.addresses:
-            start = (address & OFFSET_MASK) + skip
-            target[at : at + size] = memory[start : start + size]
-            at += size
-        return at
+    def gather(self, field: Field, target: memoryview, at: int) -> None:
+        """Copy one tensor's rows to `target`, end to end from byte `at`."""
+        start, size = field.start + self.first * field.row_bytes, self.rows * field.row_bytes
+        rows = slice(start, start + size)
+        for memory in self.memories:
+            target[at : (at := at + size)] = memory[rows]
 
     def scatter(self, field: Field, source: memoryview, at: int) -> None:
         """The reverse of `gather`."""
-        memory, skip, size = self.memory, field.start + self.first * field.row_bytes, self.rows * field.row_bytes
-        if len(self.addresses) < _SCATTERED_REGIONS or not size:
-            for address in self.addresses:
-                start = (address & OFFSET_MASK) + skip
-                memory[start : start + size] = source[at : at + size]
-                at += size
-            return
-        places = (len(memory) - skip - size) // ALIGNMENT + 1  # an item for each place at which a region could begin
-        items: Array = np.ndarray(places, f"V{size}", memory, skip, (ALIGNMENT,))
-        if self._places is None:
-            self._places = (np.array(self.addresses, np.int64) & OFFSET_MASK) // ALIGNMENT
-        items[self._places] = np.frombuffer(source, items.dtype, len(self.addresses), at)
+        start, size = field.start + self.first * field.row_bytes, self.rows * field.row_bytes
+        rows = slice(start, start + size)
+        for memory in self.memories:
+            memory[rows] = source[at : (at := at + size)]
 
     def read(self, field: Field) -> Array:
         """A copy of one tensor's rows."""
-        rows = len(self.addresses) * self.rows
+        rows = len(self.memories) * self.rows
         data = bytearray(rows * field.row_bytes)
         self.gather(field, memoryview(data), 0)
         return np.ndarray((rows, *field.shape), field.dtype, data)

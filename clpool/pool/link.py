@@ -13,7 +13,7 @@ import trio
 
 from clpool.api.alarm import Alarm
 from clpool.api.polling import Poller
-from clpool.device.messages import Connect, Done, Load, MessageReader, Mismatch, Upgraded, encode
+from clpool.device.messages import Connect, Done, Load, MessageReader, Mismatch, Runs, Upgraded, encode
 from clpool.ipc import system
 from clpool.ipc.subprocess import Child, Files
 from clpool.pool.attachments import Attachments
@@ -138,11 +138,14 @@ class Link:
         worker = self._workers[0]
         if worker.in_flight:
             worker = min(self._workers[: instance.queues], key=lambda worker: len(worker.in_flight))
-        runs = []
+        runs: Runs = []
         for chunk in batch.chunks:
             request = chunk.request
-            region = request.record.region
-            runs.append((region.header, region.rows, *request.locate(chunk.first, chunk.rows)))
+            addresses, first, rows = request.locate(chunk.first, chunk.rows)
+            shape = request.record.region.header, request.record.region.rows, first, rows
+            if not runs or runs[-1][0] != shape:
+                runs.append((shape, []))
+            runs[-1][1].extend(addresses)
             if request.arena not in self.arenas.attached:
                 self.arenas.attach(request.arena)
                 self._poller.interrupt()

@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 from clpool.api.options import Key
 from clpool.api.record import Record
 from clpool.errors import Error
-from clpool.ipc.arena import Arena
+from clpool.ipc.arena import OFFSET_MASK, Arena
 from clpool.ipc.regions import Run
 from clpool.network.graph import Array
 
@@ -149,4 +149,5 @@ class Request(Generic[M]):
         return self.addresses, first, rows
 
     def run(self, first: int, rows: int) -> Run:
-        return Run(self.arena.memory, self.record.region, *self.locate(first, rows))
+        addresses, first, rows = self.locate(first, rows)
+        return Run(self.record.region, [self.arena.memory[x & OFFSET_MASK :] for x in addresses], first, rows)

@@ -10,6 +10,8 @@ import operator
 from collections.abc import Callable
 from typing import Any, cast
 
+import numpy as np
+
 from clpool.api.options import RequestOptions, bad_keys
 from clpool.api.record import Outcome
 from clpool.api.result import Result, cancellation
@@ -105,8 +107,8 @@ class Intake(Caller):
         """An INFER."""
         record, start = self.record_of(payload)
         data = payloads.split_inputs(payload, start, record.region)
-        inputs = zip(record.region.inputs, data, strict=True)
-        record.model.check_values([field.view(part, -field.start, 0, record.region.rows) for field, part in inputs])
+        rows, inputs = record.region.rows, zip(record.region.inputs, data, strict=True)
+        record.model.check_values([np.ndarray((rows, *x.shape), x.dtype, part) for x, part in inputs])
         answer = functools.partial(self._answer, number, record)
         self._copied[number] = self._service.core.gateway.submit(record, data, answer)
         self.bytes += record.bytes
