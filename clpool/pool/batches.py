@@ -38,7 +38,7 @@ class ModelQueue(Destination):
         self.think = ThinkTime()
         self.plan: dict[DeviceState, Share] = {}
         self.plans: dict[int, dict[DeviceState, Share]] = {}
-        """By rows, all that have been made since the last expired."""
+        """By the logarithm of their rows, all that have been made since the last expired."""
         self.plan_rows = 0
         self.plan_expires = self.target_expires = -math.inf
         self.saturated = math.inf

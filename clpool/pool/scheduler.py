@@ -16,6 +16,7 @@ from clpool.pool.costs import Costs, HostCosts, Share, admission_target, share_o
 from clpool.pool.request import Request
 
 _PLAN_SECONDS = 0.05
+_PLANS_AN_OCTAVE = 8  # numbers of rows that are closer than this share a plan
 _NEARLY_FULL = 0.75
 _OVERSIZE = 1.25  # a batch may pass its planned size by this much, rather than leave a few rows behind
 _CLEARLY_FASTER = 0.7
@@ -131,10 +132,10 @@ class Scheduler:
         if expired := now >= queue.plan_expires:
             queue.plans, queue.plan_expires = {}, now + _PLAN_SECONDS
         if changed or expired:
-            if rows not in queue.plans:
+            if (step := round(_PLANS_AN_OCTAVE * math.log2(rows))) not in queue.plans:
                 callers, row_bytes = max(queue.callers, int(queue.peak_callers)), queue.bytes / queue.rows
-                queue.plans[rows] = share_out(queue.costs, rows, callers, row_bytes, self.host, queue.think.seconds)
-            queue.plan, queue.plan_rows = queue.plans[rows], rows
+                queue.plans[step] = share_out(queue.costs, rows, callers, row_bytes, self.host, queue.think.seconds)
+            queue.plan, queue.plan_rows = queue.plans[step], rows
             queue.full = min([share.batch for share in queue.plan.values()])
             queue.saturated = 2 * queue.costs[next(iter(queue.plan))].max_batch if len(queue.plan) == 1 else math.inf
         return queue.plan
