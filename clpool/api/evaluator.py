@@ -178,6 +178,7 @@ class TrioWaiter(Waiter):
                 submission.task = trio.lowlevel.current_task()
                 await trio.lowlevel.wait_task_rescheduled(submission.abort)
                 poller.woke_callers = False
+                session.collect(submission)
         except BaseException:
             session.cancel(submission)
             raise

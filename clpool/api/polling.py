@@ -50,6 +50,8 @@ class Poller:
         self.woke_callers = False
         """The same for the tasks that get results. They are woken together, so the first to run may clear it."""
         self.wanted = False
+        self.awaits_threads: Callable[[], bool] = lambda: False
+        """Whether only another thread can bring more work. Polling would then just keep that one from the GIL."""
         self.led = False
         """A caller sets this to become the leader, and must then `resign`."""
         self._step: Callable[[], float] = lambda: math.inf
@@ -175,11 +177,11 @@ class Poller:
 
     def _poll(self, now: float) -> None:
         """Serve the readable sockets, or else give other threads this core."""
-        if events := self._selector.select(0):
-            for key, _ in events:
-                key.data()
-            return
-        if self.woke_tasks or self.woke_callers:
+        blocks = self._due == math.inf and self.awaits_threads()
+        events = self._selector.select(_TIMER_SECONDS if blocks else 0)
+        for key, _ in events:
+            key.data()
+        if events or blocks or self.woke_tasks or self.woke_callers:
             return
         system.yield_core()
         if (after := time.perf_counter()) - now > _SLOW_YIELD_SECONDS:  # a thread that sleeps gets its core back sooner

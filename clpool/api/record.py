@@ -13,6 +13,8 @@ from clpool.errors import Error
 from clpool.ipc.regions import ALIGNMENT, Region
 
 Outcome = Result | Error
+Collect = Callable[[], Outcome]
+"""Takes a request's outcome out of its arena, and frees its region. It must be called exactly once."""
 
 
 class Record:
@@ -60,7 +62,9 @@ R = TypeVar("R", bound=Record)
 class Submission(Generic[R]):
     """One request, from the call until its outcome. `data` has the bytes of each input, in the caller's own memory."""
 
-    __slots__ = "address", "data", "deadline", "on_admission", "on_end", "outcome", "record", "task", "timeout"
+    __slots__ = (
+        *("address", "collect", "data", "deadline", "on_admission", "on_end", "outcome", "record", "task", "timeout"),
+    )
 
     def __init__(self, record: R, data: list[memoryview]) -> None:
         self.record = record
@@ -72,6 +76,8 @@ class Submission(Generic[R]):
         self.outcome: Outcome | None = None
         self.task: trio.lowlevel.Task | None = None
         """The task that is asleep in `forward`."""
+        self.collect: Collect | None = None
+        """It is set from when that task is woken for its answer until it has run."""
         self.on_admission: Callable[[], object] | None = None
         """Called once its inputs have been taken, or when it ends before that."""
         self.on_end: Callable[[Outcome], object] | None = None

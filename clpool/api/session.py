@@ -17,7 +17,7 @@ from clpool.api.deadlines import Deadlines
 from clpool.api.options import RequestOptions, is_reusable, read_timeout
 from clpool.api.pieces import Pieces
 from clpool.api.polling import Poller, Readable
-from clpool.api.record import Outcome, R, Submission
+from clpool.api.record import Collect, Outcome, R, Submission
 from clpool.api.result import cancellation, failure, unwrap
 from clpool.api.signature import Form, Signature
 from clpool.api.sources import AddOptions, Names, Source, Weights
@@ -71,7 +71,7 @@ class Session(abc.ABC, Generic[R]):
 
     @abc.abstractmethod
     def _send(self, submission: Submission[R], data: list[memoryview]) -> None:
-        """Copy the inputs of a submission that has room, and put it on its way. `finish` is to follow."""
+        """Copy the inputs of a submission that has room, and put it on its way. `answer` or `finish` is to follow."""
 
     @abc.abstractmethod
     def _recall(self, submission: Submission[R], outcome: Error) -> None:
@@ -124,6 +124,7 @@ class Session(abc.ABC, Generic[R]):
     def serving_threads(self, connection: Readable, ready: Callable[[], object]) -> Iterator[None]:
         """For callers on other threads, which make this socket readable. `ready` takes their calls."""
         self._callers_are_tasks = False
+        self.poller.awaits_threads = lambda: not self.submissions
         with self.poller.including(connection, ready):
             yield
 
@@ -229,6 +230,19 @@ class Session(abc.ABC, Generic[R]):
             self.poller.woke_tasks |= self._callers_are_tasks
             notify()
 
+    def answer(self, submission: Submission[R], collect: Collect) -> None:
+        """A task collects its own answer when it runs, so that the copy is still in the CPU's cache as it is used."""
+        if (task := submission.task) is None:
+            self.finish(submission, collect())
+        else:
+            submission.task, submission.collect, self.poller.woke_callers = None, collect, True
+            trio.lowlevel.reschedule(task)
+
+    def collect(self, submission: Submission[R]) -> None:
+        if (collect := submission.collect) is not None:
+            submission.collect = None
+            self.finish(submission, collect())
+
     def finish(self, submission: Submission[R], outcome: Outcome) -> None:
         """A request that was sent has its answer. One that has already ended is left alone."""
         if submission in self.submissions:
@@ -237,7 +251,8 @@ class Session(abc.ABC, Generic[R]):
             self._deliver(submission, outcome)
 
     def end(self, submission: Submission[R], outcome: Outcome) -> None:
-        """End a request at whatever stage it is, unless it has ended."""
+        """End a request at whatever stage it is, unless it has ended or has its answer."""
+        self.collect(submission)
         if submission not in self.submissions:
             return
         pieces, release = self._pieces.pop(submission, None), self.waiting.pop(submission, None)

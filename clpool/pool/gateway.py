@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from clpool.api.allocator import SMALLEST_ARENA, Allocator
-from clpool.api.record import Outcome
+from clpool.api.record import Collect, Outcome
 from clpool.api.result import Result, out_of_memory
 from clpool.errors import Error, RequestError
 from clpool.ipc.arena import OFFSET_MASK, Arena
@@ -18,19 +18,24 @@ from clpool.pool.zero_copy import lend
 _ZERO_COPY_BYTES = 1 << 17  # an output smaller than this is cheaper to copy
 
 OnEnd = Callable[[Outcome], object]
+OnAnswer = Callable[[Collect], object]
 
 
 class Gateway(Caller):
     def __init__(self, lifecycle: Lifecycle) -> None:
         super().__init__()
         self._lifecycle = lifecycle
-        self._waiters: dict[int, tuple[PoolRecord, OnEnd | None]] = {}
+        self._waiters: dict[int, tuple[PoolRecord, OnAnswer | None]] = {}
         self._allocator = Allocator(lifecycle.close_arena)
         self._resize(SMALLEST_ARENA)
         lifecycle.nursery.start_soon(self._allocator.shrink_forever, SMALLEST_ARENA, self._resize)
 
     def submit(self, record: PoolRecord, data: list[memoryview], on_end: OnEnd) -> int:
         """Copy the bytes of each input, and hand the request in. Returns its address. `on_end` comes later, once."""
+        return self.start(record, data, lambda collect: on_end(collect()))
+
+    def start(self, record: PoolRecord, data: list[memoryview], on_answer: OnAnswer) -> int:
+        """As `submit`, for a caller that chooses when to collect its outcome."""
         allocator, size = self._allocator, record.region.size
         if not (address := allocator.allocate(size)):
             self._resize(allocator.size_to_fit(size))
@@ -38,7 +43,7 @@ class Gateway(Caller):
                 raise RequestError(f"there is no memory for {record.region.rows:,} positions; ask for fewer at a time")
         arena: Arena = allocator.arena  # type: ignore[assignment]
         record.write(data, arena.memory, address & OFFSET_MASK)
-        self._waiters[address] = record, on_end
+        self._waiters[address] = record, on_answer
         self._lifecycle.add(self, record, arena, (address,))
         return address
 
@@ -47,31 +52,28 @@ class Gateway(Caller):
         self._lifecycle.fail(self, address, error)
 
     def on_error(self, address: int, error: Error) -> None:
-        record, on_end = self._waiters[address]
+        record, on_answer = self._waiters[address]
         self._waiters[address] = record, None
-        assert on_end is not None
-        on_end(error)
+        assert on_answer is not None
+        on_answer(lambda: error)
 
     def on_done(self, addresses: list[int], version: int) -> None:
-        allocator, waiters = self._allocator, self._waiters
         for address in addresses:
-            record, on_end = waiters.pop(address)
-            size = record.region.size
-            if on_end is None:
-                allocator.free(address, size)
-                continue
-            outcome: Outcome | None = None
-            try:
-                if (
-                    record.largest_result < _ZERO_COPY_BYTES
-                    or (outcome := self._lend(record, address, version)) is None
-                ):
-                    outcome = record.read(allocator.memory(address), address & OFFSET_MASK, version)
-                    allocator.free(address, size)
-            except MemoryError:
-                outcome = out_of_memory(record.region.rows)
-                allocator.free(address, size)
-            on_end(outcome)
+            record, on_answer = self._waiters.pop(address)
+            if on_answer is None:
+                self._allocator.free(address, record.region.size)
+            else:
+                on_answer(functools.partial(self._collect, record, address, version))
+
+    def _collect(self, record: PoolRecord, address: int, version: int) -> Outcome:
+        try:
+            if record.largest_result >= _ZERO_COPY_BYTES and (lent := self._lend(record, address, version)) is not None:
+                return lent
+            outcome: Outcome = record.read(self._allocator.memory(address), address & OFFSET_MASK, version)
+        except MemoryError:
+            outcome = out_of_memory(record.region.rows)
+        self._allocator.free(address, record.region.size)
+        return outcome
 
     def _lend(self, record: PoolRecord, address: int, version: int) -> Result | None:
         """A result whose large outputs are the region's own memory. None if too much is on loan."""

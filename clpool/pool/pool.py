@@ -79,7 +79,7 @@ class PoolSession(Session[PoolRecord]):
         return self.core.describe(model, form, options)
 
     def _send(self, submission: Submission[PoolRecord], data: list[memoryview]) -> None:
-        submission.address = self._gateway.submit(submission.record, data, functools.partial(self.finish, submission))
+        submission.address = self._gateway.start(submission.record, data, functools.partial(self.answer, submission))
         if self._dispatcher.due:
             self._dispatcher.dispatch()
 
