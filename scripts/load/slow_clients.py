@@ -35,8 +35,8 @@ async def misbehave(server: Served, how: str, task_status: trio.TaskStatus[None]
         requests: Iterator[bytes] = (payloads.encode_infer(number, record, data) for number in itertools.count(1))
         if calls.ARENAS in link.features:
             region = Regions(layout.inputs, layout.outputs).region(header, 8)
-            requests = await in_an_arena(channel, record, region.size)
-        with contextlib.suppress(trio.TooSlowError):
+            requests = await in_an_arena(channel, record, region.size) or requests
+        with contextlib.suppress(trio.TooSlowError, trio.BrokenResourceError):  # a full server closes some
             for frame in requests:
                 with trio.fail_after(2):
                     await channel.stream.send_all(frame[:-1] if how == "stalled" else frame)
@@ -48,11 +48,12 @@ async def misbehave(server: Served, how: str, task_status: trio.TaskStatus[None]
         await link.aclose()
 
 
-async def in_an_arena(channel: Channel, record: bytes, size: int) -> Iterator[bytes]:
-    """The frames of the requests that fill a new arena. Their inputs are its zeros, so it need not be mapped here."""
+async def in_an_arena(channel: Channel, record: bytes, size: int) -> Iterator[bytes] | None:
+    """The frames of requests that fill a new arena, unless that is refused. Their inputs are its zeros."""
     await channel.write_all(payloads.encode_map(2 * LIMIT))
     _, base, _ = await channel.receive()
-    return (frames.frame(frames.Kind.INFER_SHARED, base + at, record) for at in range(0, 2 * LIMIT - size, size))
+    places = range(base, base + 2 * LIMIT - size, size)
+    return (frames.frame(frames.Kind.INFER_SHARED, at, record) for at in places) if base else None
 
 
 async def drained(server: Served) -> None:
