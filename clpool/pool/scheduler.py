@@ -19,6 +19,7 @@ _PLAN_SECONDS = 0.05
 _PLANS_AN_OCTAVE = 8  # numbers of rows that are closer than this share a plan
 _NEARLY_FULL = 0.75
 _OVERSIZE = 1.25  # a batch may pass its planned size by this much, rather than leave a few rows behind
+_MANY_NETWORKS = 4  # in use, whose batches overlap each other, so that none need split its callers into several
 _CLEARLY_FASTER = 0.7
 _PEAK_DECAY = 0.75
 _PROBE_SECONDS = 5.0
@@ -134,7 +135,10 @@ class Scheduler:
         if changed or expired:
             if (step := round(_PLANS_AN_OCTAVE * math.log2(rows))) not in queue.plans:
                 callers, row_bytes = max(queue.callers, int(queue.peak_callers)), queue.bytes / queue.rows
-                queue.plans[step] = share_out(queue.costs, rows, callers, row_bytes, self.host, queue.think.seconds)
+                plan = share_out(queue.costs, rows, callers, row_bytes, self.host, queue.think.seconds)
+                if len({queue, *self.active, *(x.queue for device in plan for x in device.batches)}) >= _MANY_NETWORKS:
+                    plan = {d: Share(x.rows, min(x.rows, queue.costs[d].max_batch)) for d, x in plan.items()}
+                queue.plans[step] = plan
             queue.plan, queue.plan_rows = queue.plans[step], rows
             queue.full = min([share.batch for share in queue.plan.values()])
             queue.saturated = 2 * queue.costs[next(iter(queue.plan))].max_batch if len(queue.plan) == 1 else math.inf
@@ -150,11 +154,11 @@ class Scheduler:
             rows = min(limit, queued if queued <= _OVERSIZE * share.batch else share.batch)
             if more_coming and rows < limit and (rows < share.batch or queue.rows > queue.peak_rows):
                 continue
-            if device.batches and not urgent:
+            if device.batches:
                 # Behind a running batch, rows may as well wait here, where others can join them.
-                if rows < _NEARLY_FULL * share.batch:
+                if rows < _NEARLY_FULL * share.batch and (not urgent or any(x.queue is queue for x in device.batches)):
                     continue
-                if len(plan) > 1 and device.rows + rows > _OVERSIZE * share.rows:
+                if not urgent and len(plan) > 1 and device.rows + rows > _OVERSIZE * share.rows:
                     continue
             if self.host.remote and not urgent and rows < share.batch and self._holds(queue, device, now):
                 return None

@@ -143,6 +143,32 @@ def simulate_threads(device, callers, think=0.0, host=CONNECTIONS):
     return (answered - first[1]) / (now - first[0])
 
 
+def league_batches(networks, callers, host, think=0.0):
+    """The rows of each batch on a GPU, once a league has settled. Each network's callers have one position each."""
+    rng, order, device = random.Random(0), itertools.count(), THREADED["chess 20x256"]
+    scheduler, state = Scheduler(1 << 16, 1 << 40, lambda: 0.0), DeviceState(queues=8, depth=16)
+    scheduler.host, queues = host, [ModelQueue() for _ in range(networks)]
+    costs = Costs({n: device.seconds(n) for n in (1, MAX_BATCH)}, MAX_BATCH, overlaps=True)
+    for queue in queues:
+        scheduler.attach(queue, state, costs, 0)
+    events, now, sizes = [(rng.uniform(0, 5e-3), next(order), queue) for queue in queues * callers], 0.0, []
+    heapq.heapify(events)
+    while now < 0.5:
+        now = max(now, min(events[0][0] if events else math.inf, scheduler.held_until))
+        while events and events[0][0] <= now:
+            if isinstance(event := heapq.heappop(events)[2], ModelQueue):
+                scheduler.admission.submit(request_for(event, now=now))
+                continue
+            scheduler.finish(event, device.seconds(event.rows) / len(state.batches), now)
+            for _ in range(answer(scheduler, event)):
+                heapq.heappush(events, (now + think * rng.uniform(0.5, 1.5), next(order), event.queue))
+        for batch in scheduler.poll(now):
+            now += host.batch + batch.rows * host.request
+            heapq.heappush(events, (now + device.seconds(batch.rows), next(order), batch))
+            sizes += [batch.rows] * (now > 0.25)
+    return sizes
+
+
 def best_threads_rate(device, callers, think=0.0):
     """Of the best split into even groups, found by forcing each on the scheduler."""
 

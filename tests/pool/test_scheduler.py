@@ -13,7 +13,7 @@ from clpool.pool.costs import CONNECTIONS, Costs, HostCosts, share_out
 from clpool.pool.request import Flow
 from clpool.pool.scheduler import Scheduler
 from tests.pool import simulation
-from tests.pool.simulation import DEVICES, THREADED, end, request_for, simulate
+from tests.pool.simulation import DEVICES, THREADED, end, league_batches, request_for, simulate
 
 
 def linear(fixed, per_row, max_batch):
@@ -470,3 +470,9 @@ def test_the_hosts_work_is_overlapped_with_the_devices():
     device, host = DEVICES["balanced"], HostCosts(request=15e-6)
     in_turn = 256 / (device.seconds(256) + 256 * host.request)
     assert simulate([device], 256, 1, host=host).rate > 1.3 * in_turn
+
+
+@pytest.mark.parametrize(("host", "think"), [(HostCosts(), 0), (CONNECTIONS, 1e-4)])
+def test_in_a_league_each_networks_callers_come_to_share_one_batch(host, think):
+    sizes = league_batches(16, 8, host, think)
+    assert sum(sizes) / len(sizes) > 7.5
