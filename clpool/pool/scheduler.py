@@ -156,7 +156,7 @@ class Scheduler:
                 continue
             if device.batches:
                 # Behind a running batch, rows may as well wait here, where others can join them.
-                if rows < _NEARLY_FULL * share.batch and (not urgent or any(x.queue is queue for x in device.batches)):
+                if rows < _NEARLY_FULL * share.batch and (not urgent or _returns_soon(queue, device)):
                     continue
                 if not urgent and len(plan) > 1 and device.rows + rows > _OVERSIZE * share.rows:
                     continue
@@ -280,6 +280,11 @@ class Scheduler:
             queue.think.answered(sum(map(_callers_answered, batch.chunks)), now)
         if now >= queue.target_expires and queue.costs:
             self._set_target(queue, now)
+
+
+def _returns_soon(queue: ModelQueue, device: DeviceState) -> bool:
+    """Whether a device that has plenty to do has a batch of this queue, whose callers will join the queued ones."""
+    return len(device.batches) >= _MANY_NETWORKS and any(batch.queue is queue for batch in device.batches)
 
 
 def _callers_answered(chunk: Chunk) -> int:
