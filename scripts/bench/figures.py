@@ -130,7 +130,9 @@ def startup(records: Records) -> str:
 
 
 def swap(records: Records) -> str:
-    return table(["Network", "Swap", "Seconds"], [[r["network"], r["what"], number(r["seconds"])] for r in records], 2)
+    keys = "seconds", "longest_gap_seconds"
+    rows = [[r["network"], r["what"], *(number(r[key]) if key in r else "" for key in keys)] for r in records]
+    return table(["Network", "What is swapped in", "Time, s", "Longest gap, s"], rows, 2)
 
 
 def memory(records: Records) -> str:
@@ -140,6 +142,14 @@ def memory(records: Records) -> str:
 
 def targets(records: Records) -> str:
     return grid(records, "Network", "network", "kernels", lambda r: number(r["rate"]))
+
+
+def transformers(records: Records) -> str:
+    rows = []
+    for network in distinct(records, "network"):
+        old, new = (having(records, network=network, kernels=way)[0]["rate"] for way in ("baseline", "auto"))
+        rows.append([network, number(old), number(new), f"{new / old:.2f}"])
+    return table(["Network", "The baseline", "clpool", "Ratio"], rows)
 
 
 def devices(records: Records) -> str:
@@ -166,13 +176,14 @@ def cpu(records: Records) -> str:
     return table(heads, rows, 2) + "".join(notes)
 
 
-TABLES = {
-    f.__name__: f for f in (katago, versus_torch, callers, shared_module, startup, swap, memory, targets, devices, cpu)
-}
+WRITERS = katago, versus_torch, transformers, callers, shared_module, startup, swap, memory, targets, devices, cpu
+TABLES = {writer.__name__: writer for writer in WRITERS}
 
 
 def section(name: str) -> str:
     """A benchmark's table, and then where and how it was measured."""
+    if not (FOLDER / f"{name}.json").exists():
+        return "This has not been measured for a release."
     run = read(name)
     machine = run["machine"]
     hardware = [machine["gpu"], f"{machine['cores']} cores of {machine['cpu'] or 'a CPU'}"]
