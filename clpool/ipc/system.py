@@ -72,6 +72,14 @@ def wait_readable(connection: socket.socket, seconds: float) -> bool:
     return bool(waiter.poll(1000 * seconds))
 
 
+def is_writable(connection: socket.socket) -> bool:
+    if sys.platform == "win32":
+        return bool(select.select([], [connection], [], 0)[1])
+    waiter = select.poll()
+    waiter.register(connection, select.POLLOUT)
+    return bool(waiter.poll(0))
+
+
 def readable(connections: list[socket.socket], seconds: float | None) -> list[socket.socket]:
     """Those that can be read, after a wait of at most so long, timed finely. For a process with few descriptors."""
     if sys.platform == "win32" and seconds is not None:  # its `select` needs a socket, and waits in ticks of 16 ms

@@ -25,6 +25,7 @@ from clpool.pool.supervisor import Supervisor
 # Requests from elsewhere gather for so long while they are polled for, since taking them together costs less.
 _GATHER_SECONDS = 50e-6
 _BUSY_GATHER_SECONDS = 500e-6  # at most, while every device is busy
+_INTAKE_SECONDS = 1e-3  # of reading from connections, after which the devices have a turn
 _LONE_BATCHES = 1000  # in a row, after which the caller is told that more at a time would be faster
 _MORE_CALLERS, _WORTH_SAYING = 16, 3  # if so many would get so many times the rate
 
@@ -47,6 +48,7 @@ class Dispatcher(Lifecycle):
         self._unserved: dict[Model, DeviceError] = {}
         """Those that every device in service has miscomputed."""
         self._busy = False
+        self._dispatched_at = -math.inf
         self._lone_batches, self._suggested = 0, False
         nursery.start_soon(poller.run, self._step)
 
@@ -89,11 +91,22 @@ class Dispatcher(Lifecycle):
         self.dispatch(more_coming=False)
         return self.scheduler.held_until - self.clock()
 
+    def keep_devices_busy(self) -> None:
+        """For a server, between two reads. A pass over a thousand connections would outlast the devices' work."""
+        if time.perf_counter() - self._dispatched_at > _INTAKE_SECONDS:
+            for device in self.devices:
+                if device.link is not None:
+                    device.link.drain()
+            self.dispatch()
+        elif self.due:
+            self.dispatch()
+
     def dispatch(self, more_coming: bool = True) -> None:
         """With `more_coming`, only the batches that further requests could not improve are started."""
         if self._busy:  # a caller that is being answered has asked again
             return
-        self._busy, started = True, time.perf_counter()
+        self._busy = True
+        self._dispatched_at = started = time.perf_counter()
         self.flush()
         while self.admission.shed:
             self.end(self.admission.shed.pop(), DeadlineExceeded("the server is too busy to answer in the time left"))

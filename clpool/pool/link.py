@@ -108,8 +108,7 @@ class Link:
             except (EOFError, OSError):
                 return self.fail(None)
             if isinstance(message, Mismatch):
-                for worker in self._workers:
-                    self._drain(worker)  # the audited batch's notice says whose position it was
+                self.drain()  # the audited batch's notice says whose position it was
                 self._owner.mismatched(message)
             elif isinstance(message, Upgraded):
                 self._owner.upgraded(message)
@@ -173,8 +172,13 @@ class Link:
             await (trio.lowlevel.wait_writable(connection) if worker.unsent else worker.blocked.wait())
             self._write(worker)
 
-    def _drain(self, worker: Worker) -> None:
+    def drain(self) -> None:
         """Report the batches that have ended."""
+        for worker in self._workers:
+            if worker.in_flight:
+                self._drain(worker)
+
+    def _drain(self, worker: Worker) -> None:
         if self.failed or worker.connection is None:
             return
         try:
@@ -204,8 +208,7 @@ class Link:
                 await self._idle.wait()
                 self._idle = None
             await trio.sleep(timeout / 4)
-            for worker in self._workers:
-                self._drain(worker)  # it may be this thread that was held up
+            self.drain()  # it may be this thread that was held up
             now, loading = self._clock(), self._load_seconds()
             in_flight = [sent for worker in self._workers for sent in worker.in_flight]
             allowed = timeout + _PATIENCE * sum(sent.batch.expected for sent in in_flight)

@@ -60,6 +60,7 @@ Frame = tuple[int, int, bytearray]
 
 
 _NOTHING = memoryview(b"")  # an empty slice would keep all of the last read in memory
+_DISCARDED = bytearray(1 << 18)  # the rest of a skipped frame is read into this, and never looked at
 
 
 class Parser:
@@ -147,6 +148,8 @@ class Parser:
 
         Release it before the next call, and tell `filled` how much was put there.
         """
+        if self._skipping:
+            return memoryview(_DISCARDED)[: self._skipping]
         if (capacity := self.capacity) > len(self._payload):
             grown = bytearray(capacity)
             grown[: self._filled] = self._payload
@@ -154,7 +157,10 @@ class Parser:
         return memoryview(self._payload)[self._filled :]
 
     def filled(self, count: int) -> None:
-        self._filled += count
+        if self._skipping:
+            self._skipping -= count
+        else:
+            self._filled += count
 
 
 def frame(kind: Kind, number: int, *parts: bytes | bytearray | memoryview) -> bytes:

@@ -80,6 +80,7 @@ class Connection:
                 raise trio.TooSlowError
         finally:
             self.channel.progressed = self._intake.released = lambda: None  # they referred back to this
+            self.channel.stop_sending()
             self._abandon(PoolClosed("the connection has ended"))
             self._intake.unmap_all()
             for model in self._pins.elements():
@@ -144,7 +145,7 @@ class Connection:
 
     def _take_frames(self) -> bool:
         """Returns False where the connection must wait before it is read again."""
-        parser, dispatcher, go_on = self.channel.parser, self.service.dispatcher, False
+        parser, go_on = self.channel.parser, False
         for _ in range(_FRAMES_A_TURN):
             frame, self._next = self._next or parser.next_frame(), None
             if frame is None:
@@ -161,8 +162,7 @@ class Connection:
             self._end_turn()
             if go_on := not parser.inside_frame:
                 break
-        if dispatcher.due:
-            dispatcher.dispatch()
+        self.service.dispatcher.keep_devices_busy()
         return go_on
 
     def _cost(self, frame: Frame) -> int:

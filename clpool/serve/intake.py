@@ -7,6 +7,7 @@ the server's own process looks at them only for the cache or a symmetry, and the
 import functools
 import math
 import operator
+import time
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -30,6 +31,7 @@ _MAX_REMEMBERED = 64
 _MAX_REMEMBERED_BYTES = 512
 _PARSED_BYTES = 16  # that a byte of JSON may come to as Python objects
 _MOST_ARENAS = 16
+_BURST_SECONDS = 1e-3
 
 
 class Intake(Caller):
@@ -48,6 +50,7 @@ class Intake(Caller):
         self._arenas: dict[int, Arena] = {}
         self._unmapped: list[Arena] = []
         """Those that the client has given up, and in which a device may still have a request."""
+        self._replied_at = -math.inf
 
     @property
     def unanswered(self) -> int:
@@ -118,14 +121,17 @@ class Intake(Caller):
         self.bytes -= record.bytes
         if isinstance(outcome, Result):
             try:
-                self._channel.send(
-                    payloads.encode_result(number, record.model.outputs, outcome), alone=not self._copied
-                )
+                self._reply(payloads.encode_result(number, record.model.outputs, outcome), last=not self._copied)
             except MemoryError as error:  # this runs in the dispatcher, which all clients need
                 outcome = self._service.as_error(error)
         if isinstance(outcome, Error):
             self.on_error(number, outcome)
         self.released()
+
+    def _reply(self, frame: bytes, last: bool = False) -> None:
+        """The first of a burst goes at once, since a busy event loop has long passes. The others leave together."""
+        before, self._replied_at = self._replied_at, time.perf_counter()
+        self._channel.send(frame, alone=last or self._replied_at - before > _BURST_SECONDS)
 
     def take_shared(self, encoded: bytes, addresses: list[int]) -> None:
         """INFER_SHAREDs with the same payload, all in one arena. Raises ProtocolError for an impossible address."""
@@ -147,7 +153,7 @@ class Intake(Caller):
         self._dispatcher.add(self, record, arena, addresses)
 
     def on_error(self, address: int, error: Error) -> None:
-        self._channel.send(frames.encode_error(address, error))
+        self._reply(frames.encode_error(address, error))
 
     def on_done(self, addresses: list[int], version: int) -> None:
         self._channel.send(payloads.encode_done(addresses, version), alone=True)

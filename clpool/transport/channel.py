@@ -146,6 +146,10 @@ class Channel:
             self.send(frame[sent:])
         return True
 
+    def stop_sending(self) -> None:
+        """Once `write_forever` has ended, so that no frame leaves by itself either."""
+        self._socket = None
+
     def close_files(self) -> None:
         while self.files:
             os.close(self.files.pop())

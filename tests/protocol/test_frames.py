@@ -204,6 +204,19 @@ def test_a_frame_that_has_begun_can_be_skipped(cuts):
     assert (parsed, parser.inside_frame) == ([(Kind.CANCEL, 2, b"")], False)
 
 
+def test_the_rest_of_a_skipped_frame_can_be_read_in_place():
+    _, parser = parse(FRAMES[2][:32])
+    parser.skip()
+    for count in (1, len(FRAMES[2]) - 33):
+        with parser.space() as space:
+            assert count <= len(space) <= len(FRAMES[2]) - 32
+        parser.filled(count)
+        assert parser.next_frame() is None
+    assert not parser.inside_frame
+    parser.feed(FRAMES[5])
+    assert parser.next_frame() == (Kind.CANCEL, 2, b"")
+
+
 def test_a_frame_past_its_limit_is_refused_on_its_header():
     with pytest.raises(ProtocolError, match="1,001 bytes is past the limit of 1,000"):
         parse(frames.HEADER.pack(1001, Kind.INFER, 1))

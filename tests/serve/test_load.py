@@ -1,5 +1,6 @@
 """The load generator's accounting, and the server under more load than it can take."""
 
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -63,3 +64,23 @@ async def test_a_request_that_would_expire_in_the_pool_never_enters_it():
                 await tickets[6].result()
             await pool.join()
             assert server.statistics().rows == 8
+
+
+def test_devices_work_on_while_one_pass_of_the_event_loop_reads_many_connections():
+    def read_without_a_pause():
+        core, outcomes = server.server.service.core, []
+        model = core.registry.find(None)
+        for number in range(3):  # the first batch lies in an arena that the device has yet to hear of
+            data, form = model.check(numbered(number))
+            core.gateway.submit(core.describe(model, form, {}), data, outcomes.append)
+            give_up = time.monotonic() + 15
+            while len(outcomes) <= number and time.monotonic() < give_up:
+                core.dispatcher.keep_devices_busy()
+                time.sleep(0.002)
+        return outcomes
+
+    with ServerThread(scaler()) as server:
+        results = server.call(read_without_a_pause)
+    assert [result["y"].tolist() for result in results] == [
+        scaler().reference(numbered(n))["y"].tolist() for n in range(3)
+    ]
