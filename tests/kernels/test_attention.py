@@ -30,6 +30,10 @@ def more_keys_than_local_memory_holds(s):
     s["y"] = Attention(0.2)(s.input(2, 150, 128), s.input(2, 1000, 128), s.input(2, 1000, 72))
 
 
+def heads_as_wide_as_a_block_of_keys(s):
+    s["y"] = Attention(0.2)(s.input(2, 100, 64), s.input(2, 256, 64), s.input(2, 256, 64))
+
+
 def extreme_biases(s):
     """A head each: scores that rise or fall steeply, late keys alone, and masks that are all that a row has."""
     keys, lowest = np.arange(200), np.finfo(np.float32).min
@@ -39,7 +43,10 @@ def extreme_biases(s):
 
 
 @pytest.mark.parametrize("target", CARDS, ids=str)
-@pytest.mark.parametrize("fill", [board, bias_for_each_query, more_keys_than_local_memory_holds, extreme_biases])
+@pytest.mark.parametrize(
+    "fill",
+    [board, bias_for_each_query, more_keys_than_local_memory_holds, heads_as_wide_as_a_block_of_keys, extreme_biases],
+)
 def test_every_tile_matches_the_reference(fill, target):
     s = sheet(fill)
     choices = Compiler(s.network()._graph, runtime_for(target).caps, "fp16", target.kernels).plan([256], {}).choices

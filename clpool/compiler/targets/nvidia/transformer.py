@@ -50,13 +50,22 @@ def attention(op: FusedOp, anchor: FusedAttention, context: LaunchContext, card:
         shared = tile.threads == context.threads if context.threads else tile.heads == 1
         return shared and op.groups % tile.heads == 0 and stage(tile) >= (keys if tile.passes > 1 else 16)
 
+    def has_registers(tile: AttentionTile, block: int, occupancy: int) -> bool:
+        """For a strip's queries and sums, and a block's scores and weights."""
+        return depth // 4 + width // 2 + 3 * block // 4 + 32 <= registers(tile.threads, occupancy)
+
+    def occupancy(tile: AttentionTile) -> int:
+        """A task of a persistent kernel counts as having nothing beside it."""
+        most = min(_ATTENTION_THREADS // tile.threads, context.scratch // (tile.heads * stage(tile) * key_bytes))
+        return 1 if context.threads else next((n for n in range(most, 1, -1) if has_registers(tile, 32, n)), 1)
+
     def cost(tile: AttentionTile) -> float:
-        """In the time of one query. A task of a persistent kernel has nothing beside it to hide its latency."""
-        tasks = context.batch * op.groups // tile.heads * ceil_div(op.m, tile.m)
+        """In the time of one query. Staging a head takes as long as 96, and a pass takes at least 128."""
+        tasks = ceil_div(context.batch * op.groups // tile.heads * ceil_div(op.m, tile.m), card.compute_units)
+        sparse = not context.threads and tasks > 1 and occupancy(tile) * tile.threads < _ATTENTION_THREADS
+        busy = tasks * tile.heads * (96 + tile.m) * (1.3 if sparse else 1)
         latency = 400 * 64 // round_up(anchor.keys, 64) if context.persistent else 0
-        return ceil_div(tasks, card.compute_units) * (
-            tile.heads * 96 + max(tile.heads * tile.m, 128 * tile.passes) + latency
-        )
+        return max(busy, ceil_div(tasks, occupancy(tile)) * (tile.heads * 96 + 128 * tile.passes)) + tasks * latency
 
     tiles = [
         AttentionTile(heads, warps, passes)
@@ -70,16 +79,12 @@ def attention(op: FusedOp, anchor: FusedAttention, context: LaunchContext, card:
     head_bytes = stage(tile) * key_bytes
     work = Work(op.groups * ceil_div(op.m, tile.m), tile.heads)
     function = DeviceFunction(op, context, "nvidia/attention.cl", tile.threads, work, tile.heads * head_bytes)
-
-    def has_registers(block: int, occupancy: int) -> bool:
-        """For a strip's queries and sums, and a block's scores and weights."""
-        return depth // 4 + width // 2 + 3 * block // 4 + 32 <= registers(tile.threads, occupancy)
-
-    if not context.threads:
-        most = min(_ATTENTION_THREADS // tile.threads, context.scratch // function.scratch)
-        function.occupancy = next((count for count in range(most, 1, -1) if has_registers(32, count)), 1)
-    block = 64 if has_registers(64, max(context.occupancy, function.occupancy)) else 32
-    first, wgmma = (stage(tile) - 1) % block + 1, card.wgmma and tile.warps % 4 == 0
+    function.occupancy = occupancy(tile)
+    wgmma, together = card.wgmma and tile.warps % 4 == 0, max(context.occupancy, function.occupancy)
+    # If two products in one loop have the same width, ptxas 13.0 may load the second one's source over the first one's.
+    blocks = [block for block in (64, 48, 32) if not (wgmma and block == width)]
+    block = next((block for block in blocks if has_registers(tile, block, together)), blocks[-1])
+    first = (stage(tile) - 1) % block + 1
     depth_vector, width_vector = (4 if extent % 32 else 8 for extent in (depth, width))
     define_attention(function, anchor, depth_vector, width_vector, 4)
     function.epilogue(width_vector)
