@@ -225,3 +225,26 @@ def test_a_replica_may_use_a_server(cluster):
         eventually(lambda: len(cluster.replicas()) == 1)
         assert check(serve.get_app_handle("clpool").forward.remote(PLANES[:3]).result(timeout_s=60), slice(3)) == NEW
         assert server.statistics().rows == 3
+
+
+def test_a_ray_actor_calls_a_shared_module_and_gets_its_new_weights(cluster):
+    import ray
+
+    torch = pytest.importorskip("torch")
+
+    @ray.remote(num_cpus=0)
+    class Actor:
+        def __init__(self, model):
+            self.model = model
+
+        def play(self, boards):
+            return self.model(boards)
+
+    module, boards = torch.nn.Linear(9, 4).requires_grad_(False), torch.eye(9)
+    with clpool.SharedModule(module, boards, precision="fp32") as model:
+        actor = Actor.remote(model)
+        for _ in range(2):
+            torch.testing.assert_close(ray.get(actor.play.remote(boards), timeout=120), module(boards))
+            module.weight *= 2
+            model.load_state_dict(module.state_dict())
+        ray.kill(actor)
