@@ -53,6 +53,8 @@ INLINE uint subtract2(const uint a, const uint b) {
 #define BUTTERFLY(a, b) __asm__ volatile("add.f32 %0,%0,%1; fma.rn.f32 %1,%1,0fC0000000,%0;" : "+f"(a), "+f"(b))
 #define INVERSE_BUTTERFLY(a, b) \
     __asm__ volatile("add.f32 %0,%0,%1; mul.f32 %0,%0,0f3F000000; sub.f32 %1,%0,%1;" : "+f"(a), "+f"(b))
+#define CLEAR_IF(a, wanted) \
+    __asm__ volatile("{.reg .pred p; setp.ne.u32 p,%1,0; @p mov.f32 %0,0f00000000;}" : "+f"(a) : "r"((uint)(wanted)))
 
 // One instruction each, within 2 ulp, with subnormal numbers taken as zero.
 INLINE float exp2_float(const float x) {

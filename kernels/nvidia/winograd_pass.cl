@@ -1,5 +1,10 @@
 // One or two sweeps of winograd.cl that have the same `pass`, after the butterfly that the pass needs.
 // This is a file of its own, since the compiler will not unroll a loop so long.
+if (WIDTH % 2 && !pass) {
+    // The result beyond the end of an odd line has read another line or unwritten memory. It must not reach its neighbour.
+    const uint lane_now = fresh(thread), pair = (first_pair + lane_now / 32 * 16 + lane_now % 32 / 4) % PAIRS;
+    UNROLL for (int i = 0; i < TILE_N / 2; i++) CLEAR_IF(sums[0][1][i], pair == PAIRS - 1 - i % 4 / 2 * 8 % PAIRS);
+}
 uint4 one[1], other[1];
 LOAD_FOR(0, 0)
 if (sweep) UNROLL for (int i = 0; i < TILE_N / 2; i++) {

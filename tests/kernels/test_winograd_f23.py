@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import clpool
@@ -77,11 +78,14 @@ def test_winograd_tiles_on_tensor_cores(monkeypatch, board, depth, columns, wgmm
     x, skip = layers.apply("relu", s.conv(planes, depth, (1, 1))), s.conv(planes, columns, (1, 1))
     s["y"] = s.conv(layers.apply("relu", layers.add(s.conv(x, columns), skip)), 16, (1, 1))
     net, inputs = s.network(), s.draw(1 + 2000 // (board[0] * board[1]))
-    expected = net.reference(inputs)
+    expected = {"y": np.delete(net.reference(inputs)["y"], 1, 0)}
+    inputs["x0"][1] *= 1e8  # its overflow must reach no other position, though their lines share a buffer
     for strategy in ("small steps", "persistent, 256 threads, 1 of 1"):
         tuning = launched_as(strategy, net, caps, 256)
         choices = Compiler(net._graph, caps, "fp16").plan([256], tuning).choices
         ways = [{key: name} for key, names in choices.items() for name in names if "pairs" in name]
         assert ways
         for way in ways[: 2 if wgmma else 4] if strategy == "small steps" else ways[:1]:
-            assert_close(run_on(target, net, inputs, "fp16", limit=256, tuning=tuning | way), expected, "fp16")
+            y = run_on(target, net, inputs, "fp16", limit=256, tuning=tuning | way)["y"]
+            assert np.isnan(y[1]).any()
+            assert_close({"y": np.delete(y, 1, 0)}, expected, "fp16")
