@@ -163,3 +163,10 @@ def test_a_tuning_changes_the_plan_and_an_unknown_candidate_does_not():
     subject, names = next(item for item in usual.choices.items() if "launches" not in item[0])
     assert plan_of(net, HOPPER, 256, **{subject: names[1]}).schedules != usual.schedules
     assert plan_of(net, HOPPER, 256, **{subject: "no such tile"}).schedules == usual.schedules
+
+
+def test_a_batch_just_past_a_full_wave_keeps_the_tile_of_the_batch_before_it():
+    compiler = Compiler(clpool.load("builtin:chess-20x256")._graph, HOPPER, "fp16")
+    following = next(limit for limit in compiler.batch_limits(256) if limit > 128)
+    choices = compiler.plan([128, following], {}).choices
+    assert len({choices[f"batch {limit}: conv3x3 256>256, 1 x 64 rows"][0] for limit in (128, following)}) == 1

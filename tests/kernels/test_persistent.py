@@ -11,7 +11,7 @@ from clpool.device.tuning import database
 from clpool.network import layers
 from clpool.network.reductions import Attention, Normalize
 from tests.compiler.test_plans import HOPPER, launched_as, launches, plan_of
-from tests.kernels.cases import sheet, tower
+from tests.kernels.cases import Sheet, sheet, tower
 from tests.runtimes import Target, assert_close, run_on, runtime_for
 
 
@@ -207,8 +207,14 @@ def test_the_cost_model_picks_what_was_measured_to_be_fastest(name, limit, strat
 
 def test_shipped_tunings_name_candidates_that_the_compiler_offers():
     shipped = database.shipped(database.Key("NVIDIA H200", "nvidia", "fp16", "", ""))
+    s = Sheet()
+    s["y"] = s.conv(s.conv(s.input(192, 15, 15), 192), 192)
+    gomoku = s.network()
     offered = {
         **plan_of(clpool.load("builtin:chess-1x256"), HOPPER, 32).choices,
+        **plan_of(clpool.load("builtin:go-1x256"), HOPPER, 8).choices,
+        **plan_of(gomoku, HOPPER, 1).choices,
+        **plan_of(gomoku, HOPPER, 8).choices,
         **plan_of(sheet(encoder, 1024, 32, 1).network(), HOPPER, 64).choices,
     }
     assert shipped

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, pairwise
 from math import inf
 
 from clpool.compiler.function import DeviceFunction, LaunchContext
@@ -25,7 +25,7 @@ _RESIDENT_ROWS = 384
 _MOST_CANDIDATES = 8
 _LIMITS = 1, 4, 8, 16, 32, 64, 128, 256
 _FURTHER_LIMITS = 48, 96, 160, 192, 384, 512
-_WORTH_A_SCHEDULE = 1.1
+_WORTH_A_SCHEDULE = 1.15
 _TASK_BYTES = 128  # of local memory, where a persistent kernel keeps its task
 _B2B_THREADS = 128, 256, 384
 _PERSISTENT_SHAPES = (128, 2, 1), (128, 2, 2), (256, 2, 1), (256, 2, 2), (256, 1, 1), (384, 1, 1)
@@ -56,9 +56,12 @@ class Nvidia(Portable):
 
     def batch_limits(self, ops: Sequence[FusedOp], max_batch: int) -> list[int]:
         """A schedule takes seconds to build, so a further limit gets one only if the next would be clearly slower."""
-        limits = [max_batch]
-        for limit in sorted((limit for limit in (*_LIMITS, *_FURTHER_LIMITS) if limit < max_batch), reverse=True):
-            if limit in _LIMITS or self._slowdown(ops, limit, limits[0]) > _WORTH_A_SCHEDULE:
+        limits, below = [max_batch], [limit for limit in sorted((*_LIMITS, *_FURTHER_LIMITS)) if limit < max_batch]
+        for last, limit in reversed(list(pairwise([0, *below]))):
+            usual = (last + limit) // 2
+            if limit in _LIMITS or self._time(ops, usual, limits[0]) > _WORTH_A_SCHEDULE * self._time(
+                ops, usual, limit
+            ):
                 limits.insert(0, limit)
         return limits
 
@@ -138,10 +141,9 @@ class Nvidia(Portable):
             return [way._replace(occupancy=1) for way in small[:1]]
         return found
 
-    def _slowdown(self, ops: Sequence[FusedOp], batch: int, limit: int) -> float:
-        """How many times as long a batch takes on the schedule for `limit` as on one of its own."""
-        shared = self._ways(ops, batch, limit).get(self.strategies(ops, limit)[0], inf)
-        return shared / min(self._ways(ops, batch, batch).values())
+    def _time(self, ops: Sequence[FusedOp], batch: int, limit: int) -> float:
+        """The cycles of a batch on the schedule for `limit`."""
+        return self._ways(ops, batch, limit).get(self.strategies(ops, limit)[0], inf)
 
     def _ways(self, ops: Sequence[FusedOp], batch: int, limit: int) -> dict[LaunchStrategy, float]:
         """The cycles of each strategy for a batch, with the tiles that suit batches of `limit`."""
@@ -171,7 +173,10 @@ class Nvidia(Portable):
         stretches = sum(1 for _ in groupby(op in towers for op in ops if isinstance(op.anchor, Gemm)))
         for count in range(1, min(_RESIDENT_ROWS // rows, limit, 6) + 1):
             waves = ceil_div(batch, count * units) if batch < 2 * count * units else batch / (count * units)
-            cycles = waves * (len(ops) * 1750 + flops * count / (0.7 * self._card.tensor_rate))
+            products = len(ops) * 1750 + flops * count / (0.7 * self._card.tensor_rate)
+            # On a small board, a layer takes longer to bring its weights through local memory than to multiply them.
+            weights = sum(op.flops / op.m for op in towers) * (1 + 2 * ceil_div(count * rows, 64))
+            cycles = waves * max(products, len(ops) * 1750 + weights / costs.LOCAL_BYTES)
             cycles = cycles * costs.OVERLAP + max(0, stretches - 2) * costs.LAUNCH
             for warpgroups in dict.fromkeys((max(2, min(3, ceil_div(count * rows, 64))), ceil_div(count * rows, 128))):
                 strategy = LaunchStrategy(128 * warpgroups, count, True, room, must_fit=True, rest=rest)
