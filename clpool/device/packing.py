@@ -20,7 +20,7 @@ from clpool.compiler.weights import Permute, Step, Transform, ZeroPad
 from clpool.device.programs import Programs
 from clpool.ipc import system
 from clpool.network.arrays import in_memory_order
-from clpool.network.graph import FLOAT, Tensor, static_value
+from clpool.network.graph import FLOAT, Array, Tensor, static_value
 
 _MOST_THREADS = 4  # each holds a few copies of one layer's weights
 _CHUNK_BYTES = 16 << 20
@@ -60,33 +60,24 @@ def pack_on_device(
     if not by_source:
         return
     room = max(min(_CHUNK_BYTES, sum(map(_bytes, by_source))), *map(_bytes, by_source))
-    kernel, staging = cl.Kernel(programs[kernel_text("pack.cl")], "run"), np.empty(room, np.uint8)
-    uploads, under_way = cl.CommandQueue(queue.context), deque[tuple[cl.Buffer, cl.Event]]()
-
-    def stage(tensor: Tensor, start: int) -> Permute:
-        """Returns the step that puts the staged elements in the tensor's own order."""
-        array, order = in_memory_order(static_value(tensor))
-        np.ndarray(array.shape, array.dtype, staging, start)[...] = array
-        return Permute(array.shape, order)
-
-    tables, launches = [], []
+    kernel, uploads = cl.Kernel(programs[kernel_text("pack.cl")], "run"), cl.CommandQueue(queue.context)
+    tables, launches, under_way = [], [], deque[tuple[cl.Buffer, cl.Event]]()
     with _threads() as threads:
         for starts in _chunks(list(by_source), room):
-            reorders = threads.map(stage, starts, starts.values())
-            jobs = [
-                (constant, start, reorder)
-                for (tensor, start), reorder in zip(starts.items(), reorders, strict=True)
-                for constant in by_source[tensor]
-            ]
-            table = np.array(_table(jobs), np.uint32)
-            tables.append(cl.Buffer(queue.context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=table))
+            values = threads.map(_contiguous, starts)
             if len(under_way) < _MOST_CHUNKS:
                 sources = cl.Buffer(queue.context, cl.mem_flags.READ_ONLY, room)
             else:
                 sources, packed = under_way.popleft()
                 packed.wait()
-            cl.enqueue_copy(uploads, sources, staging[: sum(map(_bytes, starts))])
-            uploads.finish()  # a blocking write may return before the device has the data
+            jobs, writes = [], []
+            for (tensor, start), (array, reorder) in zip(starts.items(), values, strict=True):
+                writes.append(cl.enqueue_copy(uploads, sources, array, dst_offset=start, is_blocking=False))
+                jobs += [(constant, start, reorder) for constant in by_source[tensor]]
+            uploads.flush()
+            table = np.array(_table(jobs), np.uint32)
+            tables.append(cl.Buffer(queue.context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=table))
+            cl.wait_for_events(writes)
             items = int(table[len(jobs)])
             for first in range(0, items, _LAUNCH_ITEMS):
                 for place, argument in enumerate([np.uint32(first), tables[-1], sources, buffer]):
@@ -96,6 +87,12 @@ def pack_on_device(
                 queue.flush()
             under_way.append((sources, launches[-1]))
     cl.wait_for_events(launches)
+
+
+def _contiguous(tensor: Tensor) -> tuple[Array, Permute]:
+    """Its elements as they lie in memory, and the step that puts them in the tensor's own order."""
+    array, order = in_memory_order(static_value(tensor))
+    return np.ascontiguousarray(array), Permute(array.shape, order)
 
 
 def _bytes(tensor: Tensor) -> int:

@@ -221,17 +221,12 @@ def pack(thing: object) -> BinaryIO:
     file = system.anonymous_file("network")
     buffers: list[pickle.PickleBuffer] = []
     _Packer(body := io.BytesIO(), protocol=5, buffer_callback=buffers.append).dump(thing)
-    spans, end = [], _ALIGNMENT
-    with open(file.fileno(), "wb", closefd=False) as writer:
-        for buffer in buffers:
-            writer.seek(end)
-            size = writer.write(buffer.raw())
-            spans.append((end, end + size))
-            end += size + -size % _ALIGNMENT
-        writer.seek(end)
-        pickle.dump((body.getvalue(), spans), writer)
-        writer.seek(0)
-        writer.write(_LENGTH.pack(end))
+    pieces, end = {}, _ALIGNMENT
+    for buffer in buffers:
+        piece = pieces[end] = buffer.raw()
+        end += _ALIGNMENT + len(piece) - len(piece) % _ALIGNMENT
+    spans = [(start, start + len(piece)) for start, piece in pieces.items()]
+    system.fill_file(file, {0: _LENGTH.pack(end), **pieces, end: pickle.dumps((body.getvalue(), spans))})
     return file
 
 

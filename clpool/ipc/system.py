@@ -10,8 +10,13 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import BinaryIO, Protocol
+
+import numpy as np
+
+from clpool.ipc import memfd
 
 if sys.platform == "win32":
     from clpool.ipc import windows as native
@@ -32,6 +37,9 @@ map_to_read = native.map_to_read
 private_folder = native.private_folder
 socket_pair = native.socket_pair
 yield_core = native.yield_core
+
+_FILLING_THREADS = 4
+_THREADED_BYTES = 16 << 20
 
 SEND_FLAGS = 0
 """For every send in the host's process. Without it, a dead peer kills a host that has restored SIGPIPE's default."""
@@ -137,6 +145,27 @@ def usable_cores() -> int:
     if sys.platform == "linux":
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def fill_file(file: BinaryIO, pieces: Mapping[int, bytes | memoryview]) -> None:
+    """Write each piece at its offset in an empty `anonymous_file`.
+
+    Linux takes a file's writes one at a time, but threads can fill a mapping together. Elsewhere the file is on a disk,
+    and a full one would end a process that wrote through a mapping.
+    """
+    size = max(start + len(piece) for start, piece in pieces.items())
+    if not (LINUX and memfd.AVAILABLE and size >= _THREADED_BYTES and usable_cores() >= _FILLING_THREADS):
+        with open(file.fileno(), "wb", closefd=False) as writer:
+            for start, piece in pieces.items():
+                writer.seek(start)
+                writer.write(piece)
+        return
+
+    def copy(start: int) -> None:
+        np.frombuffer(memory, np.uint8, len(pieces[start]), start)[:] = np.frombuffer(pieces[start], np.uint8)
+
+    with map_file(file.fileno(), size) as memory, ThreadPoolExecutor(_FILLING_THREADS) as threads:
+        list(threads.map(copy, pieces))
 
 
 def trim_heap() -> None:

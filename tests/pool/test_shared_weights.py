@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import clpool
+from clpool.ipc import system
 from clpool.ipc.subprocess import pack, unpack
 
 
@@ -18,9 +19,13 @@ def arrays(network):
     return [tensor.value for tensor in network._graph.tensors if tensor.name]
 
 
-def test_strided_arrays_are_read_where_they_were_packed():
+@pytest.mark.parametrize("threads", [False, True])
+def test_strided_arrays_are_read_where_they_were_packed(monkeypatch, threads):
+    monkeypatch.setattr(system, "_THREADED_BYTES", 0)
+    monkeypatch.setattr(system, "usable_cores", lambda: 16 if threads else 1)
     whole = np.arange(240, dtype=np.float32).reshape(2, 4, 5, 6)
     given = [whole, whole.transpose(3, 2, 0, 1), whole[:, ::2].T, whole[::-1], np.broadcast_to(whole[0], whole.shape)]
+    given += [whole[:0], whole[:0], whole[0, 0, 0, 0, ...]]
     with pack(given) as file:
         got = unpack(file.fileno())
     np.testing.assert_equal(got, given)
