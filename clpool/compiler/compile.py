@@ -1,7 +1,7 @@
 """From a graph to a plan."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
@@ -22,6 +22,8 @@ from clpool.network.accuracy import Precision
 from clpool.network.graph import Graph
 
 T = TypeVar("T")
+Planned = Callable[[Schedule], object]
+"""Is given each schedule as soon as it is planned, so that its programs can be built meanwhile."""
 _HEADROOM = 32
 
 
@@ -62,7 +64,7 @@ class Compiler:
     def batch_limits(self, max_batch: int) -> list[int]:
         return [max_batch] if self.target.quick else self.target.batch_limits(self._lowered.ops, max_batch)
 
-    def plan(self, limits: Sequence[int], tuning: Mapping[str, str]) -> Plan:
+    def plan(self, limits: Sequence[int], tuning: Mapping[str, str], planned: Planned = lambda _: None) -> Plan:
         """A schedule for each of the ascending batch limits. Weights keep their offsets from an earlier plan."""
         lowered, choices = self._lowered, dict[str, tuple[str, ...]]()
         slots = Slots([*lowered.inputs, *lowered.outputs], limits[-1])
@@ -75,6 +77,7 @@ class Compiler:
                 schedules[-1] = replace(schedules[-1], limit=limit)
             else:
                 schedules.append(Schedule(limit, launches))
+                planned(schedules[-1])
         read = {at for own in schedules for launch in own.launches for at in launch.constants}
         constants = tuple(
             Constant(at, b.dtype.name, b.contents) for b, at in self._offsets.items() if at in read and b.contents

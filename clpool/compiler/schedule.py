@@ -13,7 +13,7 @@ from clpool.compiler.targets.base import LaunchStrategy, Target, flops_by_key, t
 from clpool.network.graph import FLOAT
 
 _MAX_ARGUMENTS = 48  # buffers in one launch; OpenCL promises 1,024 bytes of arguments
-_FLOPS_TO_CUT = 4e9  # for one position, beside which one more launch costs nothing
+_FLOPS_TO_CUT = 4e9  # for one position, beside which two more launches cost nothing
 _OPS_TO_CUT = 10
 _TRUNK_REPEATS = 8
 _MAX_PERSISTENT_OPS = 400  # their table must fit in the 64 KB of constant memory that OpenCL promises
@@ -77,7 +77,7 @@ def _runs(
     writers = {buffer: op for op in reads for buffer in op.writes()}
     last_reader = {buffer: op for op, buffers in reads.items() for buffer in buffers}
     done: set[FusedOp | None] = {None}
-    multilayer, cut = True, _end_of_trunk(waiting)
+    multilayer, cuts = True, _before_cuts(waiting)
     while waiting:
         run: list[FusedOp] = []
         crossing: set[Buffer] = set()
@@ -89,7 +89,7 @@ def _runs(
             joins = target.joins(op, strategy, limit) and not (only_rest and not multilayer)
             if joins == multilayer and all(writers.get(b) in done for b in reads[op]):
                 if run and (
-                    way is None or len(crossing) > _MAX_ARGUMENTS or len(run) == most or (most and run[-1] is cut)
+                    way is None or len(crossing) > _MAX_ARGUMENTS or len(run) == most or (most and run[-1] in cuts)
                 ):
                     yield run, way or strategy
                     run, crossing = [], set()
@@ -103,15 +103,17 @@ def _runs(
         waiting, multilayer = [op for op in waiting if op not in done], not multilayer
 
 
-def _end_of_trunk(ops: Sequence[FusedOp]) -> FusedOp | None:
-    """Where a large network's persistent kernel is cut in two, since a driver builds two short programs much sooner.
+def _before_cuts(ops: Sequence[FusedOp]) -> list[FusedOp]:
+    """The ops after which a large network's persistent kernel is cut, since a driver builds short programs much sooner.
 
-    It is the last layer of a shape that repeats, if the heads after that have many ops.
+    Its trunk runs from the first layer of a kind that repeats to the last. That is cut out if the heads have many ops.
     """
-    repeats = Counter(map(tuning_key, ops))
-    last = max((i for i, op in enumerate(ops) if op.flops and repeats[tuning_key(op)] >= _TRUNK_REPEATS), default=None)
-    large = sum(op.flops for op in ops) >= _FLOPS_TO_CUT
-    return ops[last] if large and last is not None and len(ops) - last > _OPS_TO_CUT else None
+    kinds = [(tuning_key(op), len(op.stores)) for op in ops]
+    repeats = Counter(kinds)
+    trunk = [i for i, op in enumerate(ops) if op.flops and repeats[kinds[i]] >= _TRUNK_REPEATS]
+    if not trunk or len(ops) - trunk[-1] <= _OPS_TO_CUT or sum(op.flops for op in ops) < _FLOPS_TO_CUT:
+        return []
+    return [*ops[: trunk[0]][-1:], ops[trunk[-1]]]
 
 
 def _may_be_inner(buffer: Buffer, target: Target) -> bool:

@@ -81,7 +81,7 @@ class Builders:
         with self._changed:
             build.missing = {source for source in build.missing if not self._programs.is_ready(source)}
             if build.missing:
-                self._builds = sorted([*self._builds, build], key=lambda build: not build.urgent)
+                self._builds.append(build)
                 wanted = set().union(*(build.missing for build in self._builds))
                 worthwhile = int(sum(map(_cost, wanted)) / (2 * _START_SECONDS))
                 self._start(
@@ -151,11 +151,13 @@ class Builders:
             return source
 
     def _take(self, builds: Iterable[Build]) -> str | None:
-        for build in builds:
-            if waiting := build.missing - self._started:
-                self._started.add(source := max(waiting, key=lambda source: (build.need(source), len(source))))
-                return source
-        return None
+        """Among equals the longest source comes first, since it is likely to end last."""
+        waiting = [(build, source) for build in builds for source in build.missing - self._started]
+        if not waiting:
+            return None
+        _, source = max(waiting, key=lambda pair: (pair[0].urgent, pair[0].need(pair[1]), len(pair[1])))
+        self._started.add(source)
+        return source
 
     @contextlib.contextmanager
     def _building(self, source: str) -> Iterator[list[Exception]]:

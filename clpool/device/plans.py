@@ -11,7 +11,7 @@ from importlib.resources.abc import Traversable
 import msgspec
 
 from clpool import __version__
-from clpool.compiler.compile import Compiler
+from clpool.compiler.compile import Compiler, Planned
 from clpool.compiler.plan import Plan, Schedule
 from clpool.device.programs import Programs
 
@@ -38,13 +38,15 @@ class _Stored(msgspec.Struct):
     """Each launch has the number of its source in place of the text, which many of them share."""
 
 
-def cached_plan(programs: Programs, compiler: Compiler, max_batch: int, tuning: Mapping[str, str]) -> Plan:
+def cached_plan(
+    programs: Programs, compiler: Compiler, max_batch: int, tuning: Mapping[str, str], planned: Planned = lambda _: None
+) -> Plan:
     """The plan with a schedule for every batch limit. The compiler must not have planned yet."""
     key = repr((_FORMAT, __version__, _SOURCE, compiler.key(), max_batch, sorted(tuning.items())))
     if stored := programs.recall(key):
         with suppress(ValueError, LookupError):
             return replace(_decode(stored), tensors=compiler.tensors)
-    plan = compiler.plan(compiler.batch_limits(max_batch), tuning)
+    plan = compiler.plan(compiler.batch_limits(max_batch), tuning, planned)
     programs.remember(key, _encode(plan))
     return plan
 

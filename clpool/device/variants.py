@@ -9,8 +9,8 @@ from typing import Protocol
 
 import pyopencl as cl
 
-from clpool.compiler.compile import Compiler
-from clpool.compiler.plan import DeviceCaps, Plan
+from clpool.compiler.compile import Compiler, Planned
+from clpool.compiler.plan import DeviceCaps, Plan, Schedule
 from clpool.compiler.targets import choose_target
 from clpool.device.compile_workers import Build, Builders
 from clpool.device.executor import DeviceQueue, Loaded, WorkGroupTooLarge, check_memory
@@ -93,9 +93,13 @@ class KernelVariant:
                 return loaded
 
     def _submit(self, max_batch: int, urgent: bool, demand: Mapping[int, int]) -> Build:
+        def planned(schedule: Schedule) -> None:
+            if builders.ample and not urgent:
+                builders.submit(schedule.sources(), urgent=False)
+
         builders = self.device.builders
         with builders.expecting_work() if self._is_large_and_new(max_batch) else contextlib.nullcontext():
-            check_memory(self.device.device, plan := self._plan(max_batch))
+            check_memory(self.device.device, plan := self._plan(max_batch, planned))
             if urgent or builders.ample:
                 return builders.submit(plan.sources(), urgent=urgent)
             schedules = [(x.sources(), sizes) for x, sizes in zip(plan.schedules, plan.batch_sizes(), strict=True)]
@@ -116,14 +120,14 @@ class KernelVariant:
     def _key(self) -> database.Key:
         return self.device.tuning_key(self.graph, self.precision, self.family)
 
-    def _plan(self, max_batch: int) -> Plan:
+    def _plan(self, max_batch: int, planned: Planned = lambda _: None) -> Plan:
         if self._planned is None or self._planned[0] != max_batch:
             tuning = {} if self.quick else database.shipped(self._key) | database.stored(self._key)
             try:
                 compiler = Compiler(
                     self.graph, self.caps, self.precision, self.family, quick=self.quick, headroom=self.headroom
                 )
-                self._planned = max_batch, cached_plan(self.device.programs, compiler, max_batch, tuning)
+                self._planned = max_batch, cached_plan(self.device.programs, compiler, max_batch, tuning, planned)
             except (Error, MemoryError):
                 raise
             except Exception as error:  # a simpler variant may well have a plan

@@ -166,12 +166,12 @@ def trunk_and_heads(s):
 
 
 @pytest.mark.parametrize("device", [None, "gpu"])
-def test_a_large_networks_persistent_kernel_is_cut_after_its_trunk(monkeypatch, device):
+def test_a_large_networks_persistent_kernel_is_cut_round_its_trunk(monkeypatch, device):
     monkeypatch.setattr("clpool.compiler.schedule._FLOPS_TO_CUT", 0)
     cases, target = sheet(trunk_and_heads), Target("gpu", "nvidia")
     net, inputs, caps = cases.network(), cases.draw(3), runtime_for(target).caps if device else HOPPER
     tuning = launched_as("persistent", net, caps, 4)
-    trunk, heads = plan_of(net, caps, 4, **tuning).schedules[-1].launches
+    _, trunk, heads = plan_of(net, caps, 4, **tuning).schedules[-1].launches
     assert ("8 x conv3x3" in trunk.label, "conv1x1" in trunk.label, "conv3x3" in heads.label) == (True, False, False)
     if device:
         assert_close(run_on(target, net, inputs, "fp16", limit=4, tuning=tuning), net.reference(inputs), "fp16")
