@@ -59,7 +59,6 @@ def test_a_busy_queue_cannot_keep_its_lock_from_a_waiter():
     waiter.join()
 
 
-@pytest.mark.filterwarnings("ignore:Non-empty compiler output")
 @pytest.mark.parametrize(("device", "precision"), [("pocl", "fp32"), ("gpu", "fp16"), ("gpu", "fp32")])
 def test_networks_take_turns_on_the_same_buffers_whatever_is_left_there(device, precision):
     import pyopencl as cl
