@@ -266,6 +266,13 @@ class Dispatcher(Lifecycle):
             device.notify()
         self.poller.interrupt()
 
+    def abandon(self, in_flight: list[InFlightBatch], error: DeviceError) -> None:
+        """End the requests in batches that may yet write their results. Their regions are never used again."""
+        for sent in in_flight:
+            for chunk in sent.batch.chunks:
+                chunk.request.running += 1
+                self.end(chunk.request, error)
+
     def lost(self, device: Supervisor, in_flight: list[InFlightBatch]) -> tuple[list[Request[Model]], bool]:
         """Run a dead process's batches again. Returns their requests, and whether one took the blame, and so failed."""
         now, alone, self._busy = self.clock(), device.reserved, True

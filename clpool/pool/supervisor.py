@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Protocol
@@ -25,7 +26,7 @@ from clpool.pool.model import InstanceHandle, Model
 from clpool.pool.request import Request
 from clpool.pool.settings import Settings
 
-_EXIT_SECONDS = 2.0
+_EXIT_SECONDS = 30.0  # for a killed process. Only a stuck driver keeps one for longer
 _POLL_SECONDS = 0.005
 _SHORTAGE_SECONDS = 2.0  # the longest wait after the host ran out of files or memory, which is no fault of the device
 _SELF_TEST_SHARE = 0.01  # of the time, at most, unless that would leave a doubt open for longer than this:
@@ -36,6 +37,7 @@ class Owner(loading.Owner, Protocol):
     poller: Poller
 
     def on_batch_done(self, device: "Supervisor", sent: InFlightBatch, done: Done) -> None: ...
+    def abandon(self, in_flight: list[InFlightBatch], error: DeviceError) -> None: ...
     def lost(self, device: "Supervisor", in_flight: list[InFlightBatch]) -> tuple[list[Request[Model]], bool]: ...
     def device_proved_wrong(self) -> None: ...
     def move_to_fp32(self, model: Model, reason: str) -> None: ...
@@ -132,10 +134,12 @@ class Supervisor(DeviceState):
                     link.fail(f"the system refused it memory or files: {error}")
                 finally:
                     link.fail(None)
-        with trio.move_on_after(_EXIT_SECONDS):
-            while not child.ended:
-                await trio.sleep(_POLL_SECONDS)
-        self._run_again(link.lost)  # only now, since a dying process may still write to its callers' arenas
+        give_up = time.monotonic() + _EXIT_SECONDS
+        while not child.ended and time.monotonic() < give_up:
+            await trio.sleep(_POLL_SECONDS)
+        if not child.ended:  # a dying process's transfers may still write to its callers' arenas
+            self._owner.abandon(link.lost, DeviceError(f"device {self.info} is stuck in its driver with this request"))
+        self._run_again(link.lost)
         fault = link.fault or child.exit_reason()
         self._child = None
         child.close(wait=False)

@@ -235,6 +235,20 @@ async def test_a_blocked_event_loop_is_not_taken_for_a_hung_device(device, clock
         assert worker(pool).restarts == 0
 
 
+async def test_a_region_that_a_stuck_process_may_write_is_never_used_again(device, monkeypatch):
+    async with open_faulty(scaler(), device) as pool:
+        gateway = pool._session.core.gateway
+        with monkeypatch.context() as stuck:
+            stuck.setattr("clpool.pool.supervisor._EXIT_SECONDS", 0)
+            stuck.setattr("clpool.ipc.subprocess.Child.ended", False)
+            device.arm("batch", "crash")
+            with pytest.raises(clpool.DeviceError, match="stuck in its driver"):
+                await pool.forward(numbered(1))
+        kept = set(gateway.regions)
+        await assert_serves(pool)
+        assert (len(kept), set(gateway.regions), pool.outstanding) == (1, kept, 0)
+
+
 async def test_polling_for_a_lone_request_changes_no_outcome(tmp_path):
     device = Faults(tmp_path, type="gpu")
     async with open_faulty(scaler(), device, spin=0.01, queues=2) as pool:
