@@ -140,6 +140,12 @@ def memory(records: Records) -> str:
     return table(["Network", "Its float32 weights, MB", "On the host, MB", "On the device, MB"], rows)
 
 
+def analysis(records: Records) -> str:
+    keys = "weights_mb", "empty_peak_mb", "warm_peak_mb"
+    rows = [[r["network"], *(number(r[key]) for key in keys)] for r in records]
+    return table(["Network", "Its float32 weights, MB", "Peak with empty caches, MB", "With warm ones, MB"], rows)
+
+
 def targets(records: Records) -> str:
     return grid(records, "Network", "network", "kernels", lambda r: number(r["rate"]))
 
@@ -176,7 +182,20 @@ def cpu(records: Records) -> str:
     return table(heads, rows, 2) + "".join(notes)
 
 
-WRITERS = katago, versus_torch, transformers, callers, shared_module, startup, swap, memory, targets, devices, cpu
+WRITERS = (
+    katago,
+    versus_torch,
+    transformers,
+    callers,
+    shared_module,
+    startup,
+    swap,
+    memory,
+    analysis,
+    targets,
+    devices,
+    cpu,
+)
 TABLES = {writer.__name__: writer for writer in WRITERS}
 
 
