@@ -120,7 +120,7 @@ class Builders:
 
     def _help(self) -> None:
         """A process takes no program until it has opened the device, so one that cannot start holds nothing up."""
-        with contextlib.suppress(DeviceError, OSError):
+        with contextlib.suppress(Exception):  # whoever waits then builds without it
             while True:
                 with start_driver_process(f"{__name__}:main") as child:
                     child.receive(STEP_SECONDS)

@@ -9,8 +9,8 @@ import msgspec
 from clpool.device import load_check
 from clpool.device.backend import Variant
 from clpool.device.contest import Verdict, is_faster
+from clpool.device.deployment import Deployment
 from clpool.device.enumeration import find
-from clpool.device.instance import Deployment
 from clpool.device.probe import check_product
 from clpool.device.runtime import OutOfMemory, Runtime
 from clpool.device.samples import ReferenceSamples

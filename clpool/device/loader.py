@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 from clpool.device import load_check
 from clpool.device.backend import Backend, Contest, Variant
-from clpool.device.instance import Deployment, HostQueue, ModelInstance, Overflow, WrongResult
+from clpool.device.deployment import Deployment, Overflow, WrongResult
+from clpool.device.instance import HostQueue, ModelInstance
 from clpool.device.messages import Load, Ready, Upgraded
 from clpool.device.reference import Reference
 from clpool.device.samples import ReferenceSamples, draw_samples
@@ -212,7 +213,7 @@ class Loader:
             self._timings[kind] = load_check.time_batches(self._backend, deployment.tester(), network, rows)
         deployment.timings = self._timings[kind]
         deployment.loaded.rows_at_once = load_check.safe_rows(deployment.timings, self._backend.launch_seconds, rows)
-        deployment.bind(queues)
+        deployment.bind([queue.lock for queue in queues])
 
     def _ready(self, deployment: Deployment, compromises: list[str], *, building: bool = False) -> Ready:
         family = deployment.loaded.family
@@ -286,7 +287,7 @@ class _EarlyService:
             with contextlib.ExitStack() as undo:
                 early = undo.enter_context(contextlib.closing(Deployment(self._variant, usual.max_batch, partly=True)))
                 early.loaded.rows_at_once = usual.loaded.rows_at_once
-                early.bind(self._instance.queues)
+                early.bind(self._instance.locks)
                 early.check(usual.samples)
                 if self._serve(early):
                     undo.pop_all()

@@ -16,9 +16,9 @@ import numpy as np
 from clpool.compiler.targets.matrix.target import Matrix
 from clpool.device import contest, load_check
 from clpool.device.backend import Backend, Variant, open_backend
+from clpool.device.deployment import Deployment
 from clpool.device.discovery import DeviceInfo
 from clpool.device.drivers import start_driver_process
-from clpool.device.instance import Deployment
 from clpool.device.samples import ReferenceSamples
 from clpool.errors import DeviceError, Error
 from clpool.ipc.subprocess import ControlChannel, pack, unpack
