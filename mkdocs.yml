@@ -32,6 +32,7 @@ nav:
       - api/networks.md
       - api/games.md
       - api/c.md
+      - api/commands.md
       - commands.md
       - settings.md
       - http.md

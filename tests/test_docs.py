@@ -69,12 +69,14 @@ def test_every_page_with_a_program_has_a_test():
         assert f"{page}.md" in (ROOT / "tests" / file).read_text("utf-8")
 
 
-def test_every_option_is_in_the_manual():
-    words = {word for page in (ROOT / "docs").rglob("*.md") for word in re.findall(r"[-\w]+", page.read_text("utf-8"))}
-    commands = typer.main.get_command(app).commands.values()
-    options = {name for each in commands for option in each.params for name in option.opts if name.startswith("-")}
-    assert "--device" in options
-    assert not options - words
+def test_every_option_has_help_and_the_manual_uses_no_other():
+    group = typer.main.get_command(app)
+    options = [option for command in (group, *group.commands.values()) for option in command.params]
+    assert [option.name for option in options if not option.help] == []
+    text = "".join(page.read_text("utf-8") for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
+    used = {name for line in re.findall(r"\bclpool [a-z]+ [^`#\n]*", text) for name in re.findall(r" (--[-\w]+)", line)}
+    assert "--listen" in used
+    assert used <= {name for option in options for name in option.opts} | {"--help"}
 
 
 def test_every_public_name_is_in_the_api_reference():

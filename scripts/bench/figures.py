@@ -207,7 +207,7 @@ def section(name: str) -> str:
     machine = run["machine"]
     hardware = [machine["gpu"], f"{machine['cores']} cores of {machine['cpu'] or 'a CPU'}"]
     used = [*filter(None, hardware), *(f"{peer} {version}" for peer, version in run["software"].items())]
-    command = "" if name == "katago" else f"\n\n```sh\n{run['command']}\n```"  # its script is not in this repository
+    command = "" if name == "katago" else f"\nThe command is `{run['command']}`."  # KataGo's is in the text
     code = f"clpool {run['release']}, commit {run['commit']}"
     return f"{TABLES[name](run['records'])}\n\nMeasured on {code}, with {', '.join(used)}.{command}"
 
