@@ -33,14 +33,17 @@ static uint16_t to_float16(float x) {
 /* Engines hold planes of small whole numbers as floats. As bytes, they cost a quarter as much to move.
  * Returns whether every one is exactly a byte. */
 static bool narrow_to_bytes(uint8_t *restrict to, const float *restrict from, size_t count) {
-    enum { BLOCK = 1024 };
+    enum { LINE = 16, BLOCK = 256, AHEAD = 1024 }; /* in floats; a processor's own prefetching stops at each page */
     uint32_t differences = 0;
-    for (size_t start = 0; start < count && !differences; start += BLOCK)
+    for (size_t start = 0; start < count && !differences; start += BLOCK) {
+        if (start + AHEAD + BLOCK <= count)
+            for (size_t i = 0; i < BLOCK; i += LINE) __builtin_prefetch(from + start + AHEAD + i);
         for (size_t i = start, end = count - start < BLOCK ? count : start + BLOCK; i < end; i++) {
             int32_t low = bits_of(from[i] + 0x1p23f) & 0xff; /* floats from 2^23 up are 1 apart */
             to[i] = (uint8_t)low;
             differences |= bits_of((float)low) ^ bits_of(from[i]);
         }
+    }
     return !differences;
 }
 
