@@ -101,6 +101,7 @@ def versus_torch(records: Records) -> str:
 
 def callers(records: Records) -> str:
     corner = "Callers x positions"
+    records = [record | {"callers": re.sub(r"^(1 \w+ \w+)s", r"\1", record["callers"])} for record in records]
     return grid(
         records, corner, "callers", "network", lambda r: f"{number(r['rate'])} ({r['rate'] / r['batched']:.0%})"
     )
@@ -231,7 +232,7 @@ def headlines() -> str:
         f" {span(ratios, 2)}.",
         f"**{shared['actors']} self-play actors** that share a module get {gain:.1f} times the best rate that they get"
         " from their own copies of it.",
-        f"**On {cores} CPU core{'s' if cores > 1 else ''}**, clpool's speed in fp32 is {'; '.join(peers)}.",
+        f"**On {cores} CPU core{'s' if cores > 1 else ''}**, clpool's speed in fp32 is {', and '.join(peers)}.",
     ]
     notes = ["" if run["release"] == RELEASE else f" This was measured on {run['release']}." for run in runs]
     return "\n".join(
