@@ -97,7 +97,7 @@ class Dispatcher(Lifecycle):
             for device in self.devices:
                 if device.link is not None:
                     device.link.drain()
-            self.dispatch()
+            self.dispatch(more_coming=False)
         elif self.due:
             self.dispatch()
 
