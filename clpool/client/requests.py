@@ -8,8 +8,9 @@ from collections.abc import Callable
 from clpool.api.allocator import REVIEW_SECONDS, Allocator
 from clpool.api.record import Outcome, Submission
 from clpool.api.result import out_of_memory
+from clpool.client.congestion import Congestion
 from clpool.client.remote_model import WireRecord
-from clpool.errors import PoolClosed
+from clpool.errors import DeadlineExceeded, PoolClosed
 from clpool.ipc.arena import OFFSET_BITS, OFFSET_MASK, Arena, is_visible
 from clpool.protocol import frames, payloads
 from clpool.protocol.frames import HEADER, Kind, ProtocolError
@@ -43,6 +44,7 @@ class Requests:
         self._framed: dict[int, tuple[Sent, bytes]] = {}
         """By id, the others, with their frames."""
         self._next_map = -math.inf if shares else math.inf
+        self._congestion = channel and Congestion(channel, self._framed)
 
     def send(self, submission: Sent, data: list[memoryview], alone: bool) -> None:
         record, allocator = submission.record, self.allocator
@@ -61,6 +63,9 @@ class Requests:
         frame = payloads.encode_infer(number := next(numbers), encoded, data)
         submission.address, self._framed[number] = number, (submission, frame)
         self._send(frame, number, alone)
+        stale = self._congestion.sent(number, submission.timeout, self._clock()) if self._congestion else ()
+        for dropped, _ in [self._framed.pop(each) for each in stale]:
+            self._finish(dropped, DeadlineExceeded("the server is too busy to answer in the time left"))
 
     def _send(self, frame: bytes, key: int | None = None, alone: bool = False) -> None:
         if self._channel is not None:
@@ -72,6 +77,8 @@ class Requests:
             if self._shared.get(number, (None, None))[1] is not submission:
                 return
             self._shared[number] = submission.record, None
+        elif self._congestion and (now := self._clock()) >= submission.deadline:
+            self._congestion.expired(submission.timeout, now)
         if self._channel is not None and not self._channel.withdraw(number):
             self._send(frames.frame(Kind.CANCEL, number))
 
@@ -164,7 +171,7 @@ class Requests:
         for sent, frame in self._framed.values():
             payload = memoryview(frame)[HEADER.size :]
             left.append((sent, payloads.split_inputs(payload, len(sent.record.encode(0)), sent.record.region)))
-        self._channel = None
+        self._channel = self._congestion = None
         self._shared.clear()
         self._framed.clear()
         self.allocator.close()

@@ -18,7 +18,7 @@ _CREDIT_SECONDS = 0.05  # of device time, which a flow may make up after a pause
 _DRIFT = 0.1  # virtual time moves by this much of any work, or a stream of new connections could hold it still
 _LEARNING_RATE = 0.1
 _MARGIN = 1.5  # times the usual time in the pool, which a request that has waited must have left
-_TRANSIT = 0.25  # the part of a timeout that is kept for the way to and from the client, under overload
+_TRANSIT = 0.5  # the part of a timeout that is kept for the way to and from the client, under overload
 
 
 class Admission(Generic[M]):

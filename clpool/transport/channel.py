@@ -3,7 +3,7 @@
 import math
 import os
 import socket
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import trio
@@ -17,6 +17,7 @@ BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError,
 """How a channel ends."""
 
 _SMALL_BYTES = 1 << 16  # for a larger read, malloc would map and unmap pages, however little came
+_JOINED_BYTES = 1 << 18  # about what a socket takes at once
 _LARGE_BYTES = 1 << 20
 
 
@@ -42,7 +43,7 @@ class Channel:
         """Those that have come while one was expected, for the owner to take or close."""
         self._socket = _plain_socket(stream) if isinstance(stream, trio.SocketStream) else None
         self._stall_timeout = stall_timeout
-        self._outbox: dict[Hashable, bytes | memoryview] = {}
+        self._outbox: OrderedDict[Hashable, bytes | memoryview] = OrderedDict()
         self._posted = Alarm()
         self._writing = trio.CancelScope()
 
@@ -169,13 +170,17 @@ class Channel:
         while True:
             while not self._outbox:
                 await self._posted.wait()
-            frames = list(self._outbox.values())
-            self._outbox.clear()
-            if self.unsent < _SMALL_BYTES * len(frames):  # small ones are cheaper to copy than to send apart
-                frames = [b"".join(frames)]
-            frames.reverse()
-            while frames:
-                await self._write(memoryview(frames.pop()))
+            await self._write(self._take_some())
+
+    def _take_some(self) -> memoryview:
+        """One large frame, or some small ones joined, which saves writes. The rest can still be withdrawn."""
+        frames = [self._outbox.popitem(last=False)[1]]
+        if (size := len(frames[0])) >= _SMALL_BYTES:
+            return memoryview(frames[0])
+        while self._outbox and size < _JOINED_BYTES and len(next(iter(self._outbox.values()))) < _SMALL_BYTES:
+            frames.append(self._outbox.popitem(last=False)[1])
+            size += len(frames[-1])
+        return memoryview(b"".join(frames))
 
     async def _write(self, data: memoryview) -> None:
         for start in range(0, len(data), _LARGE_BYTES):
