@@ -15,6 +15,7 @@ from clpool.compiler.compile import Compiler
 from clpool.compiler.targets.nvidia.capabilities import TURING_MMA
 from clpool.compiler.targets.portable.target import Portable
 from clpool.network import layers
+from clpool.network.conditioning import _Noise
 from clpool.network.graph import Operator
 from clpool.network.operators import NAMES
 from clpool.network.reductions import Attention, Normalize
@@ -44,7 +45,8 @@ def check(cases, target, precision, rows=3, **options):
 
 def test_the_cases_cover_every_operator():
     covered = {type(tensor.op) for fill in SHEETS for tensor in sheet(fill).network()._graph.tensors}
-    assert {op for op in Operator.__subclasses__() if op.__module__.startswith("clpool.network")} == set(NAMES)
+    defined = {op for op in Operator.__subclasses__() if op.__module__.startswith("clpool.network")}
+    assert defined == {*NAMES, _Noise}  # which only the reference runs
     assert set(NAMES) <= covered
 
 
