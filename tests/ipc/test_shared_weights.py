@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 import pickle
+import re
 import weakref
 from pathlib import Path
 
@@ -50,7 +51,8 @@ def test_a_network_gives_up_its_own_copy_and_works_on_after_the_pool():
 def test_kept_versions_hold_no_files_and_their_memory_goes_with_them():
     def held():
         gc.collect()
-        return len(os.listdir("/proc/self/fd")), Path("/proc/self/maps").read_text().count("clpool-network")
+        nameless = re.findall(r" r--s .*\(deleted\)", Path("/proc/self/maps").read_text())
+        return len(os.listdir("/proc/self/fd")), len(nameless)
 
     with clpool.BlockingPool(clpool.load("builtin:go3-1x8"), devices="numpy"):
         pass  # whatever a first pool leaves for good
