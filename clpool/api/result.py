@@ -2,7 +2,7 @@
 
 import trio
 
-from clpool.errors import Error, RequestError
+from clpool.errors import DeadlineExceeded, Error, RequestError
 from clpool.log import log
 from clpool.network.graph import Array
 
@@ -25,6 +25,10 @@ def unwrap(outcome: Result | Error | None) -> Result:
 
 def cancellation() -> Error:
     return RequestError("the request was cancelled")
+
+
+def too_busy() -> DeadlineExceeded:
+    return DeadlineExceeded("the server is too busy to answer in the time left")
 
 
 def out_of_memory(rows: int) -> Error:

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 from clpool.api.allocator import REVIEW_SECONDS, Allocator
 from clpool.api.record import Outcome, Submission
-from clpool.api.result import out_of_memory
+from clpool.api.result import out_of_memory, too_busy
 from clpool.client.congestion import Congestion
 from clpool.client.remote_model import WireRecord
-from clpool.errors import DeadlineExceeded, PoolClosed
+from clpool.errors import PoolClosed
 from clpool.ipc.arena import OFFSET_BITS, OFFSET_MASK, Arena, is_visible
 from clpool.protocol import frames, payloads
 from clpool.protocol.frames import HEADER, Kind, ProtocolError
@@ -65,7 +65,7 @@ class Requests:
         self._send(frame, number, alone)
         stale = self._congestion.sent(number, submission.timeout, self._clock()) if self._congestion else ()
         for dropped, _ in [self._framed.pop(each) for each in stale]:
-            self._finish(dropped, DeadlineExceeded("the server is too busy to answer in the time left"))
+            self._finish(dropped, too_busy())
 
     def _send(self, frame: bytes, key: int | None = None, alone: bool = False) -> None:
         if self._channel is not None:

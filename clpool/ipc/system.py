@@ -73,19 +73,20 @@ on_fork(after_in_child=_after_fork)
 
 def wait_readable(connection: socket.socket, seconds: float) -> bool:
     """Whether it became readable, or ended, in time."""
-    if sys.platform == "win32":
-        return bool(select.select([connection], [], [], seconds)[0])
-    waiter = select.poll()  # `select` fails on descriptors past 1,023
-    waiter.register(connection, select.POLLIN)
-    return bool(waiter.poll(1000 * seconds))
+    return _is_ready(connection, seconds, writing=False)
 
 
 def is_writable(connection: socket.socket) -> bool:
+    return _is_ready(connection, 0, writing=True)
+
+
+def _is_ready(connection: socket.socket, seconds: float, *, writing: bool) -> bool:
     if sys.platform == "win32":
-        return bool(select.select([], [connection], [], 0)[1])
-    waiter = select.poll()
-    waiter.register(connection, select.POLLOUT)
-    return bool(waiter.poll(0))
+        readers, writers = ([], [connection]) if writing else ([connection], [])
+        return any(select.select(readers, writers, [], seconds))
+    waiter = select.poll()  # `select` fails on descriptors past 1,023
+    waiter.register(connection, select.POLLOUT if writing else select.POLLIN)
+    return bool(waiter.poll(1000 * seconds))
 
 
 def readable(connections: list[socket.socket], seconds: float | None) -> list[socket.socket]:

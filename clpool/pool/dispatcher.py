@@ -7,8 +7,9 @@ from collections.abc import Callable, Collection
 import trio
 
 from clpool.api.polling import Poller
+from clpool.api.result import too_busy
 from clpool.device.messages import Done
-from clpool.errors import DeadlineExceeded, DeviceError, RequestError
+from clpool.errors import DeviceError, RequestError
 from clpool.ipc.arena import Arena
 from clpool.log import log
 from clpool.pool.batches import Batch, Chunk
@@ -109,7 +110,7 @@ class Dispatcher(Lifecycle):
         self._dispatched_at = started = time.perf_counter()
         self.flush()
         while self.admission.shed:
-            self.end(self.admission.shed.pop(), DeadlineExceeded("the server is too busy to answer in the time left"))
+            self.end(self.admission.shed.pop(), too_busy())
         for model, error in self._unserved.items():
             while model.queued:
                 for chunk in model.chunks.copy():

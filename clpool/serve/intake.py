@@ -15,9 +15,9 @@ import numpy as np
 
 from clpool.api.options import RequestOptions, bad_keys
 from clpool.api.record import Outcome
-from clpool.api.result import Result, cancellation
+from clpool.api.result import Result, cancellation, too_busy
 from clpool.api.signature import Form
-from clpool.errors import DeadlineExceeded, Error, RequestError
+from clpool.errors import Error, RequestError
 from clpool.ipc.arena import OFFSET_BITS, Arena
 from clpool.ipc.regions import ALIGNMENT
 from clpool.pool.request import Caller, Flow, PoolRecord
@@ -104,7 +104,7 @@ class Intake(Caller):
         self._dispatcher.flush()
         if self._dispatcher.admission.is_too_far_back(self._flow, record.model, record.priority, record.timeout):
             self._dispatcher.history.failed += 1
-            raise DeadlineExceeded("the server is too busy to answer in the time left")
+            raise too_busy()
 
     def take(self, number: int, payload: bytearray) -> None:
         """An INFER."""
