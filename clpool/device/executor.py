@@ -117,6 +117,7 @@ class Loaded:
         self.batch_sizes = [sizes for sizes in plan.batch_sizes() if limits is None or sizes[-1] in limits]
         self.rows_at_once = self.batch_limits[-1]
         (device,) = context.devices
+        self.on_cpu = bool(device.type & cl.device_type.CPU)
         check_memory(device, plan)
         launches = {launch.source: launch for schedule in schedules for launch in schedule.launches}
         self.programs = {source: programs[source] for source in launches}
@@ -132,12 +133,12 @@ class Loaded:
 
     @property
     def is_warm(self) -> bool:
-        return not self._setup.device.type & cl.device_type.CPU and self.programs.keys() <= self.launched.keys()
+        return not self.on_cpu and self.programs.keys() <= self.launched.keys()
 
     def _packed(self, contents: WeightBuffer, programs: Programs) -> cl.Buffer:
         buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(contents.size, 1))
         try:
-            if self._setup.device.type & cl.device_type.CPU:
+            if self.on_cpu:
                 pack_on_host(self._setup, buffer, contents.constants, self.plan.tensors)
             else:
                 pack_on_device(self._setup, buffer, contents.constants, self.plan.tensors, programs)
@@ -163,7 +164,7 @@ class Loaded:
         A CPU's memory comes a page at a time. On a GPU that is serving, a fill would wait behind whole batches.
         """
         queue, zero = self._setup, np.zeros(1, np.uint8)
-        if queue.device.type & cl.device_type.CPU:
+        if self.on_cpu:
             events = [cl.enqueue_fill_buffer(queue, buffer, zero, 0, buffer.size) for buffer in buffers]
         else:
             events = [cl.enqueue_copy(queue, buffer, zero, is_blocking=False) for buffer in buffers]
@@ -229,7 +230,6 @@ class Executor:
     def __init__(self, loaded: Loaded, queue: DeviceQueue) -> None:
         (self._device,) = loaded.context.devices
         self._loaded, self._plan = loaded, loaded.plan
-        self._on_cpu = bool(self._device.type & cl.device_type.CPU)
         self._device_queue, self._queue, self._shared = queue, queue.commands, queue.buffers
         with ExitStack() as undo:
             self._buffers = self._shared.take(self._plan.buffer_bytes, loaded.allocate)
@@ -272,7 +272,7 @@ class Executor:
         on another queue.
         """
         launches = [
-            (bound, schedule.limit if self._on_cpu else 1)
+            (bound, schedule.limit if self._loaded.on_cpu else 1)
             for schedule, bounds in zip(self._plan.schedules, self._schedules, strict=True)
             for bound in bounds
         ]

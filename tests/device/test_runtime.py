@@ -243,7 +243,7 @@ def test_on_a_gpu_only_new_programs_are_launched_to_warm_up(runtime, monkeypatch
     monkeypatch.setattr(runtime.programs, "launched", {})
     for new in True, False:
         executor = runtime.load(net._graph, max_batch=64, kernels="portable").executor()
-        executor._on_cpu = False
+        executor._loaded.on_cpu = False
         launches.clear()
         executor.warm_up()
         assert bool(launches) == new
