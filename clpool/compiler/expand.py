@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from clpool.compiler import depthwise
-from clpool.compiler.fusion import _HALF_FROM
+from clpool.compiler.fusion import HALF_FROM
 from clpool.network import layers
 from clpool.network.graph import Graph, Shape, Tensor
 from clpool.network.layers import mul, reshape
@@ -49,7 +49,7 @@ def _in_two_stages(tensor: Tensor) -> Tensor | None:
         return None
     (x,) = tensor.inputs
     # The partial results must be stored in fp32, as a short vector is.
-    axes = [axis for axis in op.axes if 1 < x.shape[axis] < _HALF_FROM]
+    axes = [axis for axis in op.axes if 1 < x.shape[axis] < HALF_FROM]
     if x.size < _LONG_REDUCTION or not axes:
         return None
     kept = max(axes, key=x.shape.__getitem__)

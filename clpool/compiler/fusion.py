@@ -19,7 +19,7 @@ from clpool.network.graph import FLOAT, DType, Shape, Tensor, static_value
 from clpool.network.movement import Reshape, Transpose
 from clpool.network.pointwise import Apply, Cast
 
-_HALF_FROM = 4096  # smaller tensors stay in fp32, which costs nothing and keeps the range of sums and statistics
+HALF_FROM = 4096  # smaller tensors stay in fp32, which costs nothing and keeps the range of sums and statistics
 _MAX_STORES = 12  # with the limit on an expression's depth, this bounds the size of one kernel
 
 
@@ -109,7 +109,7 @@ class Fuser:
     def temporary(self, tensor: Tensor, axis: int, *, padded: bool, dtype: DType | None = None) -> Placement:
         extent = extent_of(tensor.shape, axis)
         if dtype is None:
-            large = tensor.size >= _HALF_FROM or (padded and tensor.size > extent)
+            large = tensor.size >= HALF_FROM or (padded and tensor.size > extent)
             dtype = self.real if tensor.dtype == FLOAT and large and tensor not in self.numerics.wide else tensor.dtype
         pitch = round_up(extent, LANES) if padded else extent
         if padded and pitch <= self._skew_up_to and tensor.size > extent:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from clpool.compiler.expand import expand
-from clpool.compiler.fusion import _HALF_FROM
+from clpool.compiler.fusion import HALF_FROM
 from clpool.compiler.numerics import Numerics, analyse, keep_steps_wide, overflow_alarms
 from clpool.compiler.ops import HALF
 from clpool.compiler.passes import is_weight, simplify
@@ -76,5 +76,5 @@ def _packs(layer: Tensor, x: Tensor) -> bool:
 
 
 def _suits_halves(x: Tensor) -> bool:
-    large = x.dtype == FLOAT and x.size >= _HALF_FROM and is_weight(x)
+    large = x.dtype == FLOAT and x.size >= HALF_FROM and is_weight(x)
     return large and bool(np.abs(static_value(x)).max() <= np.finfo(HALF).max)  # a mask may be larger

@@ -11,7 +11,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from clpool.compiler.fusion import _HALF_FROM
+from clpool.compiler.fusion import HALF_FROM
 from clpool.compiler.ops import HALF
 from clpool.network import layers
 from clpool.network.accuracy import masked
@@ -130,11 +130,11 @@ def _floors(graph: Graph, masks: Collection[Tensor], gains: dict[Tensor, float],
             floors[operand] = max(floors.get(operand, 0), least, math.sqrt(least * epsilon))
         if tensor not in floors:
             continue
-        kept = tensor.op is not None and tensor.size >= _HALF_FROM and len(readers[tensor]) + (tensor in outputs) > 1
+        kept = tensor.op is not None and tensor.size >= HALF_FROM and len(readers[tensor]) + (tensor in outputs) > 1
         factors = [x for x in _factors(tensor, masks) if x in gains]
         small = [x for x in factors if not _is_branch(x, tensor, gains, places)]
         layer = any(t in floors and isinstance(t.op, Conv | MatMul | Attention) for t in (tensor, *readers[tensor]))
-        if kept or layer or small != factors or (_is_embedding(tensor) and tensor.inputs[0].size >= _HALF_FROM):
+        if kept or layer or small != factors or (_is_embedding(tensor) and tensor.inputs[0].size >= HALF_FROM):
             floors[tensor] = max(floors[tensor], least)
         floor = floors[tensor] ** (1 / len(small)) if isinstance(tensor.op, MatMul) else floors[tensor]
         for x in small:
