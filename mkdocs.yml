@@ -18,14 +18,9 @@ nav:
   - Guides:
       - networks.md
       - operators.md
-      - builder.md
       - devices.md
-      - platforms.md
       - reliability.md
-      - tuning.md
-      - load-testing.md
       - deploy.md
-      - onnxruntime.md
       - engines.md
   - Reference:
       - api/pools.md
@@ -42,7 +37,7 @@ nav:
   - For contributors:
       - contributing.md
       - architecture.md
-      - adding-an-operator.md
+      - extending.md
 
 validation:
   omitted_files: warn

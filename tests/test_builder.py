@@ -1,7 +1,5 @@
 import math
 import pickle
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -250,12 +248,6 @@ def test_a_network_is_unchanged_by_later_steps():
     net = b.build()
     b.mul(2).output("second")
     assert (list(net.outputs), list(b.build().outputs)) == (["first"], ["first", "second"])
-
-
-def test_the_manuals_examples_run():
-    manual, names = (Path(__file__).parents[1] / "docs" / "builder.md").read_text(encoding="utf-8"), {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)
-    assert list(names["net"].inputs) == ["planes", "komi"]
 
 
 def shrinking_residual(b):

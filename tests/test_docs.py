@@ -28,11 +28,9 @@ OUTPUTS = {
     "reliability": r"\(500, 1858\)\n",
 }
 RUN_ELSEWHERE = {
-    "adding-an-operator": "kernels/test_operators.py",
-    "architecture": "kernels/test_new_target.py",
-    "builder": "test_builder.py",
     "deploy": "engines/test_ray_serve.py",
     "engines": "games/test_docs.py",
+    "extending": "kernels/test_new_target.py",
     "games": "games/test_docs.py",
     "networks": "formats/test_load_options.py",
     "pytorch": "modules/test_from_torch.py",
@@ -106,7 +104,7 @@ def test_many_processes():
     workers, *clients = blocks("serve", "python")
     assert python(workers) == "320 positions\n"
     with serving(blocks("serve", "sh")[0]):
-        assert python(*clients) == "(1858,)\n(1,)\n"
+        assert python(*clients) == "(1858,)\n"
 
 
 def test_http():
@@ -121,6 +119,6 @@ def test_http():
 def test_the_threaded_engine():
     shutil.copy(ROOT / "clients" / "c" / "clpool.h", ".")
     Path("engine.cpp").write_text(blocks("cpp", "cpp")[0], "utf-8")
-    serve, build_and_run = blocks("cpp", "sh")
+    serve, build_and_run = blocks("cpp", "sh")[0].splitlines()
     with serving(serve):
         assert subprocess.check_output(["sh", "-ec", build_and_run], text=True, timeout=300) == "640 visits\n"

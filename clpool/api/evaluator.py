@@ -88,6 +88,8 @@ class Evaluator:
 
         The arguments are those of `forward`. `callback(ticket)` may be plain or async, and runs once, however the
         request ends. If this call raises an exception, there is no request and the callback never runs.
+
+        A callback may call any method except `join`. An exception in it is logged as `callback_failed`.
         """
         check_callback(callback)
         return await self._waiter.submit(inputs, callback, options)
@@ -113,6 +115,9 @@ class Evaluator:
         `source` is a Network, whatever `load` takes, a PyTorch module, or a mapping of weight names to arrays. The old
         version serves until the new one has been loaded and checked, and goes on serving if that fails.
         If `network` is a list of names, they all take the weights together, and the version is the first one's.
+
+        Each name's versions count from 1. A file keeps the previous version's options of `load`, and its symmetries if
+        the inputs and outputs are the same. A Network is used as it is.
         """
         return await self._run(lambda: self._session.swap(source, network))
 

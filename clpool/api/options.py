@@ -35,7 +35,7 @@ class RequestOptions(TypedDict, total=False):
     cache: bool
     """False neither reads nor fills the cache."""
     key: Key | Sequence[Key] | None
-    """What the cache knows each position by, in place of its exact input."""
+    """What the cache knows each position by, in place of its exact input: one key, or one for each position."""
 
 
 def read_priority(options: RequestOptions) -> int:

@@ -45,7 +45,12 @@ def analyse(
         ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each position.")] = False,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the win rate as .png, .svg or .pdf.")] = None,
+    plot: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Draw the win rate of the first 10 games or 10,000 FEN lines, as .png, .svg or .pdf."
+        ),
+    ] = None,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="How many moves each row of the table lists.")] = 3,
     rules: Annotated[str | None, typer.Option(metavar="NAME", help="Go rules to use in place of the file's.")] = None,
     komi: Annotated[float | None, typer.Option(metavar="POINTS", help="A komi to use in place of the file's.")] = None,
@@ -69,6 +74,16 @@ def analyse(
 
     This shows the likeliest moves and the win rate in each position, and the largest mistakes in each game.
     It does not search. For a real review, run KataGo or Lc0 on clpool.
+
+    In a folder or an archive, it reads the files that end in .sgf or .sgfs for Go, and in .pgn, .fen or .epd for chess,
+    and skips hidden ones. Archives can be gzip, zstd, bzip2, xz, tar or zip, but a zip file cannot come through a pipe
+    or from another archive. An archive may expand to 200 times its size, or to 64 MiB if that is more, through at most
+    four layers. A .tar.gz has two.
+
+    Each line of JSON has the `file`, the `game` and the `ply`, which both count from 0, the `turn`, and the `move` that
+    was played, or null in the last position. `policy`, `win`, `draw` and `loss` are for the side to move, and so are
+    `lead` and `moves_left` where the network predicts them. In Go, `komi` and `rules` are those that the network was
+    given, or null for Leela Zero's.
     """
     if not files and not connect:
         raise typer.BadParameter("expected a network and then a file of games", param_hint="FILE")

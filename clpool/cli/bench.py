@@ -77,7 +77,23 @@ def bench(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure throughput and latency at each batch size."""
+    """Measure throughput and latency at each batch size.
+
+    This checks the outputs against NumPy, and then times requests of random positions, transfers included. TFLOP/s
+    counts the operations of the direct method, so with Winograd's method it can pass the device's peak.
+
+    The JSON has the `network`, the `error` of the least accurate output, and the `devices`, each with `device`,
+    `device_index`, `platform`, `kernels` and `precision`. Each of the `results` has `batch`, `concurrency`, `requests`,
+    `positions_per_second`, `p50`, `p99` and `tflops`.
+
+    --profile first measures the device's limits, with products of operands that are already on the chip, and with a
+    copy of 256 MB. It then shows each kernel's operations and memory traffic as shares of those. Traffic counts each
+    buffer once a launch, so what stays in a cache can pass 100%.
+
+    The JSON of --profile has an object for each device, with those five fields, the `limits` in `flops` and `bytes` a
+    second, and `batches`. Each `batch` has `launches`, with a kernel's `label`, its `count`, and its total `seconds`,
+    `flops`, `executed_flops` and `bytes`.
+    """
     sizes, callers = options.counts(batch, "--batch", 1 << 16), options.counts(concurrency, "--concurrency", 4096)
     if profile and plot is not None:
         raise typer.BadParameter("it cannot be used with --profile", param_hint="--plot")

@@ -72,7 +72,21 @@ def check(
 ) -> None:
     """Check that each device computes a network correctly.
 
-    This compares each working device with NumPy on random positions, at several batch sizes.
+    This compares each working device with NumPy on random positions: one at a time, in batches of seven, and all at
+    once. It exits with status 1 if any device fails. A network that gives NaN for all those positions cannot be
+    checked.
+
+    The JSON has an object for each device, with `device`, `device_index`, `platform`, `kernels` and `precision`. `ok`
+    says whether it passed, and `problem` why not. `output` is the least accurate output, with its `error` and the
+    `tolerance`. What could not be measured is null.
+
+    With --report, it runs three small networks, or NET, on every kernel variant in both precisions. If one of these
+    trials crashes or hangs the driver, the others go on. The report has its format's `version`, which is 1, whether it
+    is `complete`, the versions of `clpool`, `python` and the `system`, the runtimes' `complaints`, and the `devices`.
+
+    Each device in a report has `trials`, with `network`, `precision`, `variant`, `target`, `ok`, `problem`, `error`,
+    `build_seconds` and `batch_seconds`. On a GPU with a matrix unit, `matrix` compares the matrix and portable kernels
+    for each network, with `matrix_unit`, `probe_passed`, `problem`, `batch_seconds` and `won`.
     """
     wanted = read_settings(options.pool_options(devices, precision, kernels, config=config))
     loading = options.load_arguments(board, outputs, shapes)

@@ -9,7 +9,11 @@ from clpool.errors import DeviceError
 
 
 def devices(as_json: Json = False) -> None:
-    """List the OpenCL devices, and run a test kernel on each."""
+    """List the OpenCL devices, and run a test kernel on each.
+
+    If no device works, this says what to install and exits with status 1. The JSON is a list of objects with the fields
+    of `clpool.DeviceInfo`.
+    """
     with progress("Trying each device"):
         found = enumerate_devices()
     if as_json:

@@ -14,6 +14,10 @@ def inspect(
     """Show a network's inputs, outputs, size and operators.
 
     This does not run the network, so it needs no device.
+
+    The JSON has the description of the `network`, the `shape` and `dtype` of one position for each of its `inputs` and
+    `outputs`, the number of `weights`, the `flops` for one position, the `symmetries` that a request may ask for, the
+    file's `metadata`, and the number of `operators` of each kind.
     """
     network = load(net, **load_arguments(board, outputs, shapes))
     weights = sum(array.size for array in network.weights.values())

@@ -98,6 +98,19 @@ def load(
     """Send many requests to a server, and measure how it copes.
 
     This reports throughput, latency and failures. Given a network in place of an address, it opens a pool of its own.
+
+    The requests are random positions, and bypass the cache. Rates and latencies count only right answers. Under --rate,
+    latency runs from the time when a request was due. A sweep ends when two steps gain less than 5%, or at 4,096
+    requests in flight. Its knee is the lowest concurrency that reaches 90% of the highest rate.
+
+    A request is `answered`, `refused` because its connection had no room, `expired`, `failed` with another error,
+    `wrong`, or `unsent` because this command fell a second behind. Under --check, an output is wrong if it is off by
+    more than 3e-4 in fp32, or 5e-2 in fp16, times max(1, max|expected|). The exit status is 1 if any request failed or
+    was wrong.
+
+    The JSON has the `knee`, and `results` for each step. Those have the counts above, `requests`, `concurrency`,
+    `rate`, `rows`, `seconds`, `requests_per_second`, `positions_per_second`, `p50`, `p90`, `p99`, `max` and
+    `first_failure`. The CSV has all but the last.
     """
     settings, remote = options.pool_options(devices, precision, kernels, max_batch, config), _is_address(target)
     if rate and (concurrency or sweeping or threads):

@@ -16,7 +16,13 @@ def onnxruntime(
 ) -> None:
     """Run an ONNX Runtime engine on clpool.
 
-    Puts a library with ONNX Runtime's name and C API in DIR. A real ONNX Runtime there is kept under another name.
+    This compiles a library with ONNX Runtime's name and C API, and puts it in DIR. It uses $CC, or else the compiler
+    that the onnxruntime extra installs, or else cc. A real ONNX Runtime in DIR is kept, with .before-clpool added to
+    its name.
+
+    It also writes clpool-command.txt, which tells the library how to start a server. The first line of that file is
+    `clpool command 1`, and each further line is one word of the command. Creating a session waits until the fastest
+    kernels are built. The library never touches standard input or output.
     """
     if undo:
         restored = install.undo(folder)

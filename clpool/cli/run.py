@@ -39,7 +39,12 @@ def run(
     config: options.Config = None,
     as_json: options.Json = False,
 ) -> None:
-    """Evaluate the positions in a NumPy file."""
+    """Evaluate the positions in a NumPy file.
+
+    The first axis of each array counts positions, and may be left out for a single one. The output file gets an array
+    for each output, and is replaced only if the run succeeds. The JSON has the number of `positions`, and the `shape`
+    and `dtype` of each of the `outputs`.
+    """
     options.check_writable(output)
     network = load(net, **options.load_arguments(board, outputs, shapes))
     arrays, rows, single = check_inputs(network.inputs, _read_arrays(inputs))

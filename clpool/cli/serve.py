@@ -61,6 +61,13 @@ def serve(
     """Share one pool with other processes.
 
     The server takes requests from any number of clients, and batches them together.
+
+    A name has up to 64 letters, digits, `_`, `.` and `-`. A single network without a name is called `default`, and
+    several are called by their files' names, up to the first dot. With --allow-swap, the server may start with no
+    network.
+
+    Port 0 picks a free port. A socket file that a dead server left behind is replaced. The server raises its limit on
+    open files to fit `max_connections`, and keeps a quarter of them, up to 1,024, for restarts and swaps.
     """
     loading = options.load_arguments(board, outputs, shapes)
     for name, value in loading.items():

@@ -27,7 +27,11 @@ def stats(
     token_file: options.TokenFile = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show a server's live statistics."""
+    """Show a server's live statistics.
+
+    Latencies are measured inside the server, so they leave out the connection. The JSON has the fields of a client's
+    `statistics()`.
+    """
     route = route_to(address, token=read_token(token_file).decode())
     first = trio.run(ask_statistics, route)
     if as_json:

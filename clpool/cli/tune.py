@@ -40,6 +40,16 @@ def tune(
 
     This tries other kernel variants, tile sizes and work-group sizes, and saves the fastest. Pools that open later use
     them.
+
+    A candidate is kept, and saved at once, if its outputs are right and the whole network is at least 2% faster with it
+    twice in a row. One that fails, crashes or hangs is left out. The search goes on from any earlier tuning, and a slow
+    build can overrun --seconds. On a GPU it tunes for fp16, so give --precision fp32 if `clpool check` shows that your
+    network runs in that.
+
+    The JSON has an object for each device, with `device`, `device_index`, `platform`, `kernels` and `precision`, the
+    tuning's `file`, its number of `choices`, and `batches`. Each range of batch sizes has its largest `batch`, that
+    batch's seconds `before` and `after`, the number of candidates `tried`, a message for each that `failed`, and
+    whether the search was `complete`. A GPU's largest batches are timed three at once, and given a third of that time.
     """
     network, reports = load(net, **options.load_arguments(board, outputs, shapes)), []
     with progress("Looking for devices") as step:

@@ -282,6 +282,20 @@ def connect(address: str, **options: Unpack[ClientOptions]) -> contextlib.Abstra
     The address may also be "tcp://HOST:PORT" or "tls://HOST:PORT". The options are `token`, `tls` (an ssl.SSLContext)
     and `reconnect` (the seconds to wait for a lost server). This raises PoolClosed if no server is there. Leaving the
     block normally waits for this client's requests.
+
+    A client has the methods of a Pool, with these differences:
+
+    - `networks` gives each network's `inputs`, `outputs`, `description` and `metadata`, but not its weights.
+    - `statistics()` blocks while it asks the server.
+    - The server checks `version`, `symmetry` and `key`, so after `submit` those errors arrive with the result.
+    - A connection may have at most 65,536 positions unanswered, and 64 versions pinned.
+    - `swap` and `add` read a path on the client's machine. An ONNX file's external data goes with it only if it is
+      called `FILE.data`. Otherwise, pass `clpool.load(path)`.
+    - A request larger than `max_request_bytes` is sent in pieces, which all use one version. `submit` then returns only
+      when it has been answered, `submit_nowait` refuses it, a `seed` draws other transforms than in a pool, and a lost
+      connection ends it.
+    - A request that has been in five broken connections fails with PoolClosed. A new server numbers its versions from
+      1, so requests with `version=` fail.
     """
     return open_in_any_loop(open_session(address, options), Client)
 

@@ -34,7 +34,10 @@ class ClientOptions(TypedDict, total=False):
     token: str | None
     """By default, $CLPOOL_TOKEN."""
     tls: ssl.SSLContext | None
-    """For a tls:// address. By default the system's authorities are trusted."""
+    """For a tls:// address. By default the system's authorities are trusted, or $SSL_CERT_FILE.
+
+    A client that is given a context cannot be pickled.
+    """
     reconnect: float
     """Seconds that requests wait for a lost server to come back before they end with PoolClosed. By default 30."""
 

@@ -41,6 +41,9 @@ def load(source: Loadable, *, board: Board = None, outputs: Outputs = None, shap
     `outputs` names the outputs to compute. `shapes` maps inputs to the shape of one position, where an ONNX model
     leaves that open. `board`, a size or (height, width), does so for a KataGo network or an ONNX model's board axes.
     Raises NetworkError, which names the file and the cause.
+
+    Text files may have CRLF line ends, blank lines and a byte-order mark. If an ONNX model's path is a symbolic link,
+    its external data may lie beside either the link or its target. Bytes and a ModelProto must hold their own weights.
     """
     return _load(source, load_options(board, outputs, shapes), None)
 

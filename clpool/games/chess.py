@@ -53,6 +53,8 @@ def encode(network: NetworkInfo, boards: Board | Sequence[Board]) -> dict[str, A
     """Return the network's inputs, by name, for a board or a list of boards.
 
     A board's move stack gives its history. For a single board, the arrays have no batch axis.
+
+    A board that was made from a FEN gets copies of itself as its history, as in Lc0.
     """
     encoding = lc0.encoding_of(network)
     planes = encoding.encode([_history(_checked(board)) for board in as_list(boards, Board, "chess.Board")])
@@ -67,6 +69,9 @@ def decode(network: NetworkInfo, boards: Board | Sequence[Board], result: Arrays
     """Turn the network's outputs for these boards into Evaluations.
 
     A game that the rules have ended gets its true result in place of the network's.
+
+    That covers checkmate, stalemate, too little material to mate, kings behind a wall of locked pawns, fivefold
+    repetition and the 75-move rule. In Chess960, castling is written as the king taking its own rook.
     """
     encoding, listed = lc0.encoding_of(network), as_list(boards, Board, "chess.Board")
     rows = partial(output_rows, network, result, count=len(listed))
@@ -100,7 +105,18 @@ def play(board: Board, move: str) -> Board:
 
 
 def read_games(source: Source) -> Iterator[Game[Board]]:
-    """Yield each Game of a PGN file, given as a path or a binary file. Each line of FEN or EPD is a game too."""
+    """Yield each Game of a PGN file, given as a path or a binary file. Each line of FEN or EPD is a game too.
+
+    The text can be UTF-8, UTF-16, UTF-32, Latin-1 or Windows Cyrillic. A whole file in UTF-16 can have 32 MiB. This
+    does not unpack archives, but it takes what `gzip.open` returns.
+
+    Figurines, `0-0`, long moves such as `Ng1-f3` and pawn captures such as `cd` are accepted, and the `FEN` and
+    `Variant` tags are followed. A Game has an `error` if there is an unknown word among its moves, if a move number is
+    out of step, or if the file has plainly been cut off inside it.
+
+    A FEN may leave out the fields after the castling rights. It may leave those out too, where the kings and the rooks
+    rule castling out.
+    """
     with opened(source) as file:
         yield from ending_in_error(map(_read_game, pgn.split_games(file)))
 

@@ -18,7 +18,11 @@ _ROUNDING = 0.02  # of a probability, in fp16 or a quantised model
 
 @dataclass(frozen=True, slots=True)
 class Evaluation:
-    """A network's answer for one position. Every number is from the point of view of the side to move."""
+    """A network's answer for one position. Every number is from the point of view of the side to move.
+
+    `win`, `draw` and `loss` sum to 1. `draw` is 0 for a network with a single value, and for KataGo it is the chance of
+    a game with no result. No temperature is applied to the policy.
+    """
 
     policy: dict[str, float]
     """The probability of each legal move, the likeliest first. Moves are written as in UCI or GTP."""

@@ -84,7 +84,7 @@ class Network:
         elif (folded := self._metadata.get("folded_weight")) and any(map(is_tensor, weights.values())):
             raise NetworkError(
                 f"the exporter folded or transposed weights such as {folded!r}, so a module's tensors do not fit this"
-                " network; use clpool.from_torch, or export with optimize=False: see docs/networks.md"
+                " network; use clpool.from_torch, or export with optimize=False: see docs/operators.md"
             )
         return self._with_arrays(weights)
 
@@ -94,7 +94,7 @@ class Network:
             more = f" and {len(unknown) - 4} more" if len(unknown) > 4 else ""
             raise NetworkError(
                 f"the network has no weights named {unknown[:4]}{more}; Network.weights lists those that it has."
-                " An ONNX exporter folds and renames weights unless told not to: see docs/networks.md"
+                " An ONNX exporter folds and renames weights unless told not to: see docs/operators.md"
             )
 
         def replace(tensor: Tensor) -> Tensor:
@@ -118,7 +118,10 @@ class Network:
         return network
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the network to a file that `load` reads. An old file stays whole until the new one replaces it."""
+        """Write the network to a file that `load` reads. An old file stays whole until the new one replaces it.
+
+        The file has the weights, metadata and symmetries, a version and a checksum. `serialised.py` gives its layout.
+        """
         save(self, path)
 
     def with_symmetries(
@@ -129,6 +132,11 @@ class Network:
         `board` is (rows, columns), and `tensors` names the inputs and outputs that flip and rotate with it. If a
         tensor's shape does not show how it follows the board, pass a mapping from its name to a permutation for each
         transform. By default, `transforms` has all those that fit the board.
+
+        A tensor may end in the board's shape, in whole flattened boards, in one flattened board and then moves that
+        stay in place, or in one element for each column. Element i of a permutation says where element i of the
+        transformed tensor comes from. A board that is not square has only the transforms 0 to 3, and Connect Four needs
+        `transforms=[0, 2]`.
         """
         network = copy.copy(self)
         network._symmetries = declare(self.inputs, self.outputs, board, tensors, transforms)

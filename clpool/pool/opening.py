@@ -38,6 +38,7 @@ def open_pool(networks: Networks, **options: Unpack[Options]) -> AbstractAsyncCo
 
     `networks` is a Network or a path, or a mapping of names to those, which may be empty. The options are the pool's
     settings, such as `devices`, `precision`, `max_batch` and `cache_bytes`. `config` names a TOML file of settings.
+    A single network is called "default".
 
     The block starts once every device has loaded and checked every network. Leaving it normally waits for the requests
     in the pool. Leaving it by an error or a cancellation ends them with PoolClosed.

@@ -28,6 +28,10 @@ class SharedModule:
 
     Calls take the module's arguments, and return its results as CPU tensors. A copy made by pickling or by a fork
     holds no weights, and calls the same server. That ends with the `with` block, with `close`, or with this process.
+
+    Arguments go by position or by name, nested as in the example. They may be NumPy arrays, or tensors on any device.
+    Plain attributes such as `action_size` can be read, and have the value that they had when this was made, or last
+    loaded by the process that made it. `client` is the BlockingClient behind it, for `statistics()` or `wait_ready()`.
     """
 
     training = False
@@ -102,6 +106,9 @@ class SharedModule:
         """Serve these weights from now on, in all methods and all copies at once. A module may be given instead.
 
         Raises NetworkError, and changes nothing, if the methods would not then compute what the module does.
+
+        In the process that made this, the module's other tensors and settings count too. Another process changes only
+        the tensors in the state, unless it passes the module itself.
         """
         names = list(self._methods)
         if is_module(state_dict):

@@ -2,6 +2,14 @@
 
 Ray places the replicas, routes to them and replaces them. It also hands its `user_config` to each one, now or when it
 starts, so changing the weights there is a swap on the whole cluster.
+
+- A full pool raises Ray's BackPressureError, which is 503 over HTTP.
+- `answer["weights"]` names the file that computed the answer, so give each new network a new file name.
+- A replica that is given a bad file is lost until you deploy a good one, so try a file with `clpool check` first.
+- Ray fails the requests on a replica that dies. `forward` sends them again, up to three times, but an HTTP client must
+  retry by itself.
+- A replica that has no working device fails its health check. One with `num_gpus: 1` refuses to start unless OpenCL
+  shows exactly the GPU that Ray assigned to it.
 """
 
 import asyncio

@@ -3,7 +3,7 @@ applications:
   - name: clpool
     import_path: ray_serve:application  # ray_serve.py must be on each node's PYTHONPATH
     route_prefix: /
-    args:  # the pool's settings
+    args:  # the pool's settings, or `connect: ADDRESS` to use a running `clpool serve` without user_config
       max_outstanding: 4096
     deployments:
       - name: Evaluator

@@ -1,5 +1,13 @@
 #!/usr/bin/env python3
-"""A UCI chess engine for Lc0 networks. It needs clpool's `chess` extra, and python-chess is under the GPL."""
+"""A UCI chess engine for Lc0 networks. It needs clpool's `chess` extra, and python-chess is under the GPL.
+
+For a GUI, give the full path of Python as the command, and this script and its options as the arguments. The first
+start with a network builds its kernels, so run it once by hand if the GUI gives up waiting.
+
+`go` takes every limit in the UCI specification. `nodes` counts the nodes kept from the last move too, and `go nodes 1`
+plays the network's likeliest move, which is how Maia is meant to be used. `depth` is the length of the principal
+variation. After a bad `position`, the answer to `go` is 0000. The UCI options are Ponder and UCI_Chess960.
+"""
 
 import argparse
 import contextlib
@@ -312,7 +320,7 @@ def main() -> None:
     parser.add_argument("--devices", help="the local pool's devices (auto)")
     parser.add_argument("--tasks", type=positive, default=4, help="requests in flight (%(default)s)")
     parser.add_argument("--leaves", type=positive, default=8, help="positions in a request (%(default)s)")
-    parser.add_argument("--max-nodes", type=positive, default=300_000, help="bounds the tree's memory (%(default)s)")
+    parser.add_argument("--max-nodes", type=positive, default=300_000, help="of about 9 KB each (%(default)s)")
     gc.set_threshold(50_000)  # by default, Python looks for cycles in the tree far more often than it is worth
     with contextlib.suppress(KeyboardInterrupt):
         try:

@@ -1,4 +1,8 @@
-"""Offers a server ten times what it can do. Its memory should stay flat, and its useful rate near the peak."""
+"""Offers a server ten times what it can do. Its memory should stay flat, and its useful rate near the peak.
+
+The target is 90% of the peak. It assumes that the clients have cores of their own, and that the server's thread can
+read all that they send. Memory is flat only once the server has filled its limits, which can take a minute.
+"""
 
 from dataclasses import replace
 

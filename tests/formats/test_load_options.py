@@ -205,8 +205,9 @@ def test_server_takes_the_options_from_its_settings_and_its_command_line(tmp_pat
     assert served == [{"y": (2, 5, 7)}] * 3
 
 
-def test_the_manuals_example_prints_what_it_says(capsys):
+def test_the_manuals_examples_print_what_they_say(capsys):
     manual = (Path(__file__).parents[2] / "docs" / "networks.md").read_text("utf-8")
-    (program,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    exec(program, {})
+    program = "\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL))
+    exec(program, names := {})
+    assert list(names["net"].inputs) == ["planes", "komi"]
     assert capsys.readouterr().out.splitlines() == re.findall(r"print.*# ([^:\n]*)", program)

@@ -35,12 +35,12 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.skipif(os.name != "posix", reason="needs a POSIX shell")
 def test_analysing_games(capsys):
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    commands = blocks("games.md", "sh")[1].strip() + " --device numpy"
+    commands = blocks("games.md", "sh")[0].strip() + " --device numpy"
     table = subprocess.check_output(["sh", "-ec", commands], env=environment, text=True)
     assert "   7  Black                              100.0%    0.0%  (no legal move)\nMistakes" in table
     for program in blocks("games.md", "python"):
         exec(program, {})
-    expected = r"[a-h1-8]{4} \d+%\nBlack wins \d+% and loses \d+%\n\w+ \d+% [-+][\d.]+\nThe .* \d of 7 moves\n"
+    expected = r"[a-h1-8]{4} \d+%\nBlack wins \d+% and loses \d+%\nThe .* \d of 7 moves\n\w+ \d+% [-+][\d.]+\n"
     assert re.fullmatch(expected, capsys.readouterr().out)
 
 

@@ -1,4 +1,4 @@
-"""The walk-through in docs/architecture.md gives a target that works."""
+"""The walk-through in docs/extending.md gives a target that works."""
 
 import re
 from pathlib import Path
@@ -11,8 +11,8 @@ from tests.runtimes import Target, assert_close, run_on
 
 
 def test_the_documented_target_matches_the_reference(monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text("utf-8")
-    template, source = (re.search(rf"```{language}\n(.*?)```", page, re.DOTALL)[1] for language in ("c", "python"))
+    page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text("utf-8")
+    template, source = (re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)[-1] for language in ("c", "python"))
     exec(source, names := {})
     read, used = function.kernel_text, []
 

@@ -52,8 +52,8 @@ def test_the_cases_cover_every_operator():
 
 def test_the_manuals_new_operator_runs_on_a_device():
     root = Path(__file__).parents[2]
-    manual = (root / "docs" / "adding-an-operator.md").read_text("utf-8")
-    translator, program = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    manual = (root / "docs" / "extending.md").read_text("utf-8")
+    translator, program, _ = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     assert translator in (root / "clpool/formats/onnx/operators/norms.py").read_text("utf-8")
     exec(program, defined := {})
     s = Sheet()

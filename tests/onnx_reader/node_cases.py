@@ -22,8 +22,6 @@ from clpool.formats.onnx.storage import PACKED_BITS
 from clpool.formats.onnx.walk import OLDEST_OPSET
 from tests.onnx_reader.models import read
 
-MANUAL = Path(__file__).resolve().parents[2] / "docs"
-
 ALL_DATA = """Add And Concat Div Einsum Equal GeGLU Greater GreaterOrEqual Less LessOrEqual MatMul Max Mean Min Mod Mul
 Or Pow Sub Sum SwiGLU Where Xor GatherElements GatherND Gather Attention Scan BitShift BitwiseAnd BitwiseOr
 BitwiseXor Scatter ScatterElements ScatterND"""
@@ -88,16 +86,9 @@ def cases():
     return chosen
 
 
-def manual_table(page, heading):
-    """The rows of the table under a heading of the manual, each as the code spans in its first cell."""
-    section = (MANUAL / page).read_text().split(f"# {heading}\n")[1].split("\n#")[0]
-    rows = [line.split("|")[1] for line in section.splitlines() if line.startswith("| `")]
-    return [re.findall(r"`([^`]+)`", cell) for cell in rows]
-
-
 @cache
 def exclusions():
-    return [pattern for row in manual_table("adding-an-operator.md", "Excluded cases") for pattern in row]
+    return re.sub("#.*", "", Path(__file__).with_name("excluded_cases.txt").read_text()).split()
 
 
 def excluded(name):

@@ -1,6 +1,8 @@
-"""The onnx package's node tests on NumPy, and the manual's lists of what is supported and what is excluded."""
+"""The onnx package's node tests on NumPy, and the lists of what is supported and what is excluded."""
 
+import re
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +17,6 @@ from tests.onnx_reader.node_cases import (
     cases,
     excluded,
     exclusions,
-    manual_table,
 )
 
 
@@ -72,12 +73,12 @@ def test_cases_pass_with_their_first_axis_as_the_batch_unless_refused(batch):
 
 
 def test_manual_lists_the_supported_operators():
-    assert sorted(name for row in manual_table("operators.md", "Supported operators") for name in row) == sorted(
-        OPERATORS
-    )
+    page = (Path(__file__).parents[2] / "docs" / "operators.md").read_text("utf-8")
+    first_cells = re.findall(r"^\| (`[^|]+)", page.split("## Supported operators")[1], re.MULTILINE)
+    assert sorted(re.findall(r"\w+", " ".join(first_cells))) == sorted(OPERATORS)
 
 
-def test_manual_excludes_only_cases_that_fail():
+def test_only_cases_that_fail_are_excluded():
     def fails(case):
         try:
             return not passes(case)

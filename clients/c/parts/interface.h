@@ -43,7 +43,7 @@ typedef struct {
     const clpool_input *inputs; /* one for each of the network's, in its order */
     const uint8_t *wanted;      /* 0 or 1 for each output; NULL for all */
     int32_t priority;
-    double timeout;      /* in seconds, even if the server has stalled; 0 for none */
+    double timeout;      /* in seconds, and about 50 ms more if the server has stalled; 0 for none */
     const char *options; /* JSON, such as {"symmetry": "random"}; or NULL */
 } clpool_request;
 
@@ -65,7 +65,8 @@ typedef struct {
     struct clpool_session_ *session_;
 } clpool_client;
 
-/* A network for clpool_add. Zero it, then set either `path`, or `data` and `size`. */
+/* A network for clpool_add. Zero it, then set either `path`, or `data` and `size`. For an ONNX model with external
+ * data, set neither, and put "path" in `options`; only a server from clpool_start_server takes that. */
 typedef struct {
     const char *path;
     const void *data; /* the contents of a network file */
@@ -149,7 +150,8 @@ static inline int clpool_wait_ready(clpool_client *client);
 /* Sends a request and waits for its reply. */
 static inline int clpool_forward(clpool_client *client, const clpool_request *request, clpool_reply *reply);
 
-/* Sends a request whose reply clpool_receive will give, and sets its id. The inputs may be reused at once. */
+/* Sends a request whose reply clpool_receive will give, and sets its id. The inputs may be reused at once.
+ * Within the client's window it never waits for a reply, unless the whole server is past max_held_bytes. */
 static inline int clpool_send(clpool_client *client, const clpool_request *request, uint64_t *id);
 
 /* Waits for the next reply to a clpool_send of any thread of this process, and returns that request's status. */

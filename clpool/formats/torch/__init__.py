@@ -19,6 +19,12 @@ def from_torch(
     gives each tensor of the result a new name, with None for one to leave out.
 
     The module is left as it was. Raises NetworkError, which names the cause.
+
+    The example must be a valid input, of any batch size, and may also be a dict of arguments by name. Arguments that
+    are not tensors become constants. A nested argument gives inputs such as `obs_image` or `state_0`. Requests and
+    results always lead with the batch, so an LSTM's state is (batch, layers, width) there.
+
+    This and each swap compare the network with the module on three positions, and refuse it if they differ.
     """
     if not is_module(module):
         raise NetworkError(f"expected a torch.nn.Module, got {type(module).__name__}")

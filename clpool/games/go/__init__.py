@@ -48,7 +48,19 @@ def decode(
 def read_games(
     source: Source, *, rules: str | Rules | None = None, komi: float | None = None
 ) -> Iterator[Game[Position]]:
-    """Yield each Game of an SGF file, given as a path or a binary file. `rules` and `komi` replace the file's."""
+    """Yield each Game of an SGF file, given as a path or a binary file. `rules` and `komi` replace the file's.
+
+    The text can be in the character sets of `chess.read_games`, in Shift JIS, GBK, Big5 or EUC-KR, or in the one that
+    `CA` names. Where a game names none, a short name in its title can be misspelt. Set-up stones, handicaps, boards
+    that are not square, and the Nihon Ki-in's and Sina's records are read. After a syntax error, reading goes on at the
+    next game. A komi may be written in these ways:
+
+    - `KM[3.75]` is in Chinese stones, and means 7.5.
+    - `KM[650]` and `KM[375]` are in hundredths, and mean 6.5 and 7.5.
+    - `KO[6.5]` or `KO[黒6目半]` is used if there is no `KM`.
+    - From the Fox server, `KM[50]` means 0.5, or 1 under Chinese rules. `KM[0]` with no handicap means the usual komi,
+      unless the result is a whole number of points.
+    """
     Position(rules=rules or Rules(), komi=komi)  # a bad argument is the caller's error, and not each game's
     with opened(source) as file:
         yield from ending_in_error(read_sgf(file, rules, komi))

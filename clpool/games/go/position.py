@@ -23,6 +23,9 @@ class Position:
 
     A new position is an empty board with Black to move. `size` is a number or (height, width), `rules` a name such
     as "japanese" or a Rules, and `komi` by default the usual one for the rules.
+
+    That komi is 6.5 under territory scoring, 7 under New Zealand rules or with a button, and otherwise 7.5.
+    `print(position)` draws the board.
     """
 
     __slots__ = ("_state",)
