@@ -29,7 +29,10 @@ def library() -> bytes:
         output = Path(folder, NAMES[0])
         flags = ["-std=c11", "-O3", "-s", "-shared", "-fvisibility=hidden", *_system_flags(Path(folder))]
         command = [*_compiler(), str(SOURCES / "library.c"), "-o", str(output), *flags]
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+        try:
+            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+        except OSError as error:
+            raise RequestError(f"cannot run the C compiler {command[0]!r}: {error.strerror}") from None
         if done.returncode:
             raise RequestError(f"the library did not compile: {shlex.join(command)}\n{done.stdout}{done.stderr}")
         return output.read_bytes()

@@ -51,6 +51,7 @@ def test_no_real_library_is_lost_when_the_engine_was_updated_over_ours(engine):
 
 def test_a_failure_changes_nothing(engine):
     before = contents(engine)
-    assert "did not compile" in clpool("onnxruntime", engine, status=1, CC="false").stderr
+    assert "did not compile" in clpool("onnxruntime", engine, status=1, CC=f"'{sys.executable}' -c exit(1)").stderr
+    assert "the C compiler 'absent'" in clpool("onnxruntime", engine, status=1, CC="absent").stderr
     assert "not a folder" in clpool("onnxruntime", engine / "absent", status=1).stderr
     assert contents(engine) == before

@@ -1,6 +1,7 @@
 """The ONNX Runtime library against a real server, with the onnxruntime package as the judge of shapes and values."""
 
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +15,8 @@ from clpool.onnxruntime.build import NAMES, library
 from tests.clients.ort_api import SLOTS, Api, Refused, Session
 from tests.pool.helpers import wait_until
 from tests.serve.servers import ServerThread
+
+pytestmark = pytest.mark.skipif(shutil.which("cc") is None, reason="needs cc")
 
 
 def model(graph):
