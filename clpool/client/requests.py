@@ -7,8 +7,7 @@ from collections.abc import Callable
 
 from clpool.api.allocator import REVIEW_SECONDS, Allocator
 from clpool.api.record import Outcome, Submission
-from clpool.api.result import out_of_memory, too_busy
-from clpool.client.congestion import Congestion
+from clpool.api.result import out_of_memory
 from clpool.client.remote_model import WireRecord
 from clpool.errors import PoolClosed
 from clpool.ipc.arena import OFFSET_BITS, OFFSET_MASK, Arena, is_visible
@@ -44,7 +43,6 @@ class Requests:
         self._framed: dict[int, tuple[Sent, bytes]] = {}
         """By id, the others, with their frames."""
         self._next_map = -math.inf if shares else math.inf
-        self._congestion = channel and Congestion(channel, self._framed)
 
     def send(self, submission: Sent, data: list[memoryview], alone: bool) -> None:
         record, allocator = submission.record, self.allocator
@@ -57,15 +55,9 @@ class Requests:
         if self._clock() >= self._next_map:
             in_frames = sum([sent.record.region.size for sent, _ in self._framed.values()])
             self.resize(allocator.size_to_fit(record.region.size + in_frames))
-        self._send_frame(submission, encoded, data, alone)
-
-    def _send_frame(self, submission: Sent, encoded: bytes, data: list[memoryview], alone: bool) -> None:
         frame = payloads.encode_infer(number := next(numbers), encoded, data)
         submission.address, self._framed[number] = number, (submission, frame)
         self._send(frame, number, alone)
-        stale = self._congestion.sent(number, submission.timeout, self._clock()) if self._congestion else ()
-        for dropped, _ in [self._framed.pop(each) for each in stale]:
-            self._finish(dropped, too_busy())
 
     def _send(self, frame: bytes, key: int | None = None, alone: bool = False) -> None:
         if self._channel is not None:
@@ -77,8 +69,6 @@ class Requests:
             if self._shared.get(number, (None, None))[1] is not submission:
                 return
             self._shared[number] = submission.record, None
-        elif self._congestion and (now := self._clock()) >= submission.deadline:
-            self._congestion.expired(submission.timeout, now)
         if self._channel is not None and not self._channel.withdraw(number):
             self._send(frames.frame(Kind.CANCEL, number))
 
@@ -171,7 +161,7 @@ class Requests:
         for sent, frame in self._framed.values():
             payload = memoryview(frame)[HEADER.size :]
             left.append((sent, payloads.split_inputs(payload, len(sent.record.encode(0)), sent.record.region)))
-        self._channel = self._congestion = None
+        self._channel = None
         self._shared.clear()
         self._framed.clear()
         self.allocator.close()

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,9 @@ import trio
 
 from clpool.api.polling import Poller
 from clpool.api.record import Outcome
+from clpool.api.result import failure
 from clpool.api.session import Session
+from clpool.client.congestion import Congestion
 from clpool.client.connect import GREETING_SECONDS, Route, ServerLink, dial
 from clpool.client.remote_model import WireRecord
 from clpool.client.requests import Requests, Sent, numbers
@@ -47,7 +50,8 @@ class RemoteSession(Session[WireRecord]):
         """Counts the connections that have ended, and their pins with them."""
         self._channel: Channel | None = None
         self._connected = trio.Event()
-        self._requests = Requests(None, False, self._answered, self.clock)
+        self._requests = Requests(None, False, self.finish, self.clock)
+        self._congestion = Congestion(self._send_held, self.clock)
         self._replies: dict[int, _Reply] = {}
         self._losses = Counter[Sent]()
         self._last_word: Error | None = None
@@ -61,6 +65,8 @@ class RemoteSession(Session[WireRecord]):
         """The server has said which networks it has."""
 
     def _send(self, submission: Sent, data: list[memoryview]) -> None:
+        if submission.deadline < math.inf and self._congestion.holds(submission, data):
+            return
         alone = len(self.submissions) == 1
         self._requests.send(submission, data, alone)
         if alone:
@@ -68,10 +74,18 @@ class RemoteSession(Session[WireRecord]):
             if self._round_trip < _POLL_SECONDS:
                 self.poller.expect(2 * _POLL_SECONDS)
 
-    def _answered(self, submission: Sent, outcome: Outcome) -> None:
+    def _send_held(self, submission: Sent, data: list[memoryview]) -> None:
+        try:
+            self._requests.send(submission, data, alone=False)
+        except Exception as error:
+            self.finish(submission, failure(error, submission.record.rows))
+
+    def finish(self, submission: Sent, outcome: Outcome) -> None:
         if len(self.submissions) == 1:
             self._round_trip = self.clock() - self._sent_at
-        self.finish(submission, outcome)
+        if submission.deadline < math.inf:
+            self._congestion.ended(submission, outcome)
+        super().finish(submission, outcome)
 
     def _recall(self, submission: Sent, outcome: Error) -> None:
         self._requests.recall(submission)
@@ -97,6 +111,7 @@ class RemoteSession(Session[WireRecord]):
             await self._connected.wait()
         if (channel := self._channel) is None:
             raise PoolClosed(f"there is no connection to {self.route.address}")
+        self._congestion.flush()
         number = next(numbers)
         reply = self._replies[number] = _Reply()
         channel.send(frames.encode_call(number, msgspec.json.encode(call), data), number)
@@ -119,13 +134,14 @@ class RemoteSession(Session[WireRecord]):
     def tell(self, call: Call) -> None:
         """A call whose answer does not matter."""
         if self._channel is not None:
+            self._congestion.flush()
             self._channel.send(frames.encode_call(next(numbers), msgspec.json.encode(call)))
 
     def _use(self, channel: Channel | None) -> list[Sent]:
         """Move the unanswered requests to another connection, or to none. Returns them."""
         left, self._channel = dict(self._requests.close()), channel
         shares = channel is not None and calls.ARENAS in self.link.features
-        self._requests = Requests(channel, shares, self._answered, self.clock)
+        self._requests = Requests(channel, shares, self.finish, self.clock)
         if channel is not None:
             channel.poller = self.poller
         moved = [submission for submission in self.submissions if submission in left]
@@ -164,8 +180,8 @@ class RemoteSession(Session[WireRecord]):
             await trio.sleep(delay)
             try:
                 return await dial(self.route, min(max(give_up - self.clock(), 2), GREETING_SECONDS))
-            except Error as failure:
-                error, delay = PoolClosed(f"the server was lost, and {failure}"), min(2 * delay, _LONGEST_DELAY)
+            except Error as refusal:
+                error, delay = PoolClosed(f"the server was lost, and {refusal}"), min(2 * delay, _LONGEST_DELAY)
 
     async def _converse(self, link: ServerLink) -> Error:
         """Returns why the connection ended."""

@@ -23,7 +23,6 @@ SCHEMES = ("unix:", "tcp://", "tls://")
 _BACKLOG = 4096
 _OTHER_FILES = 1024
 _SEND_BUFFER_BYTES = 1 << 20  # a large frame goes in one write
-_SHORT_SEND_BUFFER_BYTES = 1 << 17
 _KEEPALIVE_SECONDS = 30
 _SECRET_SECONDS = 30
 
@@ -129,14 +128,8 @@ def prepare(stream: trio.SocketStream) -> None:
     system.suppress_sigpipe(stream.socket)
     if stream.socket.family in (socket.AF_INET, socket.AF_INET6):
         system.keep_alive(stream.socket, _KEEPALIVE_SECONDS)  # to notice a machine that vanishes without closing
-    set_send_buffer(stream, short=False)
-
-
-def set_send_buffer(stream: trio.abc.Stream, *, short: bool) -> None:
-    """Only for a Unix socket. TCP sizes its own buffer, and would stop doing so for good."""
-    if isinstance(stream, trio.SocketStream) and stream.socket.family not in (socket.AF_INET, socket.AF_INET6):
-        size = _SHORT_SEND_BUFFER_BYTES if short else _SEND_BUFFER_BYTES
-        stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, size)
+    else:  # TCP sizes its own buffer
+        stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
 
 
 async def check_secret(address: Address, stream: trio.SocketStream) -> None:

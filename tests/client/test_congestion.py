@@ -1,17 +1,21 @@
-"""A client whose server reads more slowly than it asks."""
+"""A client whose requests expire sends fewer at a time."""
 
+import contextlib
 import threading
+from collections import deque
+from types import SimpleNamespace
 
 import pytest
 import trio
 import trio.testing
 
 import clpool
+from clpool.api.record import Submission
+from clpool.client.congestion import Congestion
 from tests.pool.helpers import assert_scaled, numbered, scaler, until
 from tests.serve.servers import ServerThread
 
 TIMEOUT = 8000.0
-ROWS = 60_000
 
 
 @pytest.fixture
@@ -19,40 +23,94 @@ def clock():
     return trio.testing.MockClock(rate=1)
 
 
-@pytest.mark.parametrize("congested", [False, True])
-async def test_a_request_that_waits_long_makes_way_only_once_others_have_expired(clock, congested):
-    inputs, stopped, go_on = numbered(0, ROWS), threading.Event(), threading.Event()
+@contextlib.asynccontextmanager
+async def congested(server, client, clock):
+    """The server is stopped, two of three requests have expired, and the third fills the window. Yields its ticket."""
+    stopped, go_on = threading.Event(), threading.Event()
+    server._token.run_sync_soon(lambda: stopped.set() or go_on.wait())
+    try:
+        await until(stopped.is_set)
+        patient = client.submit_nowait(numbered(0), timeout=100 * TIMEOUT)
+        expiring = [client.submit_nowait(numbered(1), timeout=TIMEOUT) for _ in range(2)]
+        clock.jump(TIMEOUT)
+        for ticket in expiring:
+            with pytest.raises(clpool.DeadlineExceeded):
+                await ticket.result()
+        yield patient
+    finally:
+        go_on.set()
 
-    def stop_reading():
-        stopped.set()
-        go_on.wait()
 
-    with ServerThread(scaler(), max_shared_bytes=0, max_outstanding=2**16) as server:
+def held(client):
+    return sum(len(window.held) for window in client._session._congestion._windows.values())
+
+
+@pytest.mark.parametrize("options", [{}, {"max_shared_bytes": 0}])
+async def test_held_requests_keep_their_inputs_and_all_end(clock, options):
+    with ServerThread(scaler(), **options) as server:
         async with clpool.connect(server.address) as client:
-            client._session.max_rows *= 16  # so that the socket is the limit
-            channel = client._session.link.channel
-            server._token.run_sync_soon(stop_reading)
-            try:
-                await until(stopped.is_set)
-                ahead = [client.submit_nowait(inputs)]
-                while not channel.unsent:
-                    ahead.append(client.submit_nowait(inputs))
-                if congested:
-                    expiring = client.submit_nowait(numbered(1), timeout=TIMEOUT)
-                    clock.jump(TIMEOUT)
-                    with pytest.raises(clpool.DeadlineExceeded, match="no result after"):
-                        await expiring.result()
-                untimed, old = client.submit_nowait(numbered(2)), client.submit_nowait(numbered(3), timeout=TIMEOUT)
-                clock.jump(TIMEOUT / 4)
-                new = client.submit_nowait(numbered(4), timeout=TIMEOUT)
-                for ticket in ahead:
-                    ticket.cancel()
-            finally:
-                go_on.set()
-            assert_scaled(await untimed.result(), numbered(2))
-            assert_scaled(await new.result(), numbered(4))
-            if congested:
-                with pytest.raises(clpool.DeadlineExceeded, match="too busy"):
-                    await old.result()
-            else:
-                assert_scaled(await old.result(), numbered(3))
+            async with congested(server, client, clock) as patient:
+                inputs = numbered(2)
+                waits = client.submit_nowait(inputs, timeout=10 * TIMEOUT)
+                inputs[...] = 0
+                expires, cancelled = (client.submit_nowait(numbered(3), timeout=TIMEOUT) for _ in range(2))
+                untimed, urgent = client.submit_nowait(inputs), client.submit_nowait(inputs, priority=1, timeout=1e9)
+                assert (held(client), client.outstanding) == (3, 6)
+                cancelled.cancel()
+                clock.jump(TIMEOUT)
+                with pytest.raises(clpool.DeadlineExceeded):
+                    await expires.result()
+                assert (held(client), client.outstanding) == (1, 4)
+            for ticket, sent in (patient, numbered(0)), (waits, numbered(2)), (untimed, inputs), (urgent, inputs):
+                assert_scaled(await ticket.result(), sent)
+            assert (client.outstanding, client._session._congestion._windows) == (0, {})
+
+
+async def test_a_held_request_reaches_the_server_before_a_later_call(clock):
+    with ServerThread({"a": scaler(), "b": scaler()}, allow_swap=True) as server:
+        async with clpool.connect(server.address) as client, trio.open_nursery() as nursery:
+            await client.remove("b")
+            async with congested(server, client, clock):
+                ticket = client.submit_nowait(numbered(2), timeout=TIMEOUT)
+                assert held(client) == 1
+                nursery.start_soon(client.remove, "a")
+                await until(lambda: not held(client))
+            assert_scaled(await ticket.result(), numbered(2))
+
+
+def simulate(load, transit=0.0, lost=()):
+    """A server that takes a request each step, in order, and knows no deadlines. They are 100 steps.
+
+    Returns the shares of its steps that were of use, and of the requests that were answered, once it has settled.
+    """
+    record = SimpleNamespace(
+        model=SimpleNamespace(layout=SimpleNamespace(name="a")), parameters=SimpleNamespace(priority=0)
+    )
+    queue, returning, living, answered, now = deque(), deque(), {}, 0, 0
+    congestion = Congestion(lambda submission, _: queue.append(submission), lambda: now)
+    for now in range(3000):
+        for _ in range(int((now + 1) * load) - int(now * load)):
+            living[submission := Submission(record, [])] = None
+            submission.timeout, submission.deadline = 100, now + 100
+            if not congestion.holds(submission, []) and now not in lost:
+                queue.append(submission)
+        if queue:
+            returning.append((now + transit, queue.popleft()))
+        while returning and returning[0][0] <= now:
+            if (submission := returning.popleft()[1]) in living:
+                del living[submission]
+                congestion.ended(submission, clpool.Result())
+                answered += now >= 2000
+        while living and (submission := next(iter(living))).deadline <= now:
+            del living[submission]
+            congestion.ended(submission, clpool.DeadlineExceeded("late"))
+    return answered / 1000, answered / (1000 * load)
+
+
+@pytest.mark.parametrize("load", [1.5, 3, 10])
+def test_under_overload_nearly_all_of_the_servers_work_is_of_use(load):
+    assert simulate(load)[0] > 0.9
+
+
+def test_a_few_expiries_do_not_throttle_a_distant_server():
+    assert simulate(0.9, transit=80, lost=range(500, 510))[1] > 0.99
