@@ -20,6 +20,10 @@ class Overflow(WrongResult):
     """They gave NaN, in fp16."""
 
 
+class Unverifiable(DeviceError):
+    """The reference gave nothing to check them against, which holds for all kernels of that precision."""
+
+
 class Deployment:
     """One variant's weights on the device, and once it is bound, an executor for each queue."""
 

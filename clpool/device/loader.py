@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 from clpool.device import load_check
 from clpool.device.backend import Backend, Contest, Variant
-from clpool.device.deployment import Deployment, Overflow, WrongResult
+from clpool.device.deployment import Deployment, Overflow, Unverifiable, WrongResult
 from clpool.device.instance import HostQueue, ModelInstance
 from clpool.device.messages import Load, Ready, Upgraded
 from clpool.device.reference import Reference
-from clpool.device.samples import ReferenceSamples, draw_samples
+from clpool.device.samples import Arrays, ReferenceSamples, draw_samples
 from clpool.device.tuning.database import signature
 from clpool.errors import DeviceError
 from clpool.ipc import system
@@ -54,6 +54,8 @@ class _Job:
     command: Load
     network: Network
     max_batch: int
+    inputs: Arrays
+    """The positions that `samples` starts from."""
     samples: Future[ReferenceSamples]
     failures: list[tuple[_Candidate, DeviceError]] = field(default_factory=list)
     errors: dict[Precision, DeviceError] = field(default_factory=dict)
@@ -99,8 +101,9 @@ class Loader:
         if len(self._queues) <= len(self.instances) and len(self._queues) < self._most_queues:
             self._queues.append(HostQueue(self._backend))  # networks share no batches, so many make small ones
         asked = self._backend.default_max_batch(network._graph) if command.max_batch == "auto" else command.max_batch
+        inputs = draw_samples(network)
         with ThreadPoolExecutor(1) as beside:
-            job = _Job(command, network, asked, beside.submit(ReferenceSamples, network, reference=reference))
+            job = _Job(command, network, asked, inputs, beside.submit(ReferenceSamples, network, inputs, reference))
             instance, used, deferred = self._search(job)
         compromises = _compromises(job, used)
         if (rows := instance.deployment.max_batch) < asked:
@@ -175,7 +178,7 @@ class Loader:
         if overflowed and (scaled := self._candidates(job, mode._replace(headroom=True))):
             del job.errors[mode.precision]
             return scaled + other_modes
-        if isinstance(error, _Hopeless):
+        if isinstance(error, Unverifiable):
             return other_modes
         fp32_follows = mode.precision == "fp16" and job.command.precision == "auto"
         if isinstance(error, WrongResult) and fp32_follows and not failed.contested:
@@ -193,9 +196,9 @@ class Loader:
                     light = deployment.loaded.queue_bytes <= _SPARE_QUEUE_BYTES
                     queues = self._queues[: None if light else self._usual_queues]
                     self._prepare(deployment, job.network, queues)
-                    trial = deployment.try_out(job.network, draw_samples(job.network))
+                    trial = deployment.try_out(job.network, job.inputs)
                     if variant.precision == "fp16" and variant.family != "numpy" and not job.samples.result().usable:
-                        raise _Hopeless("the reference has no finite result for sample inputs to check it against")
+                        raise Unverifiable("the reference has no finite result for sample inputs to check it against")
                     deployment.check(job.samples.result(), trial)
                     instance = ModelInstance(job.command.key, job.network, deployment, queues)
                     undo.pop_all()
@@ -305,10 +308,6 @@ class _EarlyService:
 def _start_build(variant: Variant, max_batch: int) -> None:
     with contextlib.suppress(Exception):  # the variant meets the same error in its turn
         variant.start_build(max_batch, urgent=False)
-
-
-class _Hopeless(DeviceError):
-    """No other variant would do better."""
 
 
 def _place_to_start(candidates: Sequence[_Candidate], max_batch: int) -> int:

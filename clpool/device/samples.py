@@ -43,13 +43,13 @@ def count(positions: Arrays) -> int:
 class ReferenceSamples:
     """The drawn samples for which the reference is finite, or else others for which it is."""
 
-    def __init__(self, network: Network, rows: int | None = None, reference: Reference | None = None) -> None:
+    def __init__(self, network: Network, inputs: Arrays | None = None, reference: Reference | None = None) -> None:
         self.network = network
         self.audit_reference = MarkingReference(network)
         self._reference = reference or self.audit_reference
         self.maskable = maskable_outputs(network._graph)
         self._enlarged: ReferenceSamples | None = None
-        inputs = draw_samples(network, rows)
+        inputs = inputs or draw_samples(network)
         self._gathered = count(inputs)
         expected, sound = self._answer(inputs)
         others = _other_inputs(inputs)
@@ -75,7 +75,8 @@ class ReferenceSamples:
         """Enough samples to settle a doubt about fp16, which these may be already."""
         if self._gathered >= _AMPLE_ROWS:
             return self
-        self._enlarged = self._enlarged or ReferenceSamples(self.network, _AMPLE_ROWS, self._reference)
+        if self._enlarged is None:
+            self._enlarged = ReferenceSamples(self.network, draw_samples(self.network, _AMPLE_ROWS), self._reference)
         return self._enlarged
 
     def suspect_rows(self, outputs: Mapping[str, Array]) -> Array:
