@@ -1,7 +1,9 @@
 """Builds programs in several processes at once: a driver's compiler takes a lock, which processes do not share."""
 
 import contextlib
+import math
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -22,6 +24,7 @@ _MEMORY_PER_PROCESS = 3 << 30  # of a GPU's, since each process's context takes 
 _OPENING_TOGETHER = 3  # NVIDIA's driver makes one context at a time, and would have them all ready only at the end
 _BUILD_SECONDS = 900.0
 _START_SECONDS = 1.0
+_SLOW_RESTORE_SECONDS = 0.1  # of CPU time; the longest binary takes a tenth of that unless the driver compiles it
 _IDLE_SECONDS = 3.0  # a process outlasts the planning of the next kernels
 # Build time follows the length of the source. Long programs, of many layers, take about twice as long for each byte.
 _SECONDS_PER_BYTE = 30e-6
@@ -49,18 +52,20 @@ class Builders:
         room = _MOST_CPU_PROCESSES if on_cpu else device.global_mem_size // _MEMORY_PER_PROCESS
         self._most = min(_MOST_PROCESSES, system.usable_cores() - 1, room)
         self._idle_seconds = 0 if on_cpu else _IDLE_SECONDS  # a CPU needs their memory for the weights
+        self._slow_restore_seconds = math.inf if on_cpu else _SLOW_RESTORE_SECONDS
         self.ample = self._most >= _AMPLE_PROCESSES
         """Whether there are so many that the order of the work hardly matters."""
         self._changed = threading.Condition()
         self._opening = threading.Semaphore(_OPENING_TOGETHER)
         self._builds: list[Build] = []
         self._started: set[str] = set()
+        self._slow_to_restore: set[str] = set()
         self._processes = 0
         self._expected = 0
 
     def seconds(self, sources: Iterable[str]) -> float:
-        """A rough guess at how long they would take to build."""
-        costs = [_cost(source) for source in set(sources) if not self._programs.has(source)]
+        """A rough guess at how long they would take to build. Those that need no compiling are made ready."""
+        costs = list(map(_cost, self._restore(sources)))
         return max([*costs, sum(costs) / (1 + self._most)])
 
     @contextlib.contextmanager
@@ -77,7 +82,7 @@ class Builders:
 
     def submit(self, sources: Iterable[str], *, urgent: bool, need: Callable[[str], float] = lambda _: 0) -> Build:
         """An urgent build goes ahead of the others, and whoever waits for it compiles too."""
-        build = Build({source for source in set(sources) if not self._programs.restore(source)}, urgent, need)
+        build = Build(self._restore(sources), urgent, need)
         with self._changed:
             build.missing = {source for source in build.missing if not self._programs.is_ready(source)}
             if build.missing:
@@ -111,7 +116,21 @@ class Builders:
                 progress()
             else:
                 with self._building(source):
-                    self._programs.build(source)
+                    self._programs.obtain(source)
+
+    def _restore(self, sources: Iterable[str]) -> set[str]:
+        """Take programs from the cache folder, and return those that are left to build.
+
+        NVIDIA's binaries are PTX, which its driver compiles again unless a cache of its own has the result. So once
+        a binary has been slow to load, the longer ones are left to the builders, which fill that cache side by side.
+        """
+        sources = sorted(set(sources), key=len)
+        for place, source in enumerate(sources):
+            started = time.thread_time()
+            restored = source not in self._slow_to_restore and self._programs.restore(source)
+            if restored and time.thread_time() - started > self._slow_restore_seconds:
+                self._slow_to_restore.update(sources[place:])
+        return {source for source in sources if not self._programs.is_ready(source)}
 
     def _start(self, processes: int) -> None:
         while self._processes < processes:
@@ -202,7 +221,7 @@ def main(channel: ControlChannel) -> None:
     while True:
         source = channel.receive()
         try:
-            binary = programs.build(source)
+            binary = programs.obtain(source)
             # A driver that compiles binaries further keeps the result in its own cache, for the parent.
             if not device.type & cl.device_type.CPU:
                 programs.adopt(source, binary)

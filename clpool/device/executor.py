@@ -16,10 +16,9 @@ from pyopencl import invoker
 from pyopencl._cl import _enqueue_read_buffer, _enqueue_write_buffer
 
 from clpool.compiler.plan import Launch, Plan
-from clpool.device.packing import pack_on_device, pack_on_host
 from clpool.device.programs import Programs
 from clpool.device.sharing import SharedBuffers
-from clpool.device.weights import WeightBuffer, WeightLayout
+from clpool.device.weights import DeviceWeights
 from clpool.errors import DeviceError
 from clpool.network.graph import Array
 
@@ -105,7 +104,7 @@ class Loaded:
         plan: Plan,
         queues: Callable[[int], DeviceQueue] | None = None,
         limits: Collection[int] | None = None,
-        weights: Sequence[cl.Buffer] = (),
+        weights: DeviceWeights | None = None,
     ) -> None:
         schedules = tuple(schedule for schedule in plan.schedules if limits is None or schedule.limit in limits)
         self.context, self.plan = context, replace(plan, schedules=schedules)
@@ -124,34 +123,29 @@ class Loaded:
         with _setting_up(device, "a kernel", ()):
             for source, launch in launches.items():
                 _check_limits(device, self.programs[source], launch)
-        self.layout = WeightLayout(plan, device.max_mem_alloc_size)
         with _setting_up(device, "the weights"):
             self._setup = cl.CommandQueue(context)
-            self.weights: Sequence[cl.Buffer] = weights or [
-                self._packed(buffer, programs) for buffer in self.layout.buffers
-            ]
+            self.weights: DeviceWeights | None = weights or DeviceWeights(context, programs, plan)
 
     @property
     def is_warm(self) -> bool:
         return not self.on_cpu and self.programs.keys() <= self.launched.keys()
 
-    def _packed(self, contents: WeightBuffer, programs: Programs) -> cl.Buffer:
-        buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(contents.size, 1))
-        try:
-            if self.on_cpu:
-                pack_on_host(self._setup, buffer, contents.constants, self.plan.tensors)
-            else:
-                pack_on_device(self._setup, buffer, contents.constants, self.plan.tensors, programs)
-        except BaseException:
-            buffer.release()  # or it would last as long as the traceback
-            raise
-        return buffer
-
     def executor(self, queue: int | None = None, *, profiling: bool = False) -> "Executor":
-        with _setting_up(self.context.devices[0], "a queue's buffers"):
-            if queue is None or self._queues is None:
-                return Executor(self, DeviceQueue(self.context, set(), profiling=profiling))
-            return Executor(self, self._queues(queue))
+        """It is made while the weights are still on their way, and returned once they have arrived."""
+        (device,) = self.context.devices
+        assert self.weights
+        with ExitStack() as undo:
+            with _setting_up(device, "a queue's buffers"):
+                if queue is None or self._queues is None:
+                    executor = Executor(self, DeviceQueue(self.context, set(), profiling=profiling))
+                else:
+                    executor = Executor(self, self._queues(queue))
+            undo.callback(executor.close)
+            with _setting_up(device, "the weights"):
+                self.weights.filled.result()
+            undo.pop_all()
+        return executor
 
     def allocate(self, size: int) -> cl.Buffer:
         buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)
@@ -173,7 +167,9 @@ class Loaded:
 
     def close(self) -> None:
         """The weights are freed with the last of those that share them."""
-        self.weights = ()
+        if self.weights:
+            self.weights.settle()
+        self.weights = None
 
 
 class _Bound:
@@ -185,13 +181,10 @@ class _Bound:
         self.local_size = (launch.threads,)
         self.global_size = (0,)
         self._crowded_sizes: dict[tuple[int, int], tuple[int]] = {}
-        weights, bases = loaded.layout.place(launch)
+        assert loaded.weights
+        weights, bases = loaded.weights.place(launch)
         # Kept, since a kernel does not keep its arguments alive.
-        self._arguments: list[cl.Buffer | int] = [
-            loaded.weights[weights],
-            *bases,
-            *(buffers[i] for i in launch.buffers),
-        ]
+        self._arguments: list[cl.Buffer | int] = [weights, *bases, *(buffers[i] for i in launch.buffers)]
         self.counters = None
         if launch.counter_bytes:
             flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR

@@ -51,23 +51,20 @@ class Programs:
         self._until_pruning = 0
 
     def __getitem__(self, source: str) -> cl.Program:
-        if not self.restore(source):
-            self.build(source)
+        if source not in self._built:
+            self.obtain(source)
         return self._built[source]
-
-    def has(self, source: str) -> bool:
-        """Whether the program can be had without compiling it."""
-        return source in self._built or self._stored(source) is not None
 
     def is_ready(self, source: str) -> bool:
         return source in self._built
 
     def restore(self, source: str) -> bool:
         """Whether the program is ready, once it is taken from the cache folder if need be."""
-        with suppress(DeviceError):
-            if source not in self._built and (binary := self._stored(source)) is not None:
-                self.adopt(source, binary)
-        return source in self._built
+        return source in self._built or self._restored(source) is not None
+
+    def obtain(self, source: str) -> bytes:
+        """Make the program ready, from the cache folder or else by compiling it, and return its binary."""
+        return self._restored(source) or self.build(source)
 
     def adopt(self, source: str, binary: bytes) -> None:
         """Take a binary that `build` gave, perhaps in another process."""
@@ -104,6 +101,13 @@ class Programs:
 
     def remembers(self, fact: str) -> bool:
         return self.recall(fact) is not None
+
+    def _restored(self, source: str) -> bytes | None:
+        with suppress(DeviceError):
+            if (binary := self._stored(source)) is not None:
+                self.adopt(source, binary)
+                return binary
+        return None
 
     def _path(self, folder: Path, source: str) -> Path:
         added = [f"{name}={os.environ[name]}" for name in _OPTION_VARIABLES if os.environ.get(name)]

@@ -81,7 +81,7 @@ class KernelVariant:
                 self.build(max_batch)
             plan, earlier = self._plan(max_batch), self._partly_loaded
             limits = self._ready_limits(plan) if partly else None
-            weights = earlier[1].weights if earlier and earlier[0] is plan else ()
+            weights = earlier[1].weights if earlier and earlier[0] is plan else None
             try:
                 loaded = Loaded(device.context, device.programs, plan, device.queue, limits, weights)
             except WorkGroupTooLarge as error:

@@ -1,9 +1,14 @@
-"""Lays a plan's weights out over as many buffers as the device's largest allocation makes necessary."""
+"""A plan's weights on a device, in as many buffers as the device's largest allocation makes necessary."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+
+import pyopencl as cl
 
 from clpool.compiler.ops import round_up
 from clpool.compiler.plan import WEIGHT_ALIGNMENT, Constant, Launch, Plan
+from clpool.device.packing import pack_on_device, pack_on_host
+from clpool.device.programs import Programs
 from clpool.errors import DeviceError
 
 
@@ -54,6 +59,34 @@ class WeightLayout:
             buffer.constants += [replace(constants[at], offset=buffer.size + at - start) for at in run]
             buffer.size += sizes[start]
         self._moved[_key(launch)] = len(self.buffers) - 1, tuple(moved[start] for start in starts)
+
+
+class DeviceWeights:
+    """A thread fills the buffers, so that kernels can be bound to them meanwhile."""
+
+    def __init__(self, context: cl.Context, programs: Programs, plan: Plan) -> None:
+        self._layout = WeightLayout(plan, context.devices[0].max_mem_alloc_size)
+        self.buffers = [cl.Buffer(context, cl.mem_flags.READ_WRITE, max(x.size, 1)) for x in self._layout.buffers]
+        thread = ThreadPoolExecutor(1)
+        self.filled = thread.submit(self._fill, cl.CommandQueue(context), programs, plan)
+        thread.shutdown(wait=False)
+
+    def place(self, launch: Launch) -> tuple[cl.Buffer, tuple[int, ...]]:
+        number, bases = self._layout.place(launch)
+        return self.buffers[number], bases
+
+    def settle(self) -> None:
+        """Wait for the thread. If it failed, free the buffers, which would last as long as its traceback."""
+        if self.filled.exception():
+            while self.buffers:
+                self.buffers.pop().release()
+
+    def _fill(self, queue: cl.CommandQueue, programs: Programs, plan: Plan) -> None:
+        for buffer, contents in zip(self.buffers, self._layout.buffers, strict=True):
+            if queue.device.type & cl.device_type.CPU:
+                pack_on_host(queue, buffer, contents.constants, plan.tensors)
+            else:
+                pack_on_device(queue, buffer, contents.constants, plan.tensors, programs)
 
 
 def _key(launch: Launch) -> tuple[tuple[int, ...], ...]:

@@ -47,9 +47,9 @@ def test_a_binary_does_not_outlive_the_options_that_it_was_built_with(new_progra
     source = NUMBER.format(1)
     monkeypatch.setenv("PYOPENCL_BUILD_OPTIONS", "-cl-fast-relaxed-math")
     new_programs().build(source)
-    assert new_programs().has(source)
+    assert new_programs().restore(source)
     monkeypatch.delenv("PYOPENCL_BUILD_OPTIONS")
-    assert not new_programs().has(source)
+    assert not new_programs().restore(source)
 
 
 def test_the_binaries_used_longest_ago_are_pruned(new_programs, monkeypatch, tmp_path):
@@ -61,7 +61,7 @@ def test_the_binaries_used_longest_ago_are_pruned(new_programs, monkeypatch, tmp
     monkeypatch.setattr("clpool.device.programs.CACHE_BYTES", 2.5 * path.stat().st_size)
     assert new_programs().restore(used)
     new_programs().build(new)
-    assert [new_programs().has(source) for source in (used, unused, new)] == [True, False, True]
+    assert [new_programs().restore(source) for source in (used, unused, new)] == [True, False, True]
 
 
 def test_a_claimed_folder_is_empty_and_no_one_elses(tmp_path):
@@ -118,6 +118,23 @@ def test_schedules_are_built_in_order_of_need_and_share_their_weights(runtime, n
     assert_right(second, net, 4)
 
 
+def test_binaries_that_the_driver_must_compile_again_go_to_the_builders(runtime, new_programs, monkeypatch):
+    from clpool.device import compile_workers
+
+    sources, asked, ask = [NUMBER.format(10**n) for n in range(3)], [], compile_workers._ask
+    binaries = [new_programs().build(source) for source in sources]
+    monkeypatch.setattr(compile_workers, "_ask", lambda child, source: asked.append(source) or ask(child, source))
+    programs = new_programs()
+    programs.build = None
+    builders = compile_workers.Builders(programs, runtime.device)
+    builders._most, builders._slow_restore_seconds = 1, -1
+    assert builders.seconds(sources) == builders.seconds(sources) > 0
+    assert list(map(programs.is_ready, sources)) == [True, False, False]
+    builders.wait(builders.submit(sources, urgent=False))
+    assert (sorted(asked, key=len), builders.seconds(sources)) == (sources[1:], 0)
+    assert list(map(programs.obtain, sources)) == binaries
+
+
 def tagged_sources():
     """Gives each schedule of a small network its own program."""
     from clpool.compiler.source import kernel_source
@@ -147,15 +164,34 @@ def test_a_builder_that_dies_fails_only_the_build_that_it_was_on(runtime, new_pr
 
 @pytest.mark.parametrize("variant", [1, 3])
 def test_weights_may_pass_the_largest_allocation(runtime, monkeypatch, variant):
-    from clpool.device import executor, weights
+    from clpool.device import weights
 
     net = tower()
-    monkeypatch.setattr(executor, "WeightLayout", lambda plan, _: weights.WeightLayout(plan, 10_000))
+    layout = weights.WeightLayout
+    monkeypatch.setattr(weights, "WeightLayout", lambda plan, _: layout(plan, 10_000))
     loaded = runtime.variants(net._graph, "fp32", "auto")[variant].load(4)
-    assert [buffer.size <= 10_000 for buffer in loaded.weights] == [True, True]
+    assert [buffer.size <= 10_000 for buffer in loaded.weights.buffers] == [True, True]
     assert_right(loaded, net, 3)
     with pytest.raises(clpool.DeviceError, match=r"weights of .* take 4,224 bytes, .* 1,000 in one buffer"):
-        weights.WeightLayout(loaded.plan, 1000)
+        layout(loaded.plan, 1000)
+
+
+def test_a_failed_upload_gives_no_executor_and_keeps_no_memory(runtime, monkeypatch):
+    import pyopencl as cl
+
+    from clpool.device import executor, weights
+
+    def refuse(*_):
+        raise cl.MemoryError(cl._cl._ErrorRecord("clEnqueueWriteBuffer", cl.status_code.OUT_OF_RESOURCES, ""))
+
+    monkeypatch.setattr(weights, "pack_on_host", refuse)
+    loaded = runtime.load(tower()._graph, max_batch=8)
+    with pytest.raises(executor.OutOfMemory, match="the weights"):
+        loaded.executor(99)
+    buffers = loaded.weights.buffers
+    loaded.close()
+    assert not buffers
+    assert not runtime.queue(99).buffers._users
 
 
 def test_a_batch_goes_through_a_slow_device_in_parts(runtime):
