@@ -17,7 +17,7 @@ Sizes = int | Sequence[int]
 Padding = Literal["same", "same_lower", "valid"] | int | Sequence[Sizes]
 
 
-def own_array(values: ArrayLike, dtype: DType | None = None) -> Array:
+def own_array(values: ArrayLike, dtype: DType | None = None, *, copy: bool = True) -> Array:
     try:
         given = np.asarray(values)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -25,7 +25,7 @@ def own_array(values: ArrayLike, dtype: DType | None = None) -> Array:
     if given.dtype.kind not in "fiub":
         raise NetworkError(f"expected an array of numbers, got {type(values).__name__} of {given.dtype}")
     with np.errstate(all="ignore"):
-        array = given.astype(dtype or (FLOAT if given.dtype.kind == "f" else given.dtype), order="C")
+        array = given.astype(dtype or (FLOAT if given.dtype.kind == "f" else given.dtype), order="C", copy=copy)
     if array.dtype != FLOAT and not np.array_equal(array, given):
         raise NetworkError(f"the operand has values that {dtype} does not hold; cast to a float first")
     if not array.ndim and np.isnan(array):

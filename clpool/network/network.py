@@ -73,6 +73,10 @@ class Network:
         A network from `from_torch` also takes a module, or its whole state_dict. It raises NetworkError where it would
         not then compute what the module does. The module is left as it was.
         """
+        return self._with_weights(weights, copies=True)
+
+    def _with_weights(self, weights: Mapping[str, ArrayLike] | Module, *, copies: bool) -> "Network":
+        """Without `copies` the new network may read the caller's arrays, until it is given memory of its own."""
         if is_module(weights):
             from clpool.network.torch.swap import with_module
 
@@ -86,9 +90,9 @@ class Network:
                 f"the exporter folded or transposed weights such as {folded!r}, so a module's tensors do not fit this"
                 " network; use clpool.from_torch, or export with optimize=False: see docs/operators.md"
             )
-        return self._with_arrays(weights)
+        return self._with_arrays(weights, copies=copies)
 
-    def _with_arrays(self, weights: Mapping[str, ArrayLike]) -> Self:
+    def _with_arrays(self, weights: Mapping[str, ArrayLike], *, copies: bool = True) -> Self:
         known = self.weights
         if unknown := [name for name in weights if name not in known and not str(name).endswith(_COUNTER)]:
             more = f" and {len(unknown) - 4} more" if len(unknown) > 4 else ""
@@ -99,7 +103,7 @@ class Network:
 
         def replace(tensor: Tensor) -> Tensor:
             try:
-                array = own_array(weights[tensor.name], tensor.dtype)
+                array = own_array(weights[tensor.name], tensor.dtype, copy=copies)
             except NetworkError as error:
                 raise NetworkError(f"weight {tensor.name!r}: {error}") from None
             new = constant(array, tensor.name)

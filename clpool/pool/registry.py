@@ -1,14 +1,15 @@
 """A pool's networks by name and version. A new one serves only once the devices have loaded and checked it."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 
 import trio
 
 from clpool.api.options import bad_name, unknown_network
-from clpool.api.sources import Source, Weights, successor, to_network
+from clpool.api.sources import Source, Weights, is_weights, successor, to_network
 from clpool.errors import DeviceError, NetworkError, PoolClosed, RequestError, os_errors_as
-from clpool.ipc.subprocess import pack
+from clpool.ipc.subprocess import pack, unpack
 from clpool.log import log
 from clpool.pool.dispatcher import Dispatcher
 from clpool.pool.model import Model
@@ -105,10 +106,17 @@ class Registry:
         self._note_change()
 
     def _prepare(self, name: str, source: Source | Weights) -> Model:
-        network = successor(source, self.current[name].network) if name in self.current else to_network(source)
-        model = Model(name, network, pack(network), PrecisionPolicy(self._settings.quarantine_time))
-        if name in self.current:
-            model.warnings = self.current[name].warnings
+        old = self.current.get(name)
+        if old and is_weights(source):  # the caller's arrays are copied once, straight into shared memory
+            with contextlib.ExitStack() as undo:
+                packed = undo.enter_context(pack(old.network._with_weights(source, copies=False)))
+                network = unpack(packed.fileno())
+                undo.pop_all()
+        else:
+            packed = pack(network := successor(source, old.network) if old else to_network(source))
+        model = Model(name, network, packed, PrecisionPolicy(self._settings.quarantine_time))
+        if old:
+            model.warnings = old.warnings
         return model
 
     def _settled(self, models: list[Model], opening: bool) -> bool:

@@ -65,3 +65,18 @@ def test_kept_versions_hold_no_files_and_their_memory_goes_with_them():
     assert held() == (files, mappings + 3)
     versions.clear()
     assert held() == (files, mappings)
+
+
+@pytest.mark.parametrize("name", ["builtin:go3-1x8", "builtin:chess-1x16"])
+def test_a_swap_keeps_none_of_the_callers_arrays(name):
+    net = clpool.load(name)
+    inputs, weights = net.sample_inputs(2), {name: x * np.float32(0.5) for name, x in net.weights.items()}
+    expected = net.with_weights(weights).reference(inputs)["policy"]
+    with clpool.BlockingPool(net, devices="numpy") as pool:
+        pool.swap(weights)
+        for array in weights.values():
+            array[...] = np.nan
+        pool.swap({"stem.bias": net.weights["stem.bias"] * 0.5})  # which takes the others from the served version
+        np.testing.assert_allclose(pool.forward(inputs)["policy"], expected, atol=1e-4)
+        with pytest.raises(clpool.NetworkError, match="holds NaN"):
+            pool.swap(weights)
