@@ -9,9 +9,9 @@ from clpool.cli.output import complain
 from clpool.errors import RequestError
 from clpool.games import go
 from clpool.games.archives import CHESS_SUFFIXES, GO_SUFFIXES, Member, Unpacker, files_in
+from clpool.games.detect import check_format
 from clpool.games.evaluation import NetworkInfo
 from clpool.games.records import Game
-from clpool.games.text import check_format
 
 
 class Entry(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from clpool.cli.options import writing
 from clpool.cli.output import plain
+from clpool.cli.paths import writing
 from clpool.games import go
 from clpool.games.analysis import Analysis
 from clpool.games.evaluation import Evaluation, NetworkInfo

@@ -115,7 +115,7 @@ def bench(
         _draw(plot, report, callers)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_unexpected(record: logging.LogRecord) -> bool:
     """One request at a time is what the user has asked to measure."""
     return "one_request_at_a_time" not in record.getMessage()
 
@@ -131,7 +131,7 @@ async def _sweep(
     inputs = _positions(network, max(_CHECKED_ROWS, *sizes))
     checked = {name: x[:_CHECKED_ROWS] for name, x in inputs.items()}
     expected = finite_reference(network, checked)
-    logging.getLogger("clpool").addFilter(_is_news)
+    logging.getLogger("clpool").addFilter(_is_unexpected)
     async with open_pool(network, **settings) as pool:
         await pool.wait_ready()
         devices = [

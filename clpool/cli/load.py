@@ -16,6 +16,7 @@ from clpool.bench import traffic
 from clpool.bench.load import Clients, Plan, Report, knee, load_pool, sweep
 from clpool.cli import options
 from clpool.cli.output import duration, progress, show, show_json, table
+from clpool.cli.paths import check_writable, writing
 from clpool.cli.plot import check_plot, draw
 from clpool.client.client import Client, connect
 from clpool.client.connect import ClientOptions
@@ -127,7 +128,7 @@ def load(
         raise typer.BadParameter("--processes and --connections need a server's address")
     check_plot(plot)
     if csv_file is not None:
-        options.check_writable(csv_file)
+        check_writable(csv_file)
     loading = options.load_arguments(board, outputs, shapes)
     reference = None if check is None else formats.load(check, **loading)
     # The requests repeat, so a cache would answer them all.
@@ -217,7 +218,7 @@ def _show(reports: list[Report], best: Report | None) -> None:
 def _write_csv(path: Path, reports: list[Report]) -> None:
     """Numbers only, so nothing in it can be taken for a formula."""
     names = [field.name for field in dataclasses.fields(Report) if field.name != "first_failure"]
-    with options.writing(path), path.open("w", newline="") as file:
+    with writing(path), path.open("w", newline="") as file:
         csv.writer(file).writerows([names, *([getattr(report, name) for name in names] for report in reports)])
 
 

@@ -2,18 +2,13 @@
 
 import enum
 import math
-import os
 import re
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, TypedDict
 
 import typer
 
 from clpool.compiler.targets import TARGETS
-from clpool.errors import RequestError
 from clpool.pool.settings import Options
 
 
@@ -136,31 +131,3 @@ def counts(text: str, option: str, most: int) -> list[int]:
     if not all(word.isdecimal() and len(word) < 10 and 1 <= int(word) <= most for word in words):
         raise typer.BadParameter(f"expected a list of numbers from 1 to {most}, got {text!r}", param_hint=option)
     return sorted(set(map(int, words)))
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Has a failure name this file, and not a temporary one or none at all."""
-    try:
-        yield
-    except OSError as error:
-        raise RequestError(f"cannot write {path}: {error.strerror or error}") from None
-
-
-def check_writable(path: Path) -> None:
-    """Find a mistyped or forbidden path before the work whose results it is for."""
-    with writing(path):
-        folder = Path(os.path.realpath(path)).parent
-        if path.is_dir():
-            raise OSError("it is a folder")
-        if path.exists() and not os.access(path, os.W_OK):
-            raise OSError("it is read-only")
-        if not is_stream(path):
-            if not folder.is_dir():
-                raise OSError(f"there is no folder {folder}")
-            tempfile.TemporaryFile(dir=folder).close()
-
-
-def is_stream(path: Path) -> bool:
-    """Whether it is a pipe or a device, such as /dev/null, which is to be written into and never replaced."""
-    return path.exists() and not path.is_file()

@@ -4,7 +4,7 @@ import importlib.util
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from clpool.cli.options import check_writable, writing
+from clpool.cli.paths import check_writable, writing
 from clpool.errors import RequestError
 
 Panel = Mapping[str, Sequence[tuple[float, float]]]

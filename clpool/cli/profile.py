@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from clpool.cli.options import writing
 from clpool.cli.output import OnDevice, duration, progress, show, show_json, table
+from clpool.cli.paths import writing
 from clpool.device.discovery import enumerate_devices, select
 from clpool.device.tuning.runner import BenchmarkRunner, Job, LaunchTime, Limits
 from clpool.errors import DeviceError

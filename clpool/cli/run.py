@@ -12,6 +12,7 @@ import typer
 
 from clpool.cli import options
 from clpool.cli.output import progress, show, show_json, table
+from clpool.cli.paths import check_writable, is_stream, writing
 from clpool.errors import RequestError
 from clpool.files import write_atomically
 from clpool.formats import load
@@ -45,7 +46,7 @@ def run(
     for each output, and is replaced only if the run succeeds. The JSON has the number of `positions`, and the `shape`
     and `dtype` of each of the `outputs`.
     """
-    options.check_writable(output)
+    check_writable(output)
     network = load(net, **options.load_arguments(board, outputs, shapes))
     arrays, rows, single = check_inputs(network.inputs, _read_arrays(inputs))
     for source in (inputs, Path(net)):
@@ -64,8 +65,8 @@ def run(
                 results[name][first : first + stride] = y
     if single:
         results = {name: y[0, ...] for name, y in results.items()}
-    with options.writing(output):
-        if options.is_stream(output):
+    with writing(output):
+        if is_stream(output):
             output.write_bytes(_archive(results))
         else:
             write_atomically(Path(os.path.realpath(output)), _archive(results))

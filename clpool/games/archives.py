@@ -16,7 +16,7 @@ from pathlib import Path, PurePath
 from typing import IO, Any, BinaryIO, NamedTuple
 
 from clpool.errors import RequestError
-from clpool.games.text import format_of
+from clpool.games.detect import format_of
 
 MAX_EXPANSION = 200
 """An archive may expand to this many times its size, or to `ANY_EXPANSION_BYTES` if that is more."""

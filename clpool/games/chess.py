@@ -52,9 +52,8 @@ def evaluate(pool: AnyPool, boards: Board | Sequence[Board], *, network: str | N
 def encode(network: NetworkInfo, boards: Board | Sequence[Board]) -> dict[str, Array]:
     """Return the network's inputs, by name, for a board or a list of boards.
 
-    A board's move stack gives its history. For a single board, the arrays have no batch axis.
-
-    A board that was made from a FEN gets copies of itself as its history, as in Lc0.
+    A board's move stack gives its history, and one that was made from a FEN gets copies of itself, as in Lc0. For a
+    single board, the arrays have no batch axis.
     """
     encoding = lc0.encoding_of(network)
     planes = encoding.encode([_history(_checked(board)) for board in as_list(boards, Board, "chess.Board")])
@@ -68,10 +67,9 @@ def decode(network: NetworkInfo, boards: Sequence[Board], result: Arrays) -> lis
 def decode(network: NetworkInfo, boards: Board | Sequence[Board], result: Arrays) -> Evaluation | list[Evaluation]:
     """Turn the network's outputs for these boards into Evaluations.
 
-    A game that the rules have ended gets its true result in place of the network's.
-
-    That covers checkmate, stalemate, too little material to mate, kings behind a wall of locked pawns, fivefold
-    repetition and the 75-move rule. In Chess960, castling is written as the king taking its own rook.
+    A game that the rules have ended gets its true result in place of the network's. That covers checkmate, stalemate,
+    too little material to mate, kings behind a wall of locked pawns, fivefold repetition and the 75-move rule. In
+    Chess960, castling is written as the king taking its own rook.
     """
     encoding, listed = lc0.encoding_of(network), as_list(boards, Board, "chess.Board")
     rows = partial(output_rows, network, result, count=len(listed))

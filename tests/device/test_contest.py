@@ -7,7 +7,7 @@ import pytest
 import structlog
 
 import clpool
-from clpool.cli import check
+from clpool.cli import report as command
 from clpool.device import contest, report
 from clpool.network.accuracy import TOLERANCE, worst_error
 from clpool.pool.settings import read_settings
@@ -84,9 +84,9 @@ def test_a_report_has_the_matrix_kernels_and_their_contest(device, monkeypatch, 
     monkeypatch.setenv("CLPOOL_TEST_FAULT", "slower")
     monkeypatch.setattr(contest, "ENTRY", "tests.device.matrix_unit:contest_main")
     monkeypatch.setattr(
-        check, "try_variants", lambda *given: report.try_variants(*given, "tests.device.matrix_unit:report_main")
+        command, "try_variants", lambda *given: report.try_variants(*given, "tests.device.matrix_unit:report_main")
     )
-    check._report(
+    command.write_report(
         tmp_path / "report", {"net": NET}, read_settings({"devices": [device.index], "precision": "fp16"}), False
     )
     (found,) = [x for x in json.loads((tmp_path / "report").read_text())["devices"] if x["trials"]]
