@@ -15,6 +15,7 @@ import typer.main
 
 from clpool.cli.app import app
 from tests.cli import command
+from tests.manual import code_blocks
 from tests.serve.servers import ServerProcess
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -38,8 +39,7 @@ RUN_ELSEWHERE = {
 
 
 def blocks(page, language):
-    text = re.sub(r"builtin:chess-\d+x\d+", command.NET, (ROOT / "docs" / f"{page}.md").read_text("utf-8"))
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+    return [re.sub(r"builtin:chess-\d+x\d+", command.NET, block) for block in code_blocks(f"{page}.md", language)]
 
 
 def python(*programs):

@@ -17,7 +17,8 @@ import trio
 
 import clpool
 from clpool.ipc import signals
-from tests.pool.helpers import alive, assert_scaled, frozen, numbered, pids, scaled, scaler, stopped, wait_until
+from tests.pool.helpers import assert_scaled, frozen, numbered, pids, scaled, scaler, stopped
+from tests.waiting import alive, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they use Linux's signals")
 

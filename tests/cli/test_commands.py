@@ -11,8 +11,9 @@ import onnx
 import pytest
 
 from clpool import RequestError, load
-from clpool.cli import options
+from clpool.cli import paths
 from tests.cli.command import COMMAND, NET, clpool, clpool_json
+from tests.cli.in_process import error_of
 from tests.runtimes import assert_close
 
 
@@ -61,7 +62,7 @@ def test_names_are_never_markup_or_escapes(tmp_path):
     path = write_pointwise(tmp_path / "[bold]:smile:.onnx", "[/red]", "\x1b[2Jy")
     text = clpool("inspect", path).stdout
     assert all(piece in text for piece in ("[bold]:smile:.onnx", "[/red]", "\\x1b[2Jy"))
-    assert "error: [/x]\\x1b: cannot read" in clpool("inspect", "[/x]\x1b", status=1).stderr
+    assert "error: [/x]\\x1b: cannot read" in error_of("inspect", "[/x]\x1b")
 
 
 def test_run_writes_the_outputs_of_every_position(tmp_path):
@@ -100,11 +101,11 @@ def test_an_output_that_cannot_be_written_is_found_before_the_work(tmp_path, mon
 
     (tmp_path / "link").symlink_to("nowhere/out")
     (tmp_path / "kept").touch()
-    monkeypatch.setattr(options.tempfile, "TemporaryFile", refuse)  # root may write anywhere
-    monkeypatch.setattr(options.os, "access", lambda *_: False)
+    monkeypatch.setattr(paths.tempfile, "TemporaryFile", refuse)  # root may write anywhere
+    monkeypatch.setattr(paths.os, "access", lambda *_: False)
     for name, cause in {"": "a folder", "link": "no folder", "kept": "read-only", "new": "Permission denied"}.items():
         with pytest.raises(RequestError, match=f"cannot write .*{name}: .*{cause}"):
-            options.check_writable(tmp_path / name)
+            paths.check_writable(tmp_path / name)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +122,6 @@ def test_an_output_that_cannot_be_written_is_found_before_the_work(tmp_path, mon
         ("good.npz", "nowhere/out.npz", "there is no folder"),
     ],
 )
-@pytest.mark.long
 def test_a_failed_run_names_the_cause_and_changes_no_file(tmp_path, source, target, message):
     np.savez(tmp_path / "good.npz", planes=np.zeros((112, 8, 8)))
     np.savez(tmp_path / "objects.npz", planes=np.array([None]))
@@ -132,7 +132,7 @@ def test_a_failed_run_names_the_cause_and_changes_no_file(tmp_path, source, targ
         archive.writestr("planes.npy", np.lib.format.magic(1, 0) + b"\x02\x00{\n")
     (tmp_path / "out.npz").write_text("precious")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    assert message in clpool("run", NET, tmp_path / source, "-o", tmp_path / target, status=1).stderr
+    assert message in error_of("run", NET, tmp_path / source, "-o", tmp_path / target)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
@@ -152,7 +152,7 @@ def test_check_takes_the_devices_that_a_settings_file_names(tmp_path):
 @pytest.mark.parametrize("command", ["check", "bench", "tune"])
 def test_a_device_is_not_blamed_where_the_reference_is_not_finite(command, tmp_path):
     path = write_pointwise(tmp_path / "log.onnx", "x", "y", ["Log"] * 3)
-    assert "the reference's own output 'y' is not finite" in clpool(command, path, status=1).stderr
+    assert "the reference's own output 'y' is not finite" in error_of(command, path)
 
 
 def test_check_fails_where_a_device_cannot_run_the_network():
@@ -181,7 +181,7 @@ def test_bench_sweeps_and_plots(tmp_path):
     ],
 )
 def test_bad_options_are_named(arguments, status, message):
-    assert message in clpool("bench", NET, *arguments, status=status).stderr
+    assert message in error_of("bench", NET, *arguments, status=status)
 
 
 def test_ctrl_c_during_the_imports_shows_no_traceback():

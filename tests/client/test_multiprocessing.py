@@ -15,8 +15,9 @@ import pytest
 
 import clpool
 from clpool.client import blocking
-from tests.pool.helpers import alive, assert_scaled, frozen, numbered, pids, scaled, scaler, wait_until
+from tests.pool.helpers import assert_scaled, frozen, numbered, pids, scaled, scaler
 from tests.serve.servers import ServerThread
+from tests.waiting import alive, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork:DeprecationWarning")
 

@@ -8,6 +8,7 @@ import pytest
 from clpool import RequestError
 from clpool.onnxruntime import install
 from tests.cli.command import clpool
+from tests.cli.in_process import error_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's names")
 
@@ -36,7 +37,7 @@ def test_undo_leaves_the_folder_as_it_was_even_after_an_update(engine):
         assert (engine / name).read_bytes() == install.library()
     assert "Put back" in clpool("onnxruntime", engine, "--undo").stdout
     assert contents(engine) == before
-    assert "is not in" in clpool("onnxruntime", engine, "--undo", status=1).stderr
+    assert "is not in" in error_of("onnxruntime", engine, "--undo")
 
 
 def test_no_real_library_is_lost_when_the_engine_was_updated_over_ours(engine):
@@ -53,5 +54,5 @@ def test_a_failure_changes_nothing(engine):
     before = contents(engine)
     assert "did not compile" in clpool("onnxruntime", engine, status=1, CC=f"'{sys.executable}' -c exit(1)").stderr
     assert "the C compiler 'absent'" in clpool("onnxruntime", engine, status=1, CC="absent").stderr
-    assert "not a folder" in clpool("onnxruntime", engine / "absent", status=1).stderr
+    assert "not a folder" in error_of("onnxruntime", engine / "absent")
     assert contents(engine) == before

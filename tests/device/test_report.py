@@ -7,6 +7,7 @@ import clpool
 from clpool.device.discovery import enumerate_devices, select
 from clpool.device.report import standard_networks, try_variants, without_paths
 from tests.cli.command import clpool as command
+from tests.cli.in_process import error_of
 from tests.cli.test_commands import write_pointwise
 
 
@@ -27,7 +28,7 @@ def test_a_report_has_every_variant_and_no_personal_path(tmp_path):
 
 
 def test_check_needs_a_network_or_a_report():
-    assert "--report" in command("check", status=2).stderr
+    assert "--report" in error_of("check", status=2)
 
 
 def test_a_variant_that_crashes_the_driver_is_recorded_and_the_rest_are_tried():

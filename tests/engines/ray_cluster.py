@@ -7,11 +7,14 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 from tests.engines.scripts import ENGINES
+from tests.waiting import wait_until
+
+eventually = partial(wait_until, interval=0.1)  # each look at a cluster is a remote call
 
 
 def free_port():
@@ -20,14 +23,6 @@ def free_port():
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
     raise OSError("no port is free")
-
-
-def eventually(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.1)
-    return value
 
 
 class TwoNodes:

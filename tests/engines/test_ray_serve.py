@@ -5,7 +5,6 @@ import contextlib
 import importlib.util
 import json
 import os
-import re
 import signal
 import urllib.error
 import urllib.request
@@ -19,9 +18,11 @@ import pytest
 
 import clpool
 from tests.engines.ray_cluster import eventually, two_nodes
-from tests.pool.helpers import alive, stopped
+from tests.manual import code_blocks
+from tests.pool.helpers import stopped
 from tests.runtimes import assert_close
 from tests.serve.servers import ServerThread
+from tests.waiting import alive
 
 pytestmark = [
     pytest.mark.long,
@@ -144,8 +145,7 @@ def test_requests_large_and_wrong_by_handle_and_by_http(cluster):
 
 def test_the_manuals_program(cluster, capsys):
     deployed(cluster, NEW)
-    manual = (Path(__file__).parents[2] / "docs" / "deploy.md").read_text("utf-8")
-    (program,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    (program,) = code_blocks("deploy.md")
     exec(program.replace("112, 8, 8", "18, 5, 5"), {})
     assert f"(32, 26) {NEW}" in capsys.readouterr().out
 

@@ -5,7 +5,6 @@ import io
 import json
 import logging
 import re
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -19,6 +18,7 @@ from clpool.cli.app import app
 from clpool.errors import NetworkError
 from clpool.formats import load, load_successor
 from tests.formats.katago_file import KataGoFile
+from tests.manual import code_blocks
 from tests.onnx_reader.models import Model, assert_close, onnx_runtime, random_inputs
 from tests.serve.servers import ServerProcess
 
@@ -206,8 +206,7 @@ def test_server_takes_the_options_from_its_settings_and_its_command_line(tmp_pat
 
 
 def test_the_manuals_examples_print_what_they_say(capsys):
-    manual = (Path(__file__).parents[2] / "docs" / "networks.md").read_text("utf-8")
-    program = "\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL))
+    program = "\n".join(code_blocks("networks.md"))
     exec(program, names := {})
     assert list(names["net"].inputs) == ["planes", "komi"]
     assert capsys.readouterr().out.splitlines() == re.findall(r"print.*# ([^:\n]*)", program)

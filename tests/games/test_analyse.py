@@ -15,6 +15,7 @@ from clpool.games import Evaluation, chess, go
 from clpool.games.analysis import Analyser
 from clpool.games.mistakes import Mistake, find_mistakes
 from tests.cli.command import clpool as run
+from tests.cli.in_process import error_of
 from tests.formats.katago_file import KataGoFile
 from tests.games.records import CHESS_MOVES, FEN, PGN, SGF, read
 from tests.games.test_archives import zipped
@@ -152,7 +153,7 @@ def test_a_wrong_argument_is_named(files, connect):
         (("go", files / "no"), "has no games: expected SGF"),
         ((files / "a.pgn",), "name one of the server's networks ['chess', 'go']"),
     ]:
-        assert cause in run("analyse", *arguments, *connect, status=1).stderr
+        assert cause in error_of("analyse", *arguments, *connect)
 
 
 def test_an_endless_stream_is_answered_in_shared_requests():

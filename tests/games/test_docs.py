@@ -15,12 +15,7 @@ import clpool
 from tests.engines.scripts import ENGINES
 from tests.formats.katago_file import KataGoFile
 from tests.formats.lc0_file import Lc0File
-
-DOCS = Path(__file__).resolve().parents[2] / "docs"
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
+from tests.manual import code_blocks
 
 
 @pytest.fixture(autouse=True)
@@ -35,10 +30,10 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.skipif(os.name != "posix", reason="needs a POSIX shell")
 def test_analysing_games(capsys):
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    commands = blocks("games.md", "sh")[0].strip() + " --device numpy"
+    commands = code_blocks("games.md", "sh")[0].strip() + " --device numpy"
     table = subprocess.check_output(["sh", "-ec", commands], env=environment, text=True)
     assert "   7  Black                              100.0%    0.0%  (no legal move)\nMistakes" in table
-    for program in blocks("games.md", "python"):
+    for program in code_blocks("games.md", "python"):
         exec(program, {})
     expected = r"[a-h1-8]{4} \d+%\nBlack wins \d+% and loses \d+%\nThe .* \d of 7 moves\n\w+ \d+% [-+][\d.]+\n"
     assert re.fullmatch(expected, capsys.readouterr().out)
@@ -51,5 +46,5 @@ def test_the_search(capsys, monkeypatch):
 
     Path("connect4-run").mkdir()
     torch.save(Model(2, 32).state_dict(), "connect4-run/trained.pt")
-    exec(blocks("engines.md", "python")[0], {})
+    exec(code_blocks("engines.md", "python")[0], {})
     assert int(capsys.readouterr().out) in range(7)

@@ -1,8 +1,7 @@
-"""What the tests' children run, and how the tests watch a process on any system."""
+"""What the tests' children run."""
 
 import os
 import socket
-import subprocess
 import sys
 import time
 
@@ -36,30 +35,3 @@ def serve(channel):
             raise KeyError("last words")
         else:
             channel.send((command, os.environ["EXTRA"], "trio" in sys.modules))
-
-
-def alive(pid):
-    if sys.platform == "win32":
-        import _winapi
-
-        try:
-            handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, pid)
-        except OSError:
-            return False
-        running = _winapi.WaitForSingleObject(handle, 0) == _winapi.WAIT_TIMEOUT
-        _winapi.CloseHandle(handle)
-        return running
-    if sys.platform == "linux":
-        try:
-            with open(f"/proc/{pid}/stat") as file:
-                return file.read().rpartition(")")[2].split()[0] != "Z"
-        except OSError:
-            return False
-    return subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout[:1] not in (b"", b"Z")
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)

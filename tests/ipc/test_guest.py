@@ -14,7 +14,8 @@ PRELUDE = """
 import ctypes, os, resource, signal, socket, sys, tempfile, time
 import numpy as np, clpool
 from clpool.ipc.subprocess import Child
-from tests.ipc.children import SERVE, alive, wait_until
+from tests.ipc.children import SERVE
+from tests.waiting import alive, wait_until
 """
 
 

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from clpool.ipc.subprocess import Child
-from tests.ipc.children import SERVE, alive, wait_until
+from tests.ipc.children import SERVE
+from tests.waiting import alive, wait_until
 
 KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 PORTABLE = ["0", "1"] if sys.platform == "linux" else ["1"]
@@ -68,7 +69,7 @@ def test_ctrl_c_reaches_only_the_parent(portable):
                 import ctypes
                 ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
             os.kill(0, getattr(signal, "CTRL_C_EVENT", signal.SIGINT))  # to the process group, or the console
-            from tests.ipc.children import wait_until
+            from tests.waiting import wait_until
             wait_until(lambda: interrupts)
             child.send("pid")
             print(child.receive(120) == child.pid)

@@ -1,18 +1,15 @@
 """The walk-through in docs/extending.md gives a target that works."""
 
-import re
-from pathlib import Path
-
 from clpool.compiler import compile as compiling
 from clpool.compiler import function
 from clpool.network.graph import FLOAT
 from tests.kernels.cases import Sheet
+from tests.manual import code_blocks
 from tests.runtimes import Target, assert_close, run_on
 
 
 def test_the_documented_target_matches_the_reference(monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text("utf-8")
-    template, source = (re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)[-1] for language in ("c", "python"))
+    template, source = code_blocks("extending.md", "c")[-1], code_blocks("extending.md")[-1]
     exec(source, names := {})
     read, used = function.kernel_text, []
 

@@ -2,7 +2,6 @@
 
 import linecache
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -21,6 +20,7 @@ from clpool.network.operators import NAMES
 from clpool.network.reductions import Attention, Normalize
 from tests.kernels import emulation
 from tests.kernels.cases import SHEETS, Sheet, convolutions, depthwise, products, sheet, tower, transformer
+from tests.manual import code_blocks
 from tests.runtimes import NO_WGMMA, Target, assert_close, run_on, runtime_for
 
 LESSER_CARD = (*NO_WGMMA, ("local_bytes", 47 << 10))
@@ -52,8 +52,7 @@ def test_the_cases_cover_every_operator():
 
 def test_the_manuals_new_operator_runs_on_a_device():
     root = Path(__file__).parents[2]
-    manual = (root / "docs" / "extending.md").read_text("utf-8")
-    translator, program, _ = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    translator, program, _ = code_blocks("extending.md")
     assert translator in (root / "clpool/formats/onnx/operators/norms.py").read_text("utf-8")
     exec(program, defined := {})
     s = Sheet()

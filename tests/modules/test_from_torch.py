@@ -1,11 +1,9 @@
 """from_torch's names, its care for the module, and its errors."""
 
-import re
 import subprocess
 import sys
 import threading
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +11,7 @@ import torch
 from torch import nn
 
 import clpool
+from tests.manual import code_blocks
 from tests.modules.alphazero import Prediction
 from tests.modules.helpers import assert_same, in_eval_mode
 
@@ -220,8 +219,7 @@ def test_what_is_not_a_finished_module():
 
 @pytest.mark.long
 def test_the_manuals_program_runs_both_ways(tmp_path):
-    page = (Path(__file__).resolve().parents[2] / "docs" / "pytorch.md").read_text()
-    serial, parallel, *_ = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    serial, parallel, *_ = code_blocks("pytorch.md")
     program = serial + parallel.replace("(1, 9))", '(1, 9), devices="numpy")').replace("Pool(8)", "Pool(2)")
     (path := tmp_path / "example.py").write_text(program.replace("200", "4").replace("range(15)", "range(2)"))
     done = subprocess.run([sys.executable, path], capture_output=True, text=True, timeout=200)

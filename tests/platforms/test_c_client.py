@@ -12,8 +12,8 @@ import pytest
 import clpool
 from clpool.ipc.arena import FOR_CLIENTS
 from clpool.protocol.frames import Kind
-from tests.ipc.children import wait_until
 from tests.serve.servers import ServerThread, count_frames
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.skipif("CLPOOL_TEST_PROGRAMS" not in os.environ, reason="needs the built clients")
 

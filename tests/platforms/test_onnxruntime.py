@@ -18,8 +18,8 @@ import onnx.parser
 import pytest
 
 import clpool
-from tests.ipc.children import wait_until
 from tests.serve.servers import ServerThread
+from tests.waiting import wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
 EXE = ".exe" * (sys.platform == "win32")

@@ -10,10 +10,10 @@ import pytest
 import trio
 
 import clpool
-from tests.ipc.children import alive, wait_until
 from tests.pool.helpers import assert_scaled, numbered, pids, scaled, scaler
 from tests.runtimes import assert_close
 from tests.shared import golden, network_path
+from tests.waiting import alive, wait_until
 
 OPTIONS = {"devices": 0, "precision": "fp32", "max_batch": 8}
 

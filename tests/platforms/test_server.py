@@ -24,9 +24,9 @@ from clpool.ipc.arena import FOR_CLIENTS
 from clpool.protocol import frames, payloads
 from clpool.protocol.frames import Kind
 from tests.cli.command import clpool_json
-from tests.ipc.children import alive, wait_until
 from tests.pool.helpers import assert_scaled, numbered, pids, scaled, scaler
 from tests.serve.servers import ServerProcess, ServerThread, count_frames
+from tests.waiting import alive, wait_until
 
 # `clpool`, which presses Ctrl-C at its own terminal when its input ends.
 INTERRUPTED = """

@@ -3,8 +3,6 @@
 import contextlib
 import os
 import signal
-import time
-from pathlib import Path
 
 import numpy as np
 import trio
@@ -12,6 +10,7 @@ import trio
 import clpool
 from clpool.api.aio import open_in_any_loop
 from clpool.pool.opening import open_session
+from tests.waiting import process_state, wait_until
 
 WIDTH = 4
 
@@ -48,17 +47,6 @@ def pids(pool):
     return sorted({worker.pid for worker in pool.statistics().workers if worker.pid})
 
 
-def process_state(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0]
-    except (FileNotFoundError, ProcessLookupError):
-        return None
-
-
-def alive(pid):
-    return process_state(pid) not in (None, "Z")
-
-
 def frozen(pool):
     """No batch ends inside this block."""
     return stopped(pids(pool))
@@ -75,13 +63,6 @@ def stopped(processes):
         for pid in processes:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGCONT)
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.002)
 
 
 async def until(condition, seconds=60):

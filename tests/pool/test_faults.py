@@ -14,7 +14,8 @@ from clpool.device.messages import Load, Unload
 from clpool.pool.health import CRASHES_TO_FAIL, LOAD_ATTEMPTS
 from clpool.pool.link import Link
 from tests.pool.faults import FOREVER, POISON, TIMEOUT, Faults, assert_serves, open_faulty, precision, worker
-from tests.pool.helpers import alive, assert_scaled, frozen, numbered, pids, scaled, scaler, until
+from tests.pool.helpers import assert_scaled, frozen, numbered, pids, scaled, scaler, until
+from tests.waiting import alive
 
 
 @pytest.fixture

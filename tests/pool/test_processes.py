@@ -13,7 +13,8 @@ import pytest
 import trio
 
 import clpool
-from tests.pool.helpers import alive, numbered, pids, scaled, scaler, until, wait_until
+from tests.pool.helpers import numbered, pids, scaled, scaler, until
+from tests.waiting import alive, wait_until
 
 PRELUDE = "import os, sys, numpy as np, trio, clpool\nfrom tests.pool.helpers import *\n"
 

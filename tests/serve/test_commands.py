@@ -18,8 +18,10 @@ from clpool.cli.load import load
 from clpool.cli.serve import serve
 from clpool.serve.settings import NetworkFile, name_networks, read_configuration
 from tests.cli import command
-from tests.pool.helpers import alive, assert_scaled, frozen, numbered, pids, wait_until
+from tests.cli.in_process import error_of
+from tests.pool.helpers import assert_scaled, frozen, numbered, pids
 from tests.serve.servers import ServerProcess
+from tests.waiting import alive, wait_until
 
 TINY = "builtin:go3-1x4"
 
@@ -112,7 +114,7 @@ def test_a_server_that_cannot_start_says_why_and_leaves_no_socket(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     assert "none.onnx: cannot read" in command.clpool("serve", "none.onnx", "--listen", "unix:s", status=1).stderr
     assert not Path("s").exists()
-    assert "cannot connect to unix:" in command.clpool("stats", "unix:s", status=1).stderr
+    assert "cannot connect to unix:" in error_of("stats", "unix:s")
 
 
 @pytest.fixture(scope="module")

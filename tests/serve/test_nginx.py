@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.manual import code_blocks
 from tests.pool.helpers import frozen, wait_until
 from tests.serve.test_http import INFER, ask, host, request, serving
 
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.skipif(not NGINX, reason="needs nginx")
 @contextlib.contextmanager
 def balancer(servers):
     """Gives a function that posts a body through nginx, and returns the status."""
-    (recipe,) = re.findall(r"```nginx\n(.*?)```", (Path(__file__).parents[2] / "docs/deploy.md").read_text(), re.S)
+    (recipe,) = code_blocks("deploy.md", "nginx")
     with tempfile.TemporaryDirectory() as folder:
         hosts = map(host, servers)
         recipe, upstreams = re.subn(r"\bserver [^\s;{]+", lambda _: f"server {next(hosts)}", recipe)

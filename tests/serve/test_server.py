@@ -161,11 +161,17 @@ def test_past_the_total_limit_each_connection_goes_one_request_at_a_time():
 
 
 def test_a_client_that_stalls_is_dropped_and_an_idle_one_is_not():
-    with ServerThread(scaler(), stall_timeout=2) as server, contextlib.ExitStack() as stack:
+    def others_are_dropped():
+        server.call(lambda: clock.jump(61))
+        return server.statistics().connections == 1
+
+    clock = trio.testing.MockClock(rate=1)
+    with ServerThread(scaler(), clock, stall_timeout=60, batch_timeout=1e9) as server, contextlib.ExitStack() as stack:
         idle, halfway, deaf = (stack.enter_context(RawClient(server.address)) for _ in range(3))
         halfway.socket.sendall(halfway.infer(1, numbered(0, 1))[:-1])
         deaf.socket.sendall(deaf.infer(1, numbered(0, 400_000)))
-        wait_until(lambda: server.statistics().connections == 1)
+        wait_until(lambda: server.statistics().rows == 400_000)
+        wait_until(others_are_dropped)
         assert (halfway.receive(), deaf.receive(), server.server.service.memory.held) == (None, None, 0)
         idle.socket.sendall(idle.infer(1, numbered(0, 1)))
         assert idle.receive()[0] == Kind.RESULT
