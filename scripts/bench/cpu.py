@@ -2,9 +2,9 @@
 
 It needs the packages onnxruntime and openvino. One request is in flight at a time, with float32 host arrays in and out.
 Each peer gets the best of its thread counts at each batch size. ONNX Runtime has all graph optimisations and spinning
-threads. OpenVINO compiles for that batch size and for latency, once in fp32 and once in its default precision, which is
-bf16 on CPUs that have it. All take short turns, so that noise hits each, and a ratio is the median over the turns.
-Exits with 1 if any output is wrong.
+threads. OpenVINO compiles for that batch size and for latency, and copies neither inputs nor outputs. It runs in fp32,
+and also in its default precision where that is another, as bf16 is on CPUs that have it. All take short turns, so that
+noise hits each, and a ratio is the median over the turns. Exits with 1 if any output is wrong.
 """
 
 import argparse
@@ -87,13 +87,17 @@ def open_openvino(path: Path, work: Workload, precision: str, threads: int) -> P
     model = core.read_model(path)
     model.reshape({name: list(x.shape) for name, x in work.batch.items()})
     options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision}
-    request = core.compile_model(model, "CPU", options).create_infer_request()
+    options["ENABLE_HYPER_THREADING"] = threads > usable_cores() // 2  # or it would stop at the physical cores
+    compiled = core.compile_model(model, "CPU", options)
+    request = compiled.create_infer_request()
+    used = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
     names = [output.name for output in onnx.load(path, load_external_data=False).graph.output]
 
     def run(inputs: Arrays) -> Arrays:
-        return dict(zip(names, request.infer(dict(inputs), share_inputs=True).to_tuple(), strict=True))
+        outputs = request.infer(dict(inputs), share_inputs=True, share_outputs=True)
+        return dict(zip(names, outputs.to_tuple(), strict=True))
 
-    return Peer("OpenVINO", {"f32": "fp32", "f16": "fp16"}.get(precision, precision), threads, run)
+    return Peer("OpenVINO", {"f32": "fp32", "f16": "fp16"}.get(used, used), threads, run)
 
 
 def best_peers(path: Path, work: Workload, seconds: float) -> Iterator[Peer]:
