@@ -312,7 +312,7 @@ def positive(text: str) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--weights", metavar="NET", help="an Lc0 network, as .pb.gz or ONNX")
     source.add_argument("--connect", metavar="ADDRESS", help="a `clpool serve` that has one")
