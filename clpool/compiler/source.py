@@ -68,9 +68,9 @@ def kernel_source(kernel: Kernel, target: Target, constants: Constants) -> str:
     numbers = [texts.setdefault(function.text("@"), len(texts)) for function in functions]
     if (occupancy := max(kernel.context.occupancy, functions[0].occupancy)) > 1:
         body.append(f"OCCUPANCY({occupancy});")
-    if outlined := target.outlines_stages and len(texts) > 1:
+    if target.builds_twice and not target.quick:
         body.append("SKIP_FIRST_BUILD;")
-    qualifier = "OUTLINED" if outlined else "INLINE"
+    qualifier = "OUTLINED" if target.builds_twice and len(texts) > 1 else "INLINE"
     if skips_empty(kernel, target):
         body.append("if (batch == 0) return;")
     body += (_run_tasks if persistent else _in_turn)(kernel, numbers, constants)

@@ -7,9 +7,9 @@
 #define LOCAL_ADDRESS(pointer) ((uint)(size_t)(pointer))
 // Has ptxas leave registers for so many work-groups on one multiprocessor.
 #define OCCUPANCY(groups) __asm__ volatile(HIDDEN("occupancy " #groups))
-// A kernel of several stages has them inlined between the two builds, by compiler/targets/nvidia/inlining.py. Only the
-// PTX of the first build is wanted, and an early exit leaves its ptxas nothing to do.
+// A kernel of several stages has them inlined between the two builds, by compiler/targets/nvidia/inlining.py.
 #define OUTLINED static __attribute__((noinline))
+// Only the PTX of the first build is wanted, and an early exit leaves its ptxas nothing to do.
 #define SKIP_FIRST_BUILD __asm__ volatile("exit; " HIDDEN("first build") ::: "memory")
 
 INLINE uint narrow2(const float2 value) {

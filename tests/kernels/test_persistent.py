@@ -6,10 +6,14 @@ import pytest
 import clpool
 from clpool.compiler.compile import Compiler
 from clpool.compiler.persistent import Dependencies, interleave
+from clpool.compiler.targets.nvidia.capabilities import Card
+from clpool.compiler.targets.nvidia.layers import Limits, candidates
 from clpool.compiler.targets.nvidia.retarget import retarget
+from clpool.compiler.targets.nvidia.tiles import Layer
 from clpool.device.tuning import database
 from clpool.network import layers
 from clpool.network.reductions import Attention, Normalize
+from clpool.network.windows import Window
 from tests.compiler.test_plans import HOPPER, launched_as, launches, plan_of
 from tests.kernels.cases import Sheet, sheet, tower
 from tests.runtimes import Target, assert_close, run_on, runtime_for
@@ -203,6 +207,13 @@ def test_each_launch_strategy_on_tensor_cores(fill, strategy):
 def test_the_cost_model_picks_what_was_measured_to_be_fastest(name, limit, strategy):
     choices = plan_of(clpool.load(f"builtin:{name}"), HOPPER, limit).choices
     assert next(names[0] for key, names in choices.items() if "launches" in key).startswith(strategy)
+
+
+@pytest.mark.parametrize(("activations", "widest"), [(0, 192), (2, 96), (12, 64)])
+def test_a_persistent_kernel_gets_no_large_tile_with_a_long_epilogue(activations, widest):
+    layer, card = Layer((19, 19), Window((1, 1)), 192, 384, instructions=5 + 10 * activations), Card(132, True, 4096)
+    persistent, alone = (candidates(layer, 96, card, Limits(200 << 10, threads), False) for threads in (256, None))
+    assert [max(way.tile.sums for way in ways) for ways in (persistent, alone)] == [widest, 192]
 
 
 def test_shipped_tunings_name_candidates_that_the_compiler_offers():

@@ -86,8 +86,8 @@ class Target(ABC):
     """Whether "auto" takes it only once it has proved right and faster than the usual one; see device/contest.py."""
     headers: tuple[str, ...] = ("common.cl", "halves.cl")
     persistent_headers: tuple[str, ...] = ()
-    outlines_stages = False
-    """Whether the driver is given a kernel's device functions apart; see nvidia/inlining.py."""
+    builds_twice = False
+    """Whether a kernel's first binary is rewritten and built again; see nvidia/retarget.py and nvidia/inlining.py."""
     skew_up_to = 0
     width: int
     """Floats in the widest vector that elementwise ops and reductions use."""

@@ -19,6 +19,8 @@ from clpool.compiler.targets.nvidia.winograd import WinogradTile
 from clpool.compiler.weights import Weights
 
 _ACTIVATION_INSTRUCTIONS = {"mish": 10, "silu": 4, "sigmoid": 5, "gelu_tanh": 9, "gelu": 30, "tanh": 16, "elu": 5}
+_LONGEST_PERSISTENT_EPILOGUE = 3000  # instructions
+_FEW_SUMS = 64  # with which a tile is kept whatever its epilogue, so that every layer has one
 
 
 class Limits(NamedTuple):
@@ -71,10 +73,17 @@ def candidates(layer: Layer, batch: int, card: Card, limits: Limits, allow_winog
             for way in winograd.fitting_tiles(layer, room, limits.threads, occupancy, card.wgmma):
                 tasks.append((way, way.task(layer, card), way.work(layer).groups(batch)))
         for shape, task, count in tasks:
+            if persistent and not isinstance(shape, SplitTile) and _is_too_long(shape.sums, layer):
+                continue
             together = limits.together if persistent else occupancy
             cycles = costs.spread(task, count, batch, card.compute_units, together, persistent)
             found.append(Candidate(cycles, shape, occupancy, room))
     return sorted(found, key=lambda candidate: candidate.cycles)
+
+
+def _is_too_long(sums: int, layer: Layer) -> bool:
+    """An epilogue is unrolled over a thread's sums. With several long ones, a kernel spills and takes 20 s to build."""
+    return sums > _FEW_SUMS and sums * layer.instructions > _LONGEST_PERSISTENT_EPILOGUE
 
 
 def spread_layer(op: FusedOp, layer: Layer, way: Candidate, context: LaunchContext, card: Card) -> DeviceFunction:

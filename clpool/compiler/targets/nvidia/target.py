@@ -37,7 +37,7 @@ class Nvidia(Portable):
     precisions = ("fp16",)
     persistent_headers = ("nvidia/persistent.cl",)
     skew_up_to = _RESIDENT_COLUMNS
-    outlines_stages = True
+    builds_twice = True
     width = 8
 
     def __init__(self, caps: DeviceCaps, real: DType, quick: bool) -> None:
