@@ -24,7 +24,7 @@ _MEMORY_PER_PROCESS = 3 << 30  # of a GPU's, since each process's context takes 
 _OPENING_TOGETHER = 3  # NVIDIA's driver makes one context at a time, and would have them all ready only at the end
 _BUILD_SECONDS = 900.0
 _START_SECONDS = 1.0
-_SLOW_RESTORE_SECONDS = 0.1  # of CPU time; the longest binary takes a tenth of that unless the driver compiles it
+_SLOW_RESTORE_SECONDS = 0.04  # of CPU time; a binary takes a few milliseconds unless the driver compiles it
 _IDLE_SECONDS = 3.0  # a process outlasts the planning of the next kernels
 # Build time follows the length of the source. Long programs, of many layers, take about twice as long for each byte.
 _SECONDS_PER_BYTE = 30e-6

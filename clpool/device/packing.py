@@ -1,6 +1,6 @@
 """Fills a device buffer with a plan's constants.
 
-A GPU is sent the plain weights, some megabytes at a time, and packs them with kernels/pack.cl. A CPU's buffer is in
+A GPU is sent the plain weights, a chunk at a time, and packs them with kernels/pack.cl. A CPU's buffer is in
 the host's memory anyway, and NumPy does the steps there in a fraction of the time that the kernel would take.
 """
 
@@ -23,9 +23,9 @@ from clpool.network.arrays import in_memory_order
 from clpool.network.graph import FLOAT, Array, Tensor, static_value
 
 _MOST_THREADS = 4  # each holds a few copies of one layer's weights
-_CHUNK_BYTES = 16 << 20
-_MOST_CHUNKS = 4  # on the device at once, so that an upload seldom waits for a launch
-_LAUNCH_ITEMS = 1 << 24  # the slowest GPUs do so many well within a display's time limit
+_CHUNK_BYTES = 128 << 20
+_CHUNKS_IN_MEMORY = 64  # a small card gets smaller ones
+_LAUNCH_ITEMS = 1 << 19  # for each compute unit; the slowest GPUs do so many well within a display's time limit
 _RECORD_WORDS = 9
 
 
@@ -59,34 +59,30 @@ def pack_on_device(
         by_source[tensors[constant.contents.source]].append(constant)
     if not by_source:
         return
-    room = max(min(_CHUNK_BYTES, sum(map(_bytes, by_source))), *map(_bytes, by_source))
-    kernel, uploads = cl.Kernel(programs[kernel_text("pack.cl")], "run"), cl.CommandQueue(queue.context)
-    tables, launches, under_way = [], [], deque[tuple[cl.Buffer, cl.Event]]()
+    context, device, sizes = queue.context, queue.device, list(map(_bytes, by_source))
+    room = max(min(_CHUNK_BYTES, device.global_mem_size // _CHUNKS_IN_MEMORY, sum(sizes)), *sizes)
+    most = _LAUNCH_ITEMS * device.max_compute_units
+    kernel = cl.Kernel(programs[kernel_text("pack.cl")], "run")
+    sources = cl.Buffer(context, cl.mem_flags.READ_ONLY, room)
     with _threads() as threads:
         for starts in _chunks(list(by_source), room):
-            values = threads.map(_contiguous, starts)
-            if len(under_way) < _MOST_CHUNKS:
-                sources = cl.Buffer(queue.context, cl.mem_flags.READ_ONLY, room)
-            else:
-                sources, packed = under_way.popleft()
-                packed.wait()
-            jobs, writes = [], []
-            for (tensor, start), (array, reorder) in zip(starts.items(), values, strict=True):
-                writes.append(cl.enqueue_copy(uploads, sources, array, dst_offset=start, is_blocking=False))
-                jobs += [(constant, start, reorder) for constant in by_source[tensor]]
-            uploads.flush()
-            table = np.array(_table(jobs), np.uint32)
-            tables.append(cl.Buffer(queue.context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=table))
-            cl.wait_for_events(writes)
-            items = int(table[len(jobs)])
-            for first in range(0, items, _LAUNCH_ITEMS):
-                for place, argument in enumerate([np.uint32(first), tables[-1], sources, buffer]):
-                    kernel.set_arg(place, argument)  # type: ignore[arg-type]
-                size = round_up(min(_LAUNCH_ITEMS, items - first), 1024)  # from which any driver can make its groups
-                launches.append(cl.enqueue_nd_range_kernel(queue, kernel, (size,), None))
+            jobs, events = [], deque[cl.Event]()
+            for (tensor, start), (array, reorder) in zip(starts.items(), threads.map(_contiguous, starts), strict=True):
+                events.append(cl.enqueue_copy(queue, sources, array, dst_offset=start, is_blocking=False))
                 queue.flush()
-            under_way.append((sources, launches[-1]))
-    cl.wait_for_events(launches)
+                while events and events[0].command_execution_status == cl.command_execution_status.COMPLETE:
+                    events.popleft()  # and with it the array
+                jobs += [(constant, start, reorder) for constant in by_source[tensor]]
+            words = np.array(_table(jobs), np.uint32)
+            table = cl.Buffer(context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=words)
+            items = int(words[len(jobs)])
+            for first in range(0, items, most):
+                for place, argument in enumerate([np.uint32(first), table, sources, buffer]):
+                    kernel.set_arg(place, argument)  # type: ignore[arg-type]
+                size = round_up(min(most, items - first), 1024)  # from which any driver can make its groups
+                events.append(cl.enqueue_nd_range_kernel(queue, kernel, (size,), None))
+                queue.flush()
+            cl.wait_for_events(list(events))
 
 
 def _contiguous(tensor: Tensor) -> tuple[Array, Permute]:

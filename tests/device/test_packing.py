@@ -44,7 +44,7 @@ def packed_both_ways(device, constants, tensors):
 )
 def test_the_kernel_packs_each_targets_weights_as_numpy_does(monkeypatch, device, caps, kernels):
     monkeypatch.setattr("clpool.device.packing._CHUNK_BYTES", 100_000)
-    monkeypatch.setattr("clpool.device.packing._LAUNCH_ITEMS", 1 << 16)
+    monkeypatch.setattr("clpool.device.packing._LAUNCH_ITEMS", 1 << 12)
     builder = clpool.Builder((150, 8, 8)).conv(RNG.normal(size=(140, 150, 3, 3)), RNG.normal(size=140), padding=1)
     net = (
         builder.conv(RNG.normal(size=(5, 140, 1, 1)))
