@@ -27,6 +27,7 @@ caller, so that no other is expected before it ends, and its runs."""
 
 _LENGTH = struct.Struct("<I")
 _READ_BYTES = 1 << 16
+_MARSHAL_VERSION = 2  # later ones look for repeated objects, which doubles the time
 
 
 class Done(NamedTuple):
@@ -44,7 +45,7 @@ class Done(NamedTuple):
 
 def encode(message: tuple[Any, ...]) -> bytes:
     """A Work, or a Done as a plain tuple."""
-    body = marshal.dumps(message)
+    body = marshal.dumps(message, _MARSHAL_VERSION)
     return _LENGTH.pack(len(body)) + body
 
 

@@ -82,20 +82,16 @@ class Admission(Generic[M]):
 
     def answer(self, request: Request[M], rows: int) -> None:
         """So many rows of a request give their room back."""
-        callers = min(request.callers, request.held) - min(request.callers, request.held - rows)
-        request.held -= rows
-        self.release(request.model, rows, rows * request.row_bytes, callers)
+        self.release(request.model, rows, rows * request.row_bytes, -request.hold(-rows))
 
     def withdraw(self, request: Request[M]) -> None:
         """The request has ended, at whatever stage."""
         if request in self.waiting:
             self._stop_waiting(request)
-        rows, request.held = request.held, 0
-        if rows and request.admitted_at is not None and request.deadline <= (now := self._clock()):
-            self.observe_residence(
-                now - request.admitted_at
-            )  # or a device that slows down would only ever run too late
-        self.release(request.model, rows, rows * request.row_bytes, min(request.callers, rows))
+        if request.held and request.admitted_at is not None and request.deadline <= (now := self._clock()):
+            # Or a device that slows down would only ever run too late.
+            self.observe_residence(now - request.admitted_at)
+        self.answer(request, request.held)
 
     def release(self, model: M, rows: int, size: int, callers: int) -> None:
         """Give back the room of any number of requests for one network, whose `held` has been lowered."""
@@ -190,8 +186,7 @@ class Admission(Generic[M]):
         self.bytes += size
         model.rows += rows
         model.bytes += size
-        model.callers += min(request.callers, request.held + rows) - min(request.callers, request.held)
+        model.callers += request.hold(rows)
         first = request.admitted
         request.admitted += rows
-        request.held += rows
         self._start(request, first, rows, rank)

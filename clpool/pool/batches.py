@@ -67,7 +67,7 @@ class DeviceState:
         in_flight = len(self.batches)
         if in_flight >= self.depth or self.reserved:
             return False
-        return in_flight < max(2, self.queues) or self.free_at - now < _BACKLOG_SECONDS
+        return in_flight < 2 or in_flight < self.queues or self.free_at - now < _BACKLOG_SECONDS
 
     def wait(self, now: float) -> float:
         """Seconds until it should be free. One that is overdue is expected to be as late again."""

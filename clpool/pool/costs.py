@@ -34,6 +34,7 @@ class Costs:
         known = np.interp(self._rows, sizes, [timings[rows] for rows in sizes])
         beyond = np.maximum(1, np.divide(self._rows, sizes[-1]))
         self._seconds: list[float] = np.maximum.accumulate(np.maximum(known * beyond, 1e-7)).tolist()
+        self.observed_at = -math.inf
         self.overlapped: Costs | None = None
         """On a device that `overlaps` batches, the share of each one that has company.
 

@@ -171,9 +171,9 @@ class Dispatcher(Lifecycle):
                 self.scheduler.requeue(chunk)
         elif batch.chunks:
             chunks = self._sound_chunks(batch, instance, done, now)
-            rows = sum([chunk.rows for chunk in chunks])
+            rows = self._release_room(instance.model, chunks, now)
             self.history.add_batch(now, batch, rows, sent_at - batch.chunks[0].request.arrived, done.seconds)
-            self._answer(instance.model, chunks, rows, now)
+            self.complete(instance.model, chunks)
         self._busy = False
         self.history.host_seconds += time.perf_counter() - started
         if self.scheduler.active or self.arrivals or self.admission.shed or self._retries.waiting:
@@ -232,22 +232,23 @@ class Dispatcher(Lifecycle):
             self._count_precision(instance.model, request.flow, not overflowed, overflowed, now)
         self._retries.set_aside(chunk, rows)
 
-    def _answer(self, model: Model, chunks: list[Chunk], rows: int, now: float) -> None:
+    def _release_room(self, model: Model, chunks: list[Chunk], now: float) -> int:
+        """These have their results. Returns their rows."""
         if not chunks:
-            return
-        size = callers = 0
+            return 0
+        rows = size = callers = 0
         for chunk in chunks:
             request = chunk.request
             if request.crashes and chunk.first <= request.lost_row < chunk.first + chunk.rows:
                 request.crashes, request.suspect = 0, False
+            rows += chunk.rows
             size += chunk.rows * request.row_bytes
-            callers += min(request.callers, request.held) - min(request.callers, request.held - chunk.rows)
-            request.held -= chunk.rows
+            callers -= request.hold(-chunk.rows)
         if (admitted_at := chunks[0].request.admitted_at) is not None:
             self.admission.observe_residence(now - admitted_at)
         self.answered_at = now
         self.admission.release(model, rows, size, callers)
-        self.complete(model, chunks)
+        return rows
 
     def _count_precision(self, model: Model, flow: Flow | None, good: int, overflowed: int, now: float) -> None:
         if (good or overflowed) and model.precision.count(flow, good, overflowed, now):

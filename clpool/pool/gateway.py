@@ -13,7 +13,7 @@ from clpool.errors import Error, RequestError
 from clpool.ipc.arena import OFFSET_MASK, Arena
 from clpool.pool.lifecycle import Lifecycle
 from clpool.pool.request import Caller, PoolRecord
-from clpool.pool.zero_copy import lend
+from clpool.pool.zero_copy import lend, may_lend
 
 _ZERO_COPY_BYTES = 1 << 17  # an output smaller than this is cheaper to copy
 
@@ -66,34 +66,28 @@ class Gateway(Caller):
                 on_answer(functools.partial(self._collect, record, address, version))
 
     def _collect(self, record: PoolRecord, address: int, version: int) -> Outcome:
+        memory, offset, size = self._allocator.memory(address), address & OFFSET_MASK, record.region.size
         try:
-            if record.largest_result >= _ZERO_COPY_BYTES and (lent := self._lend(record, address, version)) is not None:
-                return lent
-            outcome: Outcome = record.read(self._allocator.memory(address), address & OFFSET_MASK, version)
+            if record.largest_result >= _ZERO_COPY_BYTES and may_lend(size):
+                return self._lend(record, address, memory, version)
+            outcome: Outcome = record.read(memory, offset, version)
         except MemoryError:
             outcome = out_of_memory(record.region.rows)
-        self._allocator.free(address, record.region.size)
+        self._allocator.free(address, size)
         return outcome
 
-    def _lend(self, record: PoolRecord, address: int, version: int) -> Result | None:
-        """A result whose large outputs are the region's own memory. None if too much is on loan."""
-        allocator, size = self._allocator, record.region.size
-        offset = address & OFFSET_MASK
-        skip, stop = offset % mmap.PAGESIZE, offset + size
-        pages = allocator.memory(address)[offset - skip : stop + -stop % mmap.PAGESIZE]
-        buffers = [
-            bytearray(pages[skip + start : skip + end]) if end - start < _ZERO_COPY_BYTES else None
-            for _, _, _, start, end in record.results
-        ]
-        if (loan := lend(pages, functools.partial(allocator.returned.append, (address, size)))) is None:
-            return None
-        result = Result()
+    def _lend(self, record: PoolRecord, address: int, memory: memoryview, version: int) -> Result:
+        """A result whose large outputs are the region's own memory."""
+        result, lent, offset, size = Result(), [], address & OFFSET_MASK, record.region.size
         result.version = version
-        for (name, shape, dtype, start, _), copy in zip(record.results, buffers, strict=True):
-            result[name] = (
-                np.ndarray(shape, dtype, loan, skip + start) if copy is None else np.ndarray(shape, dtype, copy)
-            )
-        allocator.free(address, size, lent=True)
+        for name, shape, dtype, start, end in record.results:
+            if end - start < _ZERO_COPY_BYTES:
+                result[name] = np.ndarray(shape, dtype, bytearray(memory[offset + start : offset + end]))
+            else:
+                lent.append(result.setdefault(name, np.ndarray(shape, dtype, memory, offset + start)))
+        pages = memory[offset - offset % mmap.PAGESIZE : offset + size + -(offset + size) % mmap.PAGESIZE]
+        lend(lent, pages, functools.partial(self._allocator.returned.append, (address, size)))
+        self._allocator.free(address, size, lent=True)
         return result
 
     def _resize(self, size: int) -> None:

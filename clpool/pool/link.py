@@ -136,7 +136,9 @@ class Link:
     def send(self, batch: Batch, instance: InstanceHandle, now: float, spin: float, lone: bool) -> None:
         worker = self._workers[0]
         if worker.in_flight:
-            worker = min(self._workers[: instance.queues], key=lambda worker: len(worker.in_flight))
+            for other in self._workers[1 : instance.queues]:
+                if len(other.in_flight) < len(worker.in_flight):
+                    worker = other
         runs: Runs = []
         for chunk in batch.chunks:
             request = chunk.request

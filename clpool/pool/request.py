@@ -142,6 +142,12 @@ class Request(Generic[M]):
         self.suspect = False
         """It may be what brings devices down, so it runs alone on one."""
 
+    def hold(self, rows: int) -> int:
+        """Take room for so many more rows, or give some back. Returns the change in the callers that hold room."""
+        callers, before = self.callers, self.held
+        self.held = after = before + rows
+        return (after if after < callers else callers) - (before if before < callers else callers)
+
     def locate(self, first: int, rows: int) -> tuple[list[int], int, int]:
         """Where some of its rows lie: the regions, and the first row and the number of rows in each."""
         if len(self.addresses) > 1:

@@ -25,6 +25,7 @@ _PEAK_DECAY = 0.75
 _PROBE_SECONDS = 5.0
 _PROBE_SHARE = 0.005
 _TARGET_SECONDS = 0.25
+_OBSERVE_SECONDS = 1e-3  # between the batches whose times are learnt from. Learning from all would slow short ones
 _RETURN_BATCHES = 2  # a caller that has not asked again within so many batch times is not waited for
 
 _place_in_queue = attrgetter("rank", "first")
@@ -128,7 +129,9 @@ class Scheduler:
         return batches
 
     def _plan(self, queue: ModelQueue, now: float) -> dict[DeviceState, Share]:
-        rows = max(queue.rows, int(queue.peak_rows))
+        rows = queue.rows if queue.rows > queue.peak_rows else int(queue.peak_rows)
+        if rows == queue.plan_rows and now < queue.plan_expires:
+            return queue.plan
         changed = abs(rows - queue.plan_rows) * 8 > rows and min(rows, queue.plan_rows) < queue.saturated
         if expired := now >= queue.plan_expires:
             queue.plans, queue.plan_expires = {}, now + _PLAN_SECONDS
@@ -151,7 +154,9 @@ class Scheduler:
             if not device.has_room(now):
                 continue
             share, limit = plan[device], queue.costs[device].max_batch
-            rows = min(limit, queued if queued <= _OVERSIZE * share.batch else share.batch)
+            rows = queued if queued <= _OVERSIZE * share.batch else share.batch
+            if rows > limit:
+                rows = limit
             if more_coming and rows < limit and (rows < share.batch or queue.rows > queue.peak_rows):
                 continue
             if device.batches:
@@ -269,9 +274,11 @@ class Scheduler:
         device.free_at = now
         for other in device.batches:
             device.free_at += other.expected
-        queue.peak_rows = max(queue.rows, _PEAK_DECAY * queue.peak_rows)
-        queue.peak_callers = max(queue.callers, _PEAK_DECAY * queue.peak_callers)
-        if seconds is not None and (costs := queue.costs.get(device)):
+        rows, callers = _PEAK_DECAY * queue.peak_rows, _PEAK_DECAY * queue.peak_callers
+        queue.peak_rows = rows if rows > queue.rows else queue.rows
+        queue.peak_callers = callers if callers > queue.callers else queue.callers
+        if seconds is not None and (costs := queue.costs.get(device)) and now >= costs.observed_at + _OBSERVE_SECONDS:
+            costs.observed_at = now
             (costs.observe if batch.chunks else costs.rescale)(batch.rows, seconds)
             if device.batches and costs.overlapped:
                 costs.overlapped.observe(batch.rows, seconds)

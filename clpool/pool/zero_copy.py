@@ -16,28 +16,30 @@ from clpool.network.graph import Array
 _MAX_LOANS = 32
 _MAX_BYTES = 128 << 20
 
-_loans: dict[int, tuple[weakref.ref[Array], int]] = {}
+_loans: dict[int, tuple[memoryview, list[weakref.ref[Array]]]] = {}
 _forking = threading.local()
 
 
-def lend(pages: memoryview, returned: Callable[[], None]) -> Array | None:
-    """The bytes as an array to take views of, unless too much is on loan. Any thread may call `returned`."""
-    if len(_loans) >= _MAX_LOANS or len(pages) + sum([size for _, size in _loans.copy().values()]) > _MAX_BYTES:
-        return None
-    loan = np.frombuffer(pages, np.uint8)
-    key = id(loan)
+def may_lend(size: int) -> bool:
+    for pages, _ in list(_loans.values()):
+        size += len(pages)
+    return size <= _MAX_BYTES and len(_loans) < _MAX_LOANS
+
+
+def lend(arrays: list[Array], pages: memoryview, returned: Callable[[], None]) -> None:
+    """Any thread may call `returned`, once these arrays and their views are gone. They lie in `pages`."""
+    key, left = id(pages), list(range(len(arrays)))
 
     def end(_: object) -> None:
-        _loans.pop(key, None)
-        returned()
+        if not left.pop():  # one step, since two arrays may go on two threads at once
+            _loans.pop(key, None)
+            returned()
 
-    _loans[key] = weakref.ref(loan, end), len(pages)
-    return loan
+    _loans[key] = pages, [weakref.ref(array, end) for array in arrays]
 
 
 def _before_fork() -> None:
-    loans = [reference() for reference, _ in _loans.copy().values()]
-    _forking.copies = [(loan.ctypes.data, loan.tobytes()) for loan in loans if loan is not None]
+    _forking.copies = [(np.frombuffer(x, np.uint8).ctypes.data, bytes(x)) for x, _ in list(_loans.values())]
 
 
 def _in_parent() -> None:
