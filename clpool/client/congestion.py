@@ -20,7 +20,7 @@ _STALE = 0.125  # of a timeout. Under overload, a server allows half of it for t
 
 @dataclass(eq=False, slots=True)
 class _Window:
-    """A congestion window. Each late request makes it one smaller, and each prompt answer one larger."""
+    """A congestion window. Each late request makes it smaller by two, and each prompt answer larger by one."""
 
     sent: dict[Sent, float] = field(default_factory=dict)
     """When each left."""
@@ -42,7 +42,7 @@ class _Window:
             late = self.reduction > 0 and 2 * round_trip > timeout + self.least_round_trip
             self.reduction -= self.reduction > 0 and not late
         if late:
-            self.reduction = min(self.reduction + 1, self.most_sent - 1)
+            self.reduction = min(self.reduction + 2, self.most_sent - 1)
 
 
 class Congestion:
