@@ -1065,6 +1065,7 @@ typedef struct {
     uint8_t *memory;
     uint8_t *used; /* a byte for each block, 0 if it is free */
     size_t size, regions;
+    size_t next; /* the block after the newest region */
 } clpool_arena_;
 
 typedef struct {
@@ -1098,27 +1099,27 @@ static inline void clpool_close_arena_(clpool_arena_ *arena) {
     free(arena);
 }
 
-/* The first of `count` free blocks in a row, or NULL. */
-static inline uint8_t *clpool_first_fit_(const clpool_arena_ *arena, size_t count) {
-    uint8_t *at = arena->used, *end = at + arena->size / CLPOOL_BLOCK_, *taken;
+/* The first of `count` free blocks in a row, from block `from` on, or NULL. */
+static inline uint8_t *clpool_first_fit_(const clpool_arena_ *arena, size_t from, size_t count) {
+    uint8_t *at = arena->used + from, *end = arena->used + arena->size / CLPOOL_BLOCK_, *taken;
     for (; (at = (uint8_t *)memchr(at, 0, (size_t)(end - at))) && count <= (size_t)(end - at); at = taken)
         if (!(taken = (uint8_t *)memchr(at, 1, count))) return at;
     return NULL;
 }
 
-/* `offset` is tried first. A thread's last region is usually free, and a search reads what every other core has just
- * written. The region has no arena if there is no room. */
-static inline clpool_region_ clpool_allocate_(clpool_allocator_ *allocator, uint64_t size, size_t offset) {
+/* Next fit, so that a batch's regions lie side by side, and reach a GPU in one transfer. An empty arena starts again,
+ * in memory that is still cached. The region has no arena if there is no room. */
+static inline clpool_region_ clpool_allocate_(clpool_allocator_ *allocator, uint64_t size) {
     clpool_arena_ *arena = allocator->arena;
     clpool_region_ region = {NULL, 0, (size_t)clpool_round_up_(size + !size, CLPOOL_BLOCK_)};
     size_t count = region.size / CLPOOL_BLOCK_;
     if ((allocator->bytes += region.size) > allocator->peak) allocator->peak = allocator->bytes;
     if (!arena) return region;
-    int fits = offset + region.size <= arena->size && !memchr(arena->used + offset / CLPOOL_BLOCK_, 1, count);
-    uint8_t *at = fits ? arena->used + offset / CLPOOL_BLOCK_ : clpool_first_fit_(arena, count);
-    if (!at) return region;
+    uint8_t *at = arena->regions ? clpool_first_fit_(arena, arena->next, count) : NULL;
+    if (!at && !(at = clpool_first_fit_(arena, 0, count))) return region;
     memset(at, 1, count);
     arena->regions++;
+    arena->next = (size_t)(at - arena->used) + count;
     region.arena = arena;
     region.offset = (size_t)(at - arena->used) * CLPOOL_BLOCK_;
     return region;
@@ -1181,7 +1182,6 @@ typedef struct clpool_thread_ {
     struct clpool_thread_ *children[CLPOOL_FAN_OUT_]; /* those that it wakes when it is woken, or NULL */
     int following;
     clpool_call_ *done; /* its call, if a DONE for that is what wakes it */
-    size_t offset;      /* of its last region */
     int cancel_state;
     clpool_event_ woken;
     clpool_buffer_ payload; /* of its last reply */
@@ -1816,7 +1816,7 @@ static inline int clpool_finish_(clpool_client *client, clpool_thread_ *thread, 
 /* Adds a request to `unsent`, as `*call`. Its inputs go in the arena if that has room, and otherwise in its frame. */
 static inline void clpool_add_request_(clpool_session_ *session, clpool_thread_ *thread, const clpool_request *request,
                                        clpool_call_ **call) {
-    clpool_region_ region = clpool_allocate_(&session->allocator, clpool_region_size_(request), thread->offset);
+    clpool_region_ region = clpool_allocate_(&session->allocator, clpool_region_size_(request));
     clpool_buffer_ result = {NULL, 0, 0};
     double deadline = clpool_deadline_(request->timeout);
     uint64_t id = ++session->last_id;
@@ -1826,7 +1826,7 @@ static inline void clpool_add_request_(clpool_session_ *session, clpool_thread_ 
     if (to) clpool_put_word_(to, wanted), session->allocator.asking = wanted;
     *call = NULL;
     if (region.arena) {
-        uint64_t address = region.arena->base + (thread->offset = region.offset);
+        uint64_t address = region.arena->base + region.offset;
         clpool_unlock_(&session->lock);
         clpool_encode_inputs_(request, region.arena->memory + region.offset, CLPOOL_REGION_ALIGNMENT_);
         int begun = clpool_begin_result_(request, &result);

@@ -28,8 +28,8 @@ class Deadlines(Generic[T]):
         nursery.start_soon(self._run)
 
     def add(self, deadline: float) -> None:
-        """Needed only for one that is before `earliest`."""
-        self.earliest = self._timer.deadline = min(self.earliest, max(deadline, self._not_before))
+        if deadline < self.earliest and self._not_before < self.earliest:
+            self.earliest = self._timer.deadline = max(deadline, self._not_before)
 
     @trio.lowlevel.enable_ki_protection
     async def _run(self) -> None:

@@ -14,6 +14,8 @@ from clpool.protocol import payloads
 from clpool.protocol.frames import Layout
 from clpool.protocol.payloads import Parameters
 
+_LEAST_TIMEOUT = 1e-3
+
 
 @dataclass(frozen=True)
 class ServedNetwork:
@@ -60,8 +62,9 @@ class WireRecord(Record):
 
     def encode(self, timeout: float) -> bytes:
         """With the seconds that the request has left, or 0 for no limit."""
-        # In whole milliseconds, so that requests with the same timeout have the same record.
-        timeout = timeout and max(1, math.ceil(1000 * timeout)) / 1000
+        if timeout:  # rounded up by at most 3%, so that requests with about as long left have the same record
+            fraction, exponent = math.frexp(max(timeout, _LEAST_TIMEOUT))
+            timeout = math.ldexp(math.ceil(64 * fraction) / 64, exponent)
         if not self._encoded or timeout != self.parameters.timeout:
             self.parameters = self.parameters._replace(timeout=timeout)
             region = self.region

@@ -1,6 +1,8 @@
 """The callers' arenas, as a device process has them mapped."""
 
 import contextlib
+import itertools
+import operator
 import os
 import queue
 import threading
@@ -10,10 +12,12 @@ import numpy as np
 from clpool.device.backend import Backend, Pin
 from clpool.device.messages import Attach, Detach, Runs
 from clpool.ipc.arena import OFFSET_BITS, OFFSET_MASK, Arena
-from clpool.ipc.regions import Regions, Run
+from clpool.ipc.regions import Region, Regions, Run, StridedRun
 from clpool.ipc.subprocess import ControlChannel
 
 _MOST_PINNED_BYTES = 512 << 20
+_MOST_PADDING = 1024  # the C client's regions are whole blocks of this size
+_STRIDED_ROWS = 8  # on average, in each of a batch's strided runs. Shorter ones cost more than taking rows one by one
 
 
 class Arenas:
@@ -29,16 +33,26 @@ class Arenas:
         self._changes: queue.SimpleQueue[Arena] = queue.SimpleQueue()
 
     def locate(self, described: Runs, regions: Regions) -> tuple[list[Run], set[Arena]]:
-        """A batch's runs, and the arenas that they lie in."""
-        runs, used, number = [], set(), 0
+        """A batch's runs, and the arenas that they lie in. `described_rows` gives the order of their rows."""
+        runs: list[Run] = []
+        used, number = set(), 0
         for (header, region_rows, first, rows), addresses in described:
-            memories = []
+            region, memories, spacings = regions.region(header, region_rows), [], None
+            if len(addresses) >= _STRIDED_ROWS:
+                addresses = sorted(addresses)
+                if region_rows == 1 and (spacings := _evenly_spaced(addresses, region)):
+                    addresses = [address for address, _, _ in spacings]
             for address in addresses:
                 if address >> OFFSET_BITS != number:
                     number = address >> OFFSET_BITS
                     used.add(arena := self.mapped.get(number) or self._wait_for(number))
                 memories.append(arena.memory[address & OFFSET_MASK :])
-            runs.append(Run(regions.region(header, region_rows), memories, first, rows))
+            if spacings:
+                runs += [
+                    StridedRun(region, [x], 0, *spacing[1:]) for x, spacing in zip(memories, spacings, strict=True)
+                ]
+            else:
+                runs.append(Run(region, memories, first, rows))
         return runs, used
 
     def _wait_for(self, number: int) -> Arena:
@@ -86,3 +100,28 @@ class Arenas:
         elif arena.size + sum(other.size for other in self.pinned) <= _MOST_PINNED_BYTES:
             with contextlib.suppress(self._out_of_memory):  # its rows are then copied
                 self.pinned[arena] = self._backend.pin(np.frombuffer(arena.memory, np.uint8), in_use=True)
+
+
+def described_rows(described: Runs) -> list[int]:
+    """For each row of the runs that `locate` gives, its place in the batch as the pool described that."""
+    places: list[int] = []
+    for (*_, rows), addresses in described:
+        start, order = len(places), list(range(len(addresses)))
+        if len(addresses) >= _STRIDED_ROWS:
+            order.sort(key=addresses.__getitem__)
+        places += [start + place * rows + row for place in order for row in range(rows)]
+    return places
+
+
+def _evenly_spaced(addresses: list[int], region: Region) -> list[tuple[int, int, int]] | None:
+    """Divides sorted addresses into runs, each as its first, their count and their stride. None if it takes many.
+
+    A run has nothing but padding between its regions, and so lies in one arena.
+    """
+    gaps = list(map(operator.sub, addresses[1:], addresses))
+    if not region.size <= (stride := min(gaps)) <= region.size + _MOST_PADDING:
+        return None
+    if (len(addresses) - gaps.count(stride)) * _STRIDED_ROWS > len(addresses):
+        return None
+    starts = [0, *[place for place, gap in enumerate(gaps, 1) if gap != stride], len(addresses)]
+    return [(addresses[start], end - start, stride) for start, end in itertools.pairwise(starts)]

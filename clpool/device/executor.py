@@ -13,7 +13,12 @@ import pyopencl as cl
 from pyopencl import invoker
 
 # The public `enqueue_copy` ends in these, after as much Python as the call itself takes.
-from pyopencl._cl import _enqueue_read_buffer, _enqueue_write_buffer
+from pyopencl._cl import (
+    _enqueue_read_buffer,
+    _enqueue_read_buffer_rect,
+    _enqueue_write_buffer,
+    _enqueue_write_buffer_rect,
+)
 
 from clpool.compiler.plan import Launch, Plan
 from clpool.device.programs import Programs
@@ -23,7 +28,10 @@ from clpool.errors import DeviceError
 from clpool.network.graph import Array
 
 Rows = Array | list[Array]
+_Transfers = tuple[Callable[..., cl.Event], Callable[..., cl.Event]]
 
+_WRITE: _Transfers = _enqueue_write_buffer, _enqueue_write_buffer_rect
+_READ: _Transfers = _enqueue_read_buffer, _enqueue_read_buffer_rect
 _CROWD = 3  # batches at once; two persistent kernels fit on a device side by side
 _MAX_BUFFER = (1 << 31) - 1  # kernels index with 32-bit integers
 _NO_MEMORY_AT_LAUNCH = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
@@ -76,6 +84,16 @@ def _check_limits(device: cl.Device, program: cl.Program, launch: Launch) -> Non
         raise WorkGroupTooLarge(launch, allowed)
     if (used := kernel.get_work_group_info(info.LOCAL_MEM_SIZE, device)) > device.local_mem_size:
         raise DeviceError(f"{launch.label} needs {used} bytes of local memory, and there are {device.local_mem_size}")
+
+
+def _transfer(functions: _Transfers, queue: cl.CommandQueue, buffer: cl.Buffer, first: int, part: Array) -> cl.Event:
+    """Between an array and a buffer's rows from `first` on. The array is contiguous, or a view of a StridedRun."""
+    whole, rectangle = functions
+    size = part.nbytes // len(part)
+    if part.flags.c_contiguous:
+        return whole(queue, buffer, part, first * size, None, False)
+    origins, pitches = [(0, first, 0), (0, 0, 0)], [(size,), part.strides[:1]]
+    return rectangle(queue, buffer, part.base, *origins, (size, len(part), 1), *pitches, None, False)
 
 
 class DeviceQueue:
@@ -295,10 +313,10 @@ class Executor:
         """On a `slow` device each launch is flushed, so that the system's watchdog times it alone."""
         queue, events, item_sizes = self._queue, self._events, []
         for buffer, tensor in zip(self._buffers, inputs, strict=False):
-            at = rows = 0
+            rows = 0
             for part in tensor if isinstance(tensor, list) else [tensor]:
-                events.append(_enqueue_write_buffer(queue, buffer, part, at, None, False))
-                at, rows = at + part.nbytes, rows + len(part)
+                events.append(_transfer(_WRITE, queue, buffer, rows, part))
+                rows += len(part)
             item_sizes.append(part.itemsize)
         (running := self._device_queue.running).add(self._device_queue)
         first_launch, batches = len(events), len(running)
@@ -311,10 +329,10 @@ class Executor:
                 queue.flush()
         launches = events[first_launch:]
         for buffer, target in zip(self._buffers[len(inputs) :], outputs, strict=False):
-            at = 0
+            rows = 0
             for part in target if isinstance(target, list) else [] if target is None else [target]:
-                events.append(_enqueue_read_buffer(queue, buffer, part, at, None, False))
-                at += part.nbytes
+                events.append(_transfer(_READ, queue, buffer, rows, part))
+                rows += len(part)
         queue.flush()
         self._launches = launches  # the last batch's are released now, while the device works, and not in `wait`
 

@@ -9,11 +9,11 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from clpool.device.arenas import Arenas
+from clpool.device.arenas import Arenas, described_rows
 from clpool.device.audit import Auditor
 from clpool.device.backend import Runner
 from clpool.device.instance import ModelInstance
-from clpool.device.messages import MessageReader, Work, encode
+from clpool.device.messages import MessageReader, Runs, Work, encode
 from clpool.device.staging import Staged, least_direct_bytes
 from clpool.ipc import system
 
@@ -46,6 +46,7 @@ class _Batch:
     instance: ModelInstance
     executor: Runner
     rows: int
+    described: Runs
     staged: Staged
     invalid: dict[int, str]
     audited: bool
@@ -108,7 +109,8 @@ class Queue:
         staged = staging.gather(runs, rows, least if least < math.inf and arenas.are_pinned(used) else math.inf)
         invalid = {} if not staged.has_floats or all(x.trusted for x in used) else staging.clear_nan(staged)
         (executor := instance.executors[self._index]).start(staged.inputs, staged.outputs)
-        self.batch = _Batch(instance, executor, rows, staged, invalid, audited, started, self._meter.read(started, 1))
+        reading = self._meter.read(started, 1)
+        self.batch = _Batch(instance, executor, rows, described, staged, invalid, audited, started, reading)
 
     def patience(self) -> float:
         """How long a busy queue can be left alone."""
@@ -130,6 +132,9 @@ class Queue:
         seconds, row = self._meter.read(time.perf_counter(), -1) - batch.reading, -1
         if batch.audited and ended >= self._auditor.due and not (suspect or invalid):
             self._offer(instance, staged, row := random.randrange(rows))
+        if (suspect or invalid or row >= 0) and (places := described_rows(batch.described)):
+            suspect, invalid = sorted([places[x] for x in suspect]), {places[x]: name for x, name in invalid.items()}
+            row = places[row] if row >= 0 else row
         self.connection.sendall(encode((seconds, row, suspect, invalid)))
         took = ended - batch.started
         instance.usual_seconds[rows] = min(took, 1.05 * instance.usual_seconds.get(rows, took))

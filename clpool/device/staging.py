@@ -1,7 +1,8 @@
 """Moves a batch between its callers' arenas and a device.
 
 Rows that lie scattered are gathered into page-locked staging memory, and their results are scattered from there. A
-tensor that lies in a few long runs goes straight from the arenas to the device, or back.
+tensor that lies in a few long runs goes straight from the arenas to the device, or back. So does one whose rows are
+evenly spaced, as those of a C client's threads are.
 """
 
 import math

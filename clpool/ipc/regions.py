@@ -5,6 +5,7 @@ multiple of ALIGNMENT. A *header* says which: it has a byte for each input, its 
 that is not a float), and then a byte for each output, 1 if it is wanted.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -24,7 +25,8 @@ class Field:
 
     name: str
     shape: Shape
-    """Of one position."""
+    strides: tuple[int, ...]
+    """Both are of one position."""
     dtype: DType
     row_bytes: int
     start: int
@@ -72,7 +74,8 @@ class Regions:
             start, row_bytes = size, spec.size * dtype.itemsize
             end = start + rows * row_bytes
             size = end + -end % ALIGNMENT
-            return Field(name, spec.shape, dtype, row_bytes, start, end)
+            strides = tuple(dtype.itemsize * math.prod(spec.shape[axis + 1 :]) for axis in range(len(spec.shape)))
+            return Field(name, spec.shape, strides, dtype, row_bytes, start, end)
 
         inputs = [
             field(name, spec, WIRE_DTYPES[code] if spec.dtype == FLOAT else spec.dtype)
@@ -119,3 +122,24 @@ class Run:
         data = bytearray(rows * field.row_bytes)
         self.gather(field, memoryview(data), 0)
         return np.ndarray((rows, *field.shape), field.dtype, data)
+
+
+@dataclass(slots=True)
+class StridedRun(Run):
+    """Regions of one row each that lie `stride` bytes apart. Its one memory begins where the first does."""
+
+    stride: int
+
+    def views(self, field: Field) -> list[Array]:
+        """The array's `base` has the bytes from the start of its first row to the end of its last."""
+        span = np.ndarray((self.rows - 1) * self.stride + field.row_bytes, np.uint8, self.memories[0], field.start)
+        return [np.ndarray((self.rows, *field.shape), field.dtype, span, 0, (self.stride, *field.strides))]
+
+    def gather(self, field: Field, target: memoryview, at: int) -> None:
+        np.ndarray((self.rows, field.row_bytes), np.uint8, target, at)[...] = self._bytes(field)
+
+    def scatter(self, field: Field, source: memoryview, at: int) -> None:
+        self._bytes(field)[...] = np.ndarray((self.rows, field.row_bytes), np.uint8, source, at)
+
+    def _bytes(self, field: Field) -> Array:
+        return np.ndarray((self.rows, field.row_bytes), np.uint8, self.memories[0], field.start, (self.stride, 1))

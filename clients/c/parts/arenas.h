@@ -12,6 +12,7 @@ typedef struct {
     uint8_t *memory;
     uint8_t *used; /* a byte for each block, 0 if it is free */
     size_t size, regions;
+    size_t next; /* the block after the newest region */
 } clpool_arena_;
 
 typedef struct {
@@ -45,27 +46,27 @@ static inline void clpool_close_arena_(clpool_arena_ *arena) {
     free(arena);
 }
 
-/* The first of `count` free blocks in a row, or NULL. */
-static inline uint8_t *clpool_first_fit_(const clpool_arena_ *arena, size_t count) {
-    uint8_t *at = arena->used, *end = at + arena->size / CLPOOL_BLOCK_, *taken;
+/* The first of `count` free blocks in a row, from block `from` on, or NULL. */
+static inline uint8_t *clpool_first_fit_(const clpool_arena_ *arena, size_t from, size_t count) {
+    uint8_t *at = arena->used + from, *end = arena->used + arena->size / CLPOOL_BLOCK_, *taken;
     for (; (at = (uint8_t *)memchr(at, 0, (size_t)(end - at))) && count <= (size_t)(end - at); at = taken)
         if (!(taken = (uint8_t *)memchr(at, 1, count))) return at;
     return NULL;
 }
 
-/* `offset` is tried first. A thread's last region is usually free, and a search reads what every other core has just
- * written. The region has no arena if there is no room. */
-static inline clpool_region_ clpool_allocate_(clpool_allocator_ *allocator, uint64_t size, size_t offset) {
+/* Next fit, so that a batch's regions lie side by side, and reach a GPU in one transfer. An empty arena starts again,
+ * in memory that is still cached. The region has no arena if there is no room. */
+static inline clpool_region_ clpool_allocate_(clpool_allocator_ *allocator, uint64_t size) {
     clpool_arena_ *arena = allocator->arena;
     clpool_region_ region = {NULL, 0, (size_t)clpool_round_up_(size + !size, CLPOOL_BLOCK_)};
     size_t count = region.size / CLPOOL_BLOCK_;
     if ((allocator->bytes += region.size) > allocator->peak) allocator->peak = allocator->bytes;
     if (!arena) return region;
-    int fits = offset + region.size <= arena->size && !memchr(arena->used + offset / CLPOOL_BLOCK_, 1, count);
-    uint8_t *at = fits ? arena->used + offset / CLPOOL_BLOCK_ : clpool_first_fit_(arena, count);
-    if (!at) return region;
+    uint8_t *at = arena->regions ? clpool_first_fit_(arena, arena->next, count) : NULL;
+    if (!at && !(at = clpool_first_fit_(arena, 0, count))) return region;
     memset(at, 1, count);
     arena->regions++;
+    arena->next = (size_t)(at - arena->used) + count;
     region.arena = arena;
     region.offset = (size_t)(at - arena->used) * CLPOOL_BLOCK_;
     return region;

@@ -32,7 +32,6 @@ typedef struct clpool_thread_ {
     struct clpool_thread_ *children[CLPOOL_FAN_OUT_]; /* those that it wakes when it is woken, or NULL */
     int following;
     clpool_call_ *done; /* its call, if a DONE for that is what wakes it */
-    size_t offset;      /* of its last region */
     int cancel_state;
     clpool_event_ woken;
     clpool_buffer_ payload; /* of its last reply */

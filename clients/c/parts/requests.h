@@ -13,7 +13,7 @@ static inline int clpool_finish_(clpool_client *client, clpool_thread_ *thread, 
 /* Adds a request to `unsent`, as `*call`. Its inputs go in the arena if that has room, and otherwise in its frame. */
 static inline void clpool_add_request_(clpool_session_ *session, clpool_thread_ *thread, const clpool_request *request,
                                        clpool_call_ **call) {
-    clpool_region_ region = clpool_allocate_(&session->allocator, clpool_region_size_(request), thread->offset);
+    clpool_region_ region = clpool_allocate_(&session->allocator, clpool_region_size_(request));
     clpool_buffer_ result = {NULL, 0, 0};
     double deadline = clpool_deadline_(request->timeout);
     uint64_t id = ++session->last_id;
@@ -23,7 +23,7 @@ static inline void clpool_add_request_(clpool_session_ *session, clpool_thread_ 
     if (to) clpool_put_word_(to, wanted), session->allocator.asking = wanted;
     *call = NULL;
     if (region.arena) {
-        uint64_t address = region.arena->base + (thread->offset = region.offset);
+        uint64_t address = region.arena->base + region.offset;
         clpool_unlock_(&session->lock);
         clpool_encode_inputs_(request, region.arena->memory + region.offset, CLPOOL_REGION_ALIGNMENT_);
         int begun = clpool_begin_result_(request, &result);
