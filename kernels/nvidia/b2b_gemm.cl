@@ -73,8 +73,6 @@ typedef struct {
 }
 
 // The epilogue of BLOCKS blocks from `first_block` on. As in common.cl, its loads run ahead: by AHEAD blocks at first.
-#define EIGHT_SUMS(s, r) (float8)((s)[2 * r], (s)[2 * r + 1], (s)[2 * r + 4], (s)[2 * r + 5],        \
-                                  (s)[2 * r + 8], (s)[2 * r + 9], (s)[2 * r + 12], (s)[2 * r + 13])
 #define PRELOAD_BLOCK(b) \
     if ((b) < BLOCKS) UNROLL for (int r = 0; r < 2; r++) PRELOAD(ahead[b][r], row[r] / ROWS, 0, row[r] % ROWS, CHUNK(b));
 #define CHUNK(b) ((first_block + (b)) * 4 + lane % 4)

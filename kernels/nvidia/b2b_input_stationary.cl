@@ -17,7 +17,7 @@ START_TOTALS
             MULTIPLY(OWN_, sums, left + first, K_TILES - first < 4 ? K_TILES - first : 4, first == 0, first)
         WGMMA_AWAIT_OF(OWN_, sums);
         LEAVE_STAGE
-        FINISH_BLOCKS(EIGHT_SUMS(sums + b * 16, r), EIGHT_SUMS(sums + (GATED * BLOCKS + b) * 16, r), FEEDS ? 0 : first_block)
+        FINISH_BLOCKS(EIGHT_SUMS(sums + b * 16 + 2 * r), EIGHT_SUMS(sums + (GATED * BLOCKS + b) * 16 + 2 * r), FEEDS ? 0 : first_block)
 #if FEEDS
         ADD_TO_TOTALS(0, )
 #endif

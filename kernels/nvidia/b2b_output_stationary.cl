@@ -17,4 +17,4 @@ ROLLED for (uint at = 0, place = 0; at < DEPTH; at++, place = place + 1 == PLACE
 #endif
 const uint first_block = 0;
 START_BLOCKS
-FINISH_BLOCKS(EIGHT_SUMS(totals[b / (PART_N / 32)] + b % (PART_N / 32) * 16, r), 0.0f, 0)
+FINISH_BLOCKS(EIGHT_SUMS(totals[b / (PART_N / 32)] + b % (PART_N / 32) * 16 + 2 * r), 0.0f, 0)

@@ -29,7 +29,7 @@ typedef uint4 halves8;
 
 // Starts copying constants to scratch, where an epilogue reads them.
 #define KEEP(at, from, bytes)                                       \
-    for (uint i = thread * 16; i < (bytes); i += THREADS * 16)      \
+    ROLLED for (uint i = thread * 16; i < (bytes); i += THREADS * 16) \
         copy_async(LOCAL_ADDRESS(scratch) + (at) + i, (global const char *)(from) + i);
 
 // One whole warp sets up a row of mbarriers.
@@ -39,11 +39,15 @@ INLINE void init_mbarriers(const uint first, const uint count, const uint arriva
     WARP_BARRIER;
 }
 
-// Descriptors for wgmma, counted in 16 bytes. Weights are unswizzled: the other 8 channels of 8 columns lie 8 on, and
-// the next 8 columns `stride` on. Activations are rows of 128 bytes, whose pieces are permuted by the row's number.
+// Descriptors for wgmma, counted in 16 bytes, where the next 8 rows or columns lie `stride` on. Weights are unswizzled:
+// the other 8 channels of 8 columns lie 8 on. Activations are rows of 2, 4 or 8 `pieces`, which are permuted by the bits
+// of their address above 128 bytes. Such a matrix can therefore start at any row.
 #define IN_SIXTEENS(address) (((address) & 0x3FFFF) >> 4)
 #define WEIGHTS_AT(start, stride) ((ulong)(stride) << 32 | (start) + (8 << 16))
-#define SWIZZLED_AT(start) (1UL << 62 | 64UL << 32 | (start) + (1 << 16))
+#define SWIZZLED_AT(start, pieces, stride) ((3UL - (pieces) / 4) << 62 | (ulong)(stride) << 32 | (start) + (1 << 16))
+
+// The eight consecutive channels that a lane has of one row, among its sums for 32 columns.
+#define EIGHT_SUMS(s) (float8)((s)[0], (s)[1], (s)[4], (s)[5], (s)[8], (s)[9], (s)[12], (s)[13])
 
 // The epilogue of a tile of tensor-core sums[][WARP_N / 2]. A lane holds LANE_ROWS rows of it. The template defines
 // ROW_AT(r), which may be past the batch; IS_ROW(r); SUMS_AT(r); and `first_chunk`, this lane's first 8 channels.
@@ -64,7 +68,7 @@ INLINE void init_mbarriers(const uint first, const uint count, const uint arriva
         const uint own_row = ROW_AT(r);                                                              \
         if (IS_ROW(r) && own_row < rows * ROWS) UNROLL for (int n = 0; n < WARP_N / 32; n++) {       \
             const float *const s = SUMS_AT(r) + n * 16;                                              \
-            const float8 sum = (float8)(s[0], s[1], s[4], s[5], s[8], s[9], s[12], s[13]);           \
+            const float8 sum = EIGHT_SUMS(s);                                                         \
             const uint4 *const preloaded = ahead[r][n];                                              \
             if (CHUNKS * 8 % TILE_N == 0 || first_chunk + n * 4 < CHUNKS)                            \
                 EPILOGUE(RESULT, own_row / ROWS, 0, own_row % ROWS, first_chunk + n * 4);            \

@@ -1,11 +1,8 @@
 // What conv_wgmma.cl and conv_mma.cl share: convolutions as implicit GEMMs on tensor cores.
 //
-// SOURCE:  [position][HEIGHT][WIDTH][PITCH] half. RESIDENT: it is in local memory already.
-// WEIGHTS: [slice / RUN][COLUMNS / 8][RUN][2][8 columns][8 channels] half. A slice is one tap of 16 channels, K_TILES
-//          of them to a tap; RUN slices for any range of columns lie together, and come in one copy.
+// SOURCE: [position][HEIGHT][WIDTH][PITCH] half. RESIDENT: it is in local memory already.
 //
-// The results of all positions form one tall matrix. A work-group computes TILE_M x TILE_N of it: WARPS_M warps down,
-// each with M_TILES strips of 16 rows by WARP_N. The SPAN source rows that a tile needs are fetched once for all taps:
+// tile.cl has the tile and the weights. The SPAN source rows that a tile needs are fetched once for all taps:
 // ldmatrix takes an address for each row, so a tap is an offset, and padding is the address of some zeros. No tensor
 // core works on padding, whatever the board's shape.
 //
@@ -14,19 +11,15 @@
 // The one barrier of a step comes while products are under way, so the tensor cores have work while the warps meet.
 // Before the pipeline, at HEADER_AT, is a HEADER: the zeros, any mbarriers, and the epilogue's small constants.
 //
-// The file that includes this one defines COPY_WEIGHTS(from, to, stage), and COPIES_BY_THREAD: whether any copy is a cp.async.
+// The including file defines FETCH_WEIGHTS(step, stage), and COPIES_BY_THREAD: whether any copy is a cp.async.
 #include "nvidia/window.cl"
-#define TILE_M (WARPS_M * M_TILES * 16)
-#define TILE_N (THREADS / 32 / WARPS_M * WARP_N)
-#define N_TILES CEIL(COLUMNS, TILE_N)
-#define SLICES (STEP_K * STEP_TAPS)
-#define STEPS CEIL(K_TILES * TAPS, SLICES)
+#include "nvidia/tile.cl"
+#define STEP_K (SLICES / STEP_TAPS)
 #define TAP_PARTS (TAPS / STEP_TAPS)
 #define ROW_BYTES (RESIDENT ? PITCH * 2 : STEP_K * 32 + 16)
 #define SOURCE_PIECES (SPAN * STEP_K * 2)
-#define STAGE_BYTES (SLICES * 32 * TILE_N)
 #define SOURCE_AT(step) \
-    (pipeline + (STAGES < STEPS ? STAGES : STEPS) * STAGE_BYTES + (step) / TAP_PARTS % SOURCE_STAGES * SOURCE_BYTES)
+    (pipeline + (STAGES < STEPS ? STAGES : STEPS) * WEIGHT_BYTES + (step) / TAP_PARTS % SOURCE_STAGES * SOURCE_BYTES)
 
 #if RESIDENT
 #define FETCH_SOURCE(step) {}
@@ -41,14 +34,6 @@
                        SOURCE + (uint)(row * PITCH + (K_TILES % STEP_K && k >= K_TILES * 16 ? 0 : k)));      \
     }
 #endif
-#define RUN_PIECES (RUN * 2 * TILE_N)
-#define SLICE_AT(slice) ((slice) / RUN * RUN_PIECES + (slice) % RUN * 16)
-#define OWN_PIECES (RUN * 2 * (COLUMNS % TILE_N ? min(COLUMNS - first_column, (uint)TILE_N) : TILE_N))
-#define FETCH_WEIGHTS(step, stage) {                                                                         \
-    global const uint4 *const from =                                                                         \
-        (global const uint4 *)WEIGHTS + ((step) * SLICES * 2 * COLUMNS + first_column * RUN * 2);            \
-    COPY_WEIGHTS(from, pipeline + (stage) * STAGE_BYTES, stage)                                              \
-}
 #define FETCH(step, stage, with_weights) {                                                                   \
     if ((step) < STEPS) {                                                                                    \
         if (with_weights) FETCH_WEIGHTS(step, stage)                                                         \
@@ -71,16 +56,9 @@
 #define STRIP_AT(slice, m) (source + corner[m] + TAP_ROWS((slice) % STEP_TAPS) * ROW_BYTES + (slice) / STEP_TAPS * 32)
 #define LOAD_STRIP(slice, m) \
     load_matrices(taps[m] & 1u << (slice) % STEP_TAPS ? STRIP_AT(slice, m) : zeros + (STRIP_AT(slice, m) & 112))
-#define LANE_ROWS (2 * M_TILES)
-#define ROW_AT(r) (first_row + ((r) / 2 * WARPS_M + warp) * 16 + (r) % 2 * 8 + lane / 4)
+#define ROW_AT(r) (first_row + TILE_ROW(r))
 #define IS_ROW(r) true
-#define SUMS_AT(r) (sums[(r) / 2] + (r) % 2 * 2)
-#define START_PIPELINE                                                                                       \
-    UNROLL for (uint step = 0; step < STAGES - 1; step++) {                                                  \
-        if (!PERSISTENT) FETCH(step, step, true)                                                             \
-        else if (step < STEPS) FETCH_WEIGHTS(step, step)                                                     \
-    }                                                                                                        \
-    if (thread < 8) ((local uint4 *)(scratch + HEADER_AT))[thread] = 0;
+#define WRITE_ZEROS if (thread < 8) ((local uint4 *)(scratch + HEADER_AT))[thread] = 0;
 // For the row of each strip that this lane addresses: where its first tap lies, and which taps are on the map.
 #define FIND_ROWS                                                                                            \
     uint corner[M_TILES], on_map[M_TILES];                                                                   \
@@ -89,20 +67,11 @@
         FIND_TAPS(on_map[m], row)                                                                            \
         corner[m] = (CORNER(row) - origin) * ROW_BYTES + lane / 16 * 16;                                     \
     }
-// A task of a persistent kernel has fetched only weights so far.
-#define AWAIT_SOURCE                                                                                         \
-    if (PERSISTENT) {                                                                                        \
-        AWAIT_INPUTS;                                                                                        \
-        ROLLED for (uint step = 0; step < STAGES - 1; step++) FETCH(step, step, false)                       \
-    }
-#define CLEAR_SUMS                                                                                           \
-    float sums[M_TILES][WARP_N / 2];                                                                         \
-    UNROLL for (int m = 0; m < M_TILES; m++) UNROLL for (int i = 0; i < WARP_N / 2; i++) sums[m][i] = zero_now();
+// The weights of these steps are on their way already.
+#define START_SOURCE                                                                                         \
+    AWAIT_INPUTS;                                                                                            \
+    if (COPIES_BY_THREAD) ROLLED for (uint step = 0; step < STAGES - 1; step++) FETCH(step, step, false)
 
-const uint thread = fresh(THREAD), lane = thread % 32, warp = thread / 32 % WARPS_M;
-const uint side = THREADS == WARPS_M * 32 ? 0 : from_first_lane(thread / 32 / WARPS_M);
 const uint zeros = LOCAL_ADDRESS(scratch) + HEADER_AT, pipeline = zeros + HEADER;
-const uint first_row = (uint)group / N_TILES * TILE_M, first_column = (uint)group % N_TILES * TILE_N;
-const uint first_chunk = (first_column + side * WARP_N) / 8 + lane % 4;
 const int origin = RESIDENT ? 0 : CORNER(first_row);
 KEEP_CONSTANTS

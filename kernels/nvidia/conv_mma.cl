@@ -2,20 +2,27 @@
 //
 // Every warp loads both operands into registers. With LOAD_EARLY, it does so one slice ahead.
 #define COPIES_BY_THREAD true
-#define COPY_WEIGHTS(from, to, stage)                                                                        \
+#define FETCH_WEIGHTS(step, stage)                                                                           \
     UNROLL for (int run = 0; run < SLICES / RUN; run++) UNROLL for (int i = 0; i < RUN_PIECES; i += THREADS) \
         if ((COLUMNS % TILE_N == 0 && i + THREADS <= RUN_PIECES) || i + thread < OWN_PIECES)                 \
-            copy_async(to + (run * RUN_PIECES + i + thread) * 16, from + thread + (run * RUN * 2 * COLUMNS + i));
+            copy_async(pipeline + (stage) * WEIGHT_BYTES + (run * RUN_PIECES + i + thread) * 16,             \
+                       RUN_OF(WEIGHTS, step, run) + thread + i);
 #define LOAD_OPERANDS(slice) {                                                                               \
     UNROLL for (int m = 0; m < M_TILES; m++) next_left[m] = LOAD_STRIP(slice, m);                            \
     UNROLL for (int n = 0; n < WARP_N / 16; n++)                                                             \
-        next_right[n] = load_matrices(own_weights + stage * STAGE_BYTES + (SLICE_AT(slice) + n * RUN * 32) * 16); \
+        next_right[n] = load_matrices(own_weights + stage * WEIGHT_BYTES + (SLICE_AT(slice) + n * RUN * 32) * 16); \
 }
 #include "nvidia/conv_layout.cl"
 
-START_PIPELINE
+UNROLL for (uint step = 0; step < STAGES - 1; step++) {
+    if (!PERSISTENT) FETCH(step, step, true)
+    else if (step < STEPS) FETCH_WEIGHTS(step, step)
+}
+WRITE_ZEROS
 FIND_ROWS
-AWAIT_SOURCE
+#if PERSISTENT
+START_SOURCE
+#endif
 #if EARLY
 START_EPILOGUE
 #endif

@@ -128,7 +128,8 @@ INLINE void copy_async(const uint to, global const void *from) {
 }
 
 INLINE void copy_async_or_zeros(const uint to, global const void *from, const bool wanted) {
-    __asm__ volatile("cp.async.cg.shared.global [%0],[%1],16,%2;" :: "r"(to), "l"(from), "r"(wanted * 16) : "memory");
+    __asm__ volatile("{.reg .pred p; setp.eq.u32 p,%2,0; cp.async.cg.shared.global [%0],[%1],16,p;}"
+                     :: "r"(to), "l"(from), "r"((uint)wanted) : "memory");
 }
 
 #if SM >= 80
@@ -207,6 +208,13 @@ INLINE void init_mbarrier(const uint at, const uint arrivals) {
 
 INLINE void invalidate_mbarrier(const uint at) {
     __asm__ volatile("mbarrier.inval.shared::cta.b64 [%0];" :: "r"(at) : "memory");
+}
+
+// True in one lane. Unlike a test of the lane's number, it lets ptxas start a bulk copy without a loop over the lanes.
+INLINE bool elected(void) {
+    uint chosen;
+    __asm__ volatile("{.reg .pred p; elect.sync _|p,-1; selp.u32 %0,1,0,p;}" : "=r"(chosen));
+    return chosen;
 }
 
 INLINE void arrive(const uint mbarrier) {

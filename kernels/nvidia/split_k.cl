@@ -1,9 +1,9 @@
 // Convolutions and dense layers with too few results to fill the device: the warps of a work-group split K.
 //
-// SOURCE and WEIGHTS are as in conv_layout.cl. A work-group computes M_TILES strips of 16 rows by TILE_N columns.
-// K is cut into parts of 32 channels of one tap. In each of ROUNDS rounds, a warp loads OWN parts of both operands
-// from global memory straight into registers. A lane loads 8 consecutive channels, which is not the order that mma
-// expects, but is the same order for both operands. The warps' sums meet in scratch, after a HEADER of constants.
+// SOURCE is as in conv_layout.cl, and WEIGHTS as in tile.cl. A work-group computes M_TILES strips of 16 rows
+// by TILE_N columns. K is cut into parts of 32 channels of one tap. In each of ROUNDS rounds, a warp loads OWN parts of
+// both operands from global memory straight into registers. A lane loads 8 consecutive channels, which is not the order
+// that mma expects, but is the same for both operands. The warps' sums meet in scratch, after a HEADER of constants.
 #include "nvidia/window.cl"
 #define WARPS (THREADS / 32)
 #define TILE_M (M_TILES * 16)

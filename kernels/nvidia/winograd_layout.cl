@@ -2,7 +2,7 @@
 // each line of the board.
 //
 // SOURCE:  [position][HEIGHT][WIDTH][PITCH] half. The results have the same board.
-// WEIGHTS: [2 passes][K_TILES][N_TILES] steps of 16 channels. A step is six slices as in conv_layout.cl, two a line.
+// WEIGHTS: [2 passes][K_TILES][N_TILES] steps of 16 channels. A step is six slices as in tile.cl, two a line.
 //
 // A pair of neighbouring results y0, y1 reads the places d0..d3 of three lines, each line with weights g0..g2.
 //   first pass:   a = sum of (d1 + d2) (g0 + g1 + g2) / 2      b = sum of (d2 - d1) (g0 - g1 + g2) / 2

@@ -159,6 +159,14 @@ def test_layers_with_few_rows_stay_apart():
     assert not any("2048" in label for label in labels)
 
 
+def test_a_persistent_kernel_runs_until_the_launches_would_outlast_the_hosts_time_for_them():
+    net = sheet(ragged).network()
+    assert [strategies(net, HOPPER, limit)[1][0].split(",")[0] for limit in (128, LIMIT)] == [
+        "persistent",
+        "back-to-back GEMMs",
+    ]
+
+
 def test_schedules_share_their_programs():
     net = sheet(wide).network()
     middle, large = ({launch.source for launch in fused_launches(net, 256, limit)} for limit in (192, 512))

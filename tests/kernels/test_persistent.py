@@ -7,7 +7,7 @@ import clpool
 from clpool.compiler.compile import Compiler
 from clpool.compiler.persistent import Dependencies, interleave
 from clpool.compiler.targets.nvidia.capabilities import Card
-from clpool.compiler.targets.nvidia.layers import Limits, candidates
+from clpool.compiler.targets.nvidia.ranking import Limits, candidates
 from clpool.compiler.targets.nvidia.retarget import retarget
 from clpool.compiler.targets.nvidia.tiles import Layer
 from clpool.device.tuning import database
@@ -200,7 +200,10 @@ def test_each_launch_strategy_on_tensor_cores(fill, strategy):
     [
         ("go-6x96", 256, "all steps"),
         ("go-6x96", 32, "persistent, 256 threads, 1 of 2"),
-        ("go-20x256", 1, "persistent"),
+        ("chess-6x64", 1, "persistent, 128"),
+        ("chess-6x64", 64, "all steps"),
+        ("chess-20x256", 32, "persistent, 128 threads, 1 of 2"),
+        ("go-20x256", 1, "persistent, 128 threads, 1 of 2"),
         ("go-20x256", 256, "small steps"),
     ],
 )
@@ -219,14 +222,10 @@ def test_a_persistent_kernel_gets_no_large_tile_with_a_long_epilogue(activations
 def test_shipped_tunings_name_candidates_that_the_compiler_offers():
     shipped = database.shipped(database.Key("NVIDIA H200", "nvidia", "fp16", "", ""))
     s = Sheet()
-    s["y"] = s.conv(s.conv(s.input(192, 15, 15), 192), 192)
-    gomoku = s.network()
+    s["y"] = s.dense(s.input(64, 256), 1024)
     offered = {
-        **plan_of(clpool.load("builtin:chess-1x256"), HOPPER, 32).choices,
-        **plan_of(clpool.load("builtin:go-1x256"), HOPPER, 8).choices,
-        **plan_of(gomoku, HOPPER, 1).choices,
-        **plan_of(gomoku, HOPPER, 8).choices,
-        **plan_of(sheet(encoder, 1024, 32, 1).network(), HOPPER, 64).choices,
+        **plan_of(sheet(encoder, 1024, 32, 1).network(), HOPPER, 128).choices,
+        **plan_of(s.network(), HOPPER, 128).choices,
     }
     assert shipped
     assert all(name in offered[key] for key, name in shipped.items())

@@ -86,6 +86,23 @@ class BackToBack(Merged):
     threads: int
 
 
+@dataclass(frozen=True, eq=False)
+class Gated(Merged):
+    """Two dense layers over one source, as in SwiGLU. The epilogue has the first one's result as `gate`."""
+
+
+def fuse_gates(ops: Sequence[FusedOp]) -> list[FusedOp]:
+    """The ops, with each gated pair made into one for kernels/nvidia/gemm.cl."""
+    fused = []
+    for layer in _layers(ops, Counter(buffer for op in ops for buffer in op.reads())):
+        if isinstance(layer, FusedLayer) and layer.gate:
+            op, flops = layer.op, 2 * layer.op.flops
+            fused.append(FusedOp(f"gated {op.label}", op.m, op.n, Gated(layer.ops), 1, flops, list(layer.stores)))
+        else:
+            fused.append(layer if isinstance(layer, FusedOp) else layer.op)
+    return fused
+
+
 def fuse(ops: Sequence[FusedOp], threads: int, local_bytes: int) -> list[FusedOp]:
     """The ops, with each run of two or more made into one."""
     readers = Counter(buffer for op in ops for buffer in op.reads())

@@ -21,7 +21,8 @@ _MOST_CONSTANTS = 20 << 10  # bytes
 _STEP_BYTES = 24  # of an entry in the list of steps
 _MOST_STAGES = 12
 _MOST_PLACES = 3  # for steps of a source that is streamed, unless the held rows are wider anyway
-_STEP_STALL = 150  # cycles
+_STEP_STALL, _LAYER_STALL = 75, 600  # cycles
+_EXPOSED = 0.42  # of the epilogues; the rest overlaps other warpgroups' products
 _NORM_INSTRUCTIONS = 4  # for each value, besides its epilogue
 
 
@@ -110,8 +111,8 @@ def task(anchor: BackToBack, card: Card) -> costs.Task:
     loop = max(rows * weights / card.tensor_rate, weights / costs.L2_BYTES)
     epilogues = sum(op.n * instructions(op) for op in anchor.ops)
     epilogues += sum(layer.op.n * _NORM_INSTRUCTIONS for layer in layers if layer.is_norm)
-    stalls = costs.MEMORY_LATENCY * len(layers) + _STEP_STALL * sum(map(_steps, layers))
-    return costs.Task(loop, stalls, rows * epilogues / costs.LANES)
+    stalls = _LAYER_STALL * len(layers) + _STEP_STALL * sum(map(_steps, layers))
+    return costs.Task(loop, stalls, _EXPOSED * rows * epilogues / costs.LANES)
 
 
 def _held(layer: FusedLayer) -> int:

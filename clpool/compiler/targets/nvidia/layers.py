@@ -2,45 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import pairwise
-from typing import NamedTuple
 
 from clpool.compiler.function import DeviceFunction, DoesNotFit, LaunchContext
 from clpool.compiler.ops import HALF, Buffer, FusedOp, Gemm, Geometry, ceil_div, round_up
 from clpool.compiler.plan import Work
 from clpool.compiler.symbols import find, loads
 from clpool.compiler.targets.base import packed, tuning_key
-from clpool.compiler.targets.nvidia import costs, split_k, tiles, winograd
+from clpool.compiler.targets.nvidia import padded, tiles, winograd
+from clpool.compiler.targets.nvidia.b2b_fusion import Gated
 from clpool.compiler.targets.nvidia.capabilities import Card
+from clpool.compiler.targets.nvidia.padded import PaddedTile
+from clpool.compiler.targets.nvidia.ranking import Candidate
 from clpool.compiler.targets.nvidia.split_k import SplitTile
 from clpool.compiler.targets.nvidia.tiles import HEADER, Layer, Pipeline, Tile
 from clpool.compiler.targets.nvidia.winograd import WinogradTile
 from clpool.compiler.weights import Weights
 
 _ACTIVATION_INSTRUCTIONS = {"mish": 10, "silu": 4, "sigmoid": 5, "gelu_tanh": 9, "gelu": 30, "tanh": 16, "elu": 5}
-_LONGEST_PERSISTENT_EPILOGUE = 3000  # instructions
-_FEW_SUMS = 64  # with which a tile is kept whatever its epilogue, so that every layer has one
-
-
-class Limits(NamedTuple):
-    """What a layer's tile must fit in."""
-
-    scratch: int
-    threads: int | None = None
-    """Set where it shares a persistent kernel with other ops, like the two below."""
-    occupancy: int = 1
-    together: int = 1
-
-
-class Candidate(NamedTuple):
-    cycles: float
-    tile: Tile | WinogradTile | SplitTile
-    occupancy: int
-    scratch: int
-
-    def __str__(self) -> str:
-        return f"{self.tile}, {self.occupancy} to a multiprocessor" if self.occupancy > 1 else str(self.tile)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -56,41 +35,15 @@ class DirectFunction(DeviceFunction):
         return self.pipeline.taps if self.layer.window.taps > 1 else self.pipeline.k_tiles
 
 
-@lru_cache(4096)
-def candidates(layer: Layer, batch: int, card: Card, limits: Limits, allow_winograd: bool) -> list[Candidate]:
-    """The ways to spread a layer over the device, best first."""
-    found, rows, persistent = [], layer.m * batch, limits.threads is not None
-    for occupancy in [limits.occupancy] if persistent else (1, 2):
-        room = limits.scratch if persistent else limits.scratch // occupancy
-        tasks: list[tuple[Tile | WinogradTile | SplitTile, costs.Task, int]] = []
-        for tile in tiles.fitting_tiles(card, limits.threads, occupancy):
-            if tile.n < 2 * round_up(layer.n, 32) and (options := tiles.pipelines(layer, tile, room, card.wgmma)):
-                count = ceil_div(rows, tile.m) * ceil_div(layer.n, tile.n)
-                tasks.append((tile, tiles.task(layer, tile, options[0], rows, card), count))
-        for split in split_k.fitting_tiles(layer, batch, card.compute_units, room, limits.threads, occupancy):
-            tasks.append((split, split.task(layer, rows, card), split.work(layer).groups(batch)))
-        if allow_winograd:
-            for way in winograd.fitting_tiles(layer, room, limits.threads, occupancy, card.wgmma):
-                tasks.append((way, way.task(layer, card), way.work(layer).groups(batch)))
-        for shape, task, count in tasks:
-            if persistent and not isinstance(shape, SplitTile) and _is_too_long(shape.sums, layer):
-                continue
-            together = limits.together if persistent else occupancy
-            cycles = costs.spread(task, count, batch, card.compute_units, together, persistent)
-            found.append(Candidate(cycles, shape, occupancy, room))
-    return sorted(found, key=lambda candidate: candidate.cycles)
-
-
-def _is_too_long(sums: int, layer: Layer) -> bool:
-    """An epilogue is unrolled over a thread's sums. With several long ones, a kernel spills and takes 20 s to build."""
-    return sums > _FEW_SUMS and sums * layer.instructions > _LONGEST_PERSISTENT_EPILOGUE
-
-
 def spread_layer(op: FusedOp, layer: Layer, way: Candidate, context: LaunchContext, card: Card) -> DeviceFunction:
     if isinstance(way.tile, WinogradTile):
         function = _winograd(op, layer, way.tile, context, card, way.occupancy)
     elif isinstance(way.tile, SplitTile):
         function = _split(op, layer, way.tile, context)
+    elif isinstance(way.tile, PaddedTile):
+        function = _padded(op, layer, way.tile, context, way.occupancy, way.scratch)
+    elif card.wgmma and layer.is_matrix:
+        function = _matrix(op, layer, way.tile, context, way.occupancy, way.scratch)
     else:
         function = _direct(op, layer, way.tile, context, card, way.occupancy, way.scratch)
     function.occupancy = way.occupancy
@@ -107,19 +60,27 @@ def whole_layer(op: FusedOp, layer: Layer, context: LaunchContext, card: Card) -
 
 
 def prefetch_next_weights(functions: Sequence[DeviceFunction]) -> None:
-    """Have each layer of a multi-layer kernel start fetching the next one's weights, if its pipeline stays clear."""
-    layers = [function for function in functions if isinstance(function, DirectFunction)]
+    """Have each layer of a multi-layer kernel start fetching the next one's weights, if its pipeline stays clear.
+
+    Where there is room for two pipelines, the layers take turns, so that the fetch has a whole layer's time.
+    """
+    if not (layers := [function for function in functions if isinstance(function, DirectFunction)]):
+        return
     others = round_up(max((function.scratch for function in functions if function not in layers), default=0), 128)
-    clear = all(others + function.scratch <= function.context.scratch for function in layers)
-    for function in layers if clear else ():
-        function.define(HEADER_AT=others)
-        function.scratch += others
-    for function, following in pairwise(layers):
+    even, odd = (round_up(max((layer.scratch for layer in layers[i::2]), default=0), 128) for i in (0, 1))
+    room = layers[0].context.scratch
+    clear = others + max(even, odd) <= room
+    starts = (others, others + even) if others + even + odd <= room else (others, others) if clear else (0, 0)
+    for i, function in enumerate(layers):
+        function.define(HEADER_AT=starts[i % 2])
+        function.scratch += starts[i % 2]
+    for i, (function, following) in enumerate(pairwise(layers), 1):
         layer, pipeline = following.layer, following.pipeline
         if layer.resident and (clear or functions.index(following) == functions.index(function) + 1):
-            stages, slices = pipeline.stages, pipeline.k_tiles * pipeline.taps
+            stages, slices = pipeline.stages, pipeline.slices
             function.define(
                 NEXT=function.pointer(_weights(following.op, layer, following.run)).name,
+                NEXT_AT=starts[i % 2],
                 NEXT_BYTES=32 * slices * round_up(layer.n, 32),
                 NEXT_STAGES=stages,
                 NEXT_STEPS=min(stages - 1, layer.k_tiles * layer.window.taps // slices),
@@ -149,56 +110,92 @@ def wgmma_macros(columns: int, prefix: str = "") -> dict[str, str]:
 def _direct(
     op: FusedOp, layer: Layer, tile: Tile, context: LaunchContext, card: Card, occupancy: int, room: int
 ) -> DeviceFunction:
-    as_matrix = card.wgmma and layer.is_matrix and not context.multilayer
-    options = tiles.pipelines(layer, tile, room, as_matrix if layer.is_matrix else card.wgmma)
+    options = tiles.pipelines(layer, tile, room, card.wgmma and not layer.is_matrix)
     pipeline = context.choose(f"{tuning_key(op)}, ring for {tile}", options[:4])
     work = Work(op.m, tile.m, ceil_div(op.n, tile.n))
-    template = "nvidia/gemm.cl" if as_matrix else "nvidia/conv_wgmma.cl" if card.wgmma else "nvidia/conv_mma.cl"
+    template = "nvidia/conv_wgmma.cl" if card.wgmma else "nvidia/conv_mma.cl"
     function = DirectFunction(op, context, template, tile.threads, work, pipeline.bytes, layer=layer, pipeline=pipeline)
-    _begin(function, "HEADER_AT + 256", HEADER - 256, tile.n)
+    spare, strips = tiles.spare_registers(tile, occupancy), pipeline.slices * tile.m_tiles
     # Two bursts of strips share with the preloads whatever registers the sums and addresses leave.
-    spare, row_registers = tiles.spare_registers(tile, occupancy), function.preloads * tile.warp_n // 8
-    lane_rows = 2 * tile.m_tiles
-    early = 0 < lane_rows * row_registers <= spare - (0 if as_matrix else 48) and not context.multilayer
+    _define_tile(function, layer, tile, pipeline, spare, 0 if context.multilayer else spare - 48)
+    _define_window(function, layer)
     function.define(
-        K_TILES=layer.k_tiles,
-        COLUMNS=round_up(op.n, 32),
-        WARPS_M=tile.warps_m,
-        M_TILES=tile.m_tiles,
-        WARP_N=tile.warp_n,
-        STAGES=pipeline.stages,
-        EARLY=early,
-        AHEAD=lane_rows if early else max(1, min(lane_rows, spare // max(1, row_registers))),
-        HEADER=HEADER,
-        HEADER_AT=0,
-        **(wgmma_macros(tile.warp_n) if card.wgmma else {}),
+        WEIGHTS=function.pointer(_weights(op, layer, function.run)).name,
+        RUN=function.run,
+        RESIDENT=layer.resident,
+        SPAN=tiles.span(layer.shape, layer.window, tile.m),
+        STEP_TAPS=pipeline.taps,
+        SOURCE_STAGES=pipeline.source_stages,
+        SOURCE_BYTES=pipeline.source_bytes,
     )
-    if as_matrix:
-        function.scratch += tiles.SWIZZLE_ALIGNMENT
-        function.define(WEIGHTS=function.pointer(matrix_weights(op)).name, BLOCKS=pipeline.k_tiles // 4)
+    if card.wgmma:
+        free = spare + (0 if context.threads else 20)
+        # If a step were one burst, the next would be loaded over it, and ptxas would make every product wait.
+        most = min(6, free // 8, strips if pipeline.steps == 1 else strips // 2)
+        burst = max(n for n in range(1, max(most, 1) + 1) if strips % n == 0)
+        function.define(BURST=burst, PREFETCHED=False, **wgmma_macros(tile.warp_n))
     else:
-        _define_pipeline(function, tile, spare + (0 if context.threads else 20))
-    if not card.wgmma:
         function.define(LOAD_EARLY=spare >= 8 * tile.m_tiles + tile.warp_n // 2)
     return function
 
 
-def _define_pipeline(function: DirectFunction, tile: Tile, spare: int) -> None:
-    layer, pipeline, run = function.layer, function.pipeline, function.run
-    window, strips = layer.window, pipeline.k_tiles * pipeline.taps * tile.m_tiles
-    function.define(
-        WEIGHTS=function.pointer(_weights(function.op, layer, run)).name,
-        RUN=run,
-        RESIDENT=layer.resident,
-        SPAN=tiles.span(layer.shape, window, tile.m),
-        STEP_K=pipeline.k_tiles,
-        STEP_TAPS=pipeline.taps,
-        SOURCE_STAGES=pipeline.source_stages,
-        SOURCE_BYTES=pipeline.source_bytes,
-        BURST=max(n for n in range(1, 7) if strips % n == 0 and (n == 1 or 8 * n <= spare)),
-        PREFETCHED=False,
-    )
+def _matrix(op: FusedOp, layer: Layer, tile: Tile, context: LaunchContext, occupancy: int, room: int) -> DeviceFunction:
+    pipeline = context.choose(f"{tuning_key(op)}, ring for {tile}", tiles.pipelines(layer, tile, room, True)[:4])
+    work, scratch = Work(op.m, tile.m, ceil_div(layer.n, tile.n)), pipeline.bytes + tiles.SWIZZLE_ALIGNMENT
+    function = DeviceFunction(op, context, "nvidia/gemm.cl", tile.threads, work, scratch)
+    spare = tiles.spare_registers(tile, occupancy)
+    _define_tile(function, layer, tile, pipeline, spare, spare)
+    gate, own = op.anchor.ops if isinstance(op.anchor, Gated) else (op, op)
+    function.define(WEIGHTS=function.pointer(matrix_weights(own)).name, RUN=4, LEADING=pipeline.slices)
+    function.define(GATE=function.pointer(matrix_weights(gate)).name, **wgmma_macros(tile.warp_n))
+    return function
+
+
+def _padded(
+    op: FusedOp, layer: Layer, tile: PaddedTile, context: LaunchContext, occupancy: int, room: int
+) -> DeviceFunction:
+    pipeline = context.choose(f"{tuning_key(op)}, ring for {tile}", padded.pipelines(layer, tile, room))
+    warps, scratch = tile.warps, pipeline.bytes + tiles.SWIZZLE_ALIGNMENT
+    function = DeviceFunction(op, context, "nvidia/conv_padded.cl", warps.threads, tile.work(layer), scratch)
+    spare = tiles.spare_registers(warps, occupancy)
+    _define_tile(function, layer, warps, pipeline, spare, spare)
     _define_window(function, layer)
+    function.define(
+        WEIGHTS=function.pointer(_weights(op, layer, pipeline.taps)).name,
+        RUN=pipeline.taps,
+        LEADING=ceil_div(pipeline.slices, 3),
+        LINE=tile.line,
+        EIGHT=tile.eight,
+        STRIPS=tile.strips,
+        SPAN=tile.span,
+        **wgmma_macros(warps.warp_n),
+    )
+    return function
+
+
+def _define_tile(
+    function: DeviceFunction, layer: Layer, tile: Tile, pipeline: Pipeline, spare: int, spare_in_loop: int
+) -> None:
+    """For tile.cl. The epilogue's preloads may have `spare` registers, or fewer if they come before the main loop."""
+    columns = tile.warp_n // (2 if layer.gated else 1)
+    _begin(function, "HEADER_AT + 256", HEADER - 256, columns * tile.warps_n)
+    lane_rows, row_registers = 2 * tile.m_tiles, function.preloads * columns // 8
+    early = 0 < lane_rows * row_registers <= spare_in_loop
+    function.define(
+        K_TILES=layer.k_tiles,
+        COLUMNS=round_up(function.op.n, 32),
+        WARPS_M=tile.warps_m,
+        M_TILES=tile.m_tiles,
+        WARP_N=columns,
+        STAGES=pipeline.stages,
+        SLICES=pipeline.slices,
+        GATED=layer.gated,
+        GATE="WEIGHTS",
+        EARLY=early,
+        AHEAD=lane_rows if early else max(1, min(lane_rows, spare // max(1, row_registers))),
+        HEADER=HEADER,
+        HEADER_AT=0,
+    )
 
 
 def _define_window(function: DeviceFunction, layer: Layer) -> None:
@@ -266,9 +263,10 @@ def _begin(function: DeviceFunction, constants_at: str, room: int, columns: int)
 
 
 def _geometry(op: FusedOp) -> Geometry:
-    assert isinstance(op.anchor, Gemm)
-    assert op.anchor.geometry is not None
-    return op.anchor.geometry
+    anchor = op.anchor.ops[0].anchor if isinstance(op.anchor, Gated) else op.anchor
+    assert isinstance(anchor, Gemm)
+    assert anchor.geometry is not None
+    return anchor.geometry
 
 
 def matrix_weights(op: FusedOp) -> Buffer:

@@ -39,7 +39,7 @@ class SplitTile(NamedTuple):
         slices = layer.k_tiles * layer.window.taps
         fetched = 32 * slices * (self.n + min(rows, self.m))
         loop = max(32 * slices * self.m * self.n / card.tensor_rate, fetched / costs.L2_BYTES_TO_REGISTERS)
-        return costs.Task(loop, (self.rounds - 1) * costs.MEMORY_LATENCY + 40 * self.held, 400)
+        return costs.Task(loop, (self.rounds - 1) * costs.MEMORY_LATENCY, self.threads)
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n} split over {self.threads // 32} warps"

@@ -7,13 +7,13 @@ from itertools import groupby, pairwise
 from math import inf
 
 from clpool.compiler.function import DeviceFunction, LaunchContext
-from clpool.compiler.ops import Buffer, Depthwise, FusedAttention, FusedOp, Gemm, RowNorm, ceil_div
+from clpool.compiler.ops import Buffer, Depthwise, FusedAttention, FusedOp, Gemm, Merged, RowNorm, ceil_div
 from clpool.compiler.plan import DeviceCaps
 from clpool.compiler.targets.base import LaunchStrategy, PeakKernel, tuning_key
-from clpool.compiler.targets.nvidia import b2b_fusion, b2b_gemm, costs, layers, tiles, transformer
-from clpool.compiler.targets.nvidia.b2b_fusion import BackToBack
+from clpool.compiler.targets.nvidia import b2b_fusion, b2b_gemm, costs, layers, ranking, tiles, transformer
+from clpool.compiler.targets.nvidia.b2b_fusion import BackToBack, Gated
 from clpool.compiler.targets.nvidia.capabilities import GEFORCE_MMA, MMA, TURING_MMA, WGMMA, Card
-from clpool.compiler.targets.nvidia.layers import Candidate, Limits
+from clpool.compiler.targets.nvidia.ranking import Candidate, Limits
 from clpool.compiler.targets.nvidia.tiles import Layer, Tile
 from clpool.compiler.targets.portable.target import Portable
 from clpool.compiler.targets.portable.transformer import normalises_rows
@@ -22,10 +22,12 @@ from clpool.network.reductions import Normalize
 
 _RESIDENT_COLUMNS = 128  # wider layers gain more from sharing weights among many positions than from one launch
 _RESIDENT_ROWS = 384
+_RESIDENT_OP = 1250  # cycles, besides its products
 _MOST_CANDIDATES = 8
 _LIMITS = 1, 4, 8, 16, 32, 64, 128, 256
 _FURTHER_LIMITS = 48, 96, 160, 192, 384, 512
 _WORTH_A_SCHEDULE = 1.15
+_FULL_THREADS = 1024  # on a multiprocessor, which are enough to keep its memory busy
 _TASK_BYTES = 128  # of local memory, where a persistent kernel keeps its task
 _B2B_THREADS = 128, 256, 384
 _PERSISTENT_SHAPES = (128, 2, 1), (128, 2, 2), (256, 2, 1), (256, 2, 2), (256, 1, 1), (384, 1, 1)
@@ -86,13 +88,14 @@ class Nvidia(Portable):
 
     def fuse(self, ops: Sequence[FusedOp], strategy: LaunchStrategy, limit: int) -> Sequence[FusedOp]:
         """A work-group takes all columns of its rows, so layers with few rows are faster apart."""
-        if not strategy.b2b_threads:
+        if not self._card.wgmma or (strategy.gemms and not strategy.persistent):
             return ops
         if (key := (tuple(ops), strategy.b2b_threads)) not in self._fused:
-            self._fused[key] = b2b_fusion.fuse(*key, self.caps.local_bytes)
+            room = self.caps.local_bytes
+            self._fused[key] = b2b_fusion.fuse(*key, room) if strategy.b2b_threads else b2b_fusion.fuse_gates(ops)
         chosen: list[FusedOp] = []
         for op in self._fused[key]:
-            apart = op.anchor.ops if isinstance(op.anchor, BackToBack) else None
+            apart = op.anchor.ops if isinstance(op.anchor, Merged) else None
             if apart and self._cycles(apart, limit, limit, strategy) < self._cycles([op], limit, limit, strategy):
                 chosen += apart
             else:
@@ -134,8 +137,9 @@ class Nvidia(Portable):
             layers.prefetch_next_weights(functions)
 
     def _candidates(self, op: FusedOp, layer: Layer, batch: int, limits: Limits) -> list[Candidate]:
-        assert isinstance(op.anchor, Gemm)
-        found = layers.candidates(layer, batch, self._card, limits, not op.anchor.exact)
+        found = ranking.candidates(
+            layer, batch, self._card, limits, isinstance(op.anchor, Gemm) and not op.anchor.exact
+        )
         if self.quick:  # accumulators are unrolled, so few of them make a short program
             small = [way for way in found if isinstance(way.tile, Tile) and way.tile.sums <= 32]
             return [way._replace(occupancy=1) for way in small[:1]]
@@ -148,11 +152,11 @@ class Nvidia(Portable):
     def _ways(self, ops: Sequence[FusedOp], batch: int, limit: int) -> dict[LaunchStrategy, float]:
         """The cycles of each strategy for a batch, with the tiles that suit batches of `limit`."""
         spread = [*super().strategies(ops, limit), *self._persistent_strategies()]
-        ways = {way: self._cycles(ops, batch, limit, way) for way in spread}
+        ways = {way: self._cycles(self.fuse(ops, way, limit), batch, limit, way) for way in spread}
         for threads in _B2B_THREADS if self._card.wgmma else ():
             way = replace(spread[0], b2b_threads=threads)
             if len(fused := self.fuse(ops, way, limit)) < len(ops):
-                ways[way] = self._cycles(fused, batch, limit, way) * costs.BACK_TO_BACK
+                ways[way] = self._cycles(fused, batch, limit, way)
         return ways | dict(self._resident_strategies(ops, batch, limit))
 
     def _persistent_strategies(self) -> Iterator[LaunchStrategy]:
@@ -173,11 +177,13 @@ class Nvidia(Portable):
         stretches = sum(1 for _ in groupby(op in towers for op in ops if isinstance(op.anchor, Gemm)))
         for count in range(1, min(_RESIDENT_ROWS // rows, limit, 6) + 1):
             waves = ceil_div(batch, count * units) if batch < 2 * count * units else batch / (count * units)
-            products = len(ops) * 1750 + flops * count / (0.7 * self._card.tensor_rate)
+            products = len(ops) * _RESIDENT_OP + flops * count / (0.7 * self._card.tensor_rate)
             # On a small board, a layer takes longer to bring its weights through local memory than to multiply them.
             weights = sum(op.flops / op.m for op in towers) * (1 + 2 * ceil_div(count * rows, 64))
-            cycles = waves * max(products, len(ops) * 1750 + weights / costs.LOCAL_BYTES)
-            cycles = cycles * costs.OVERLAP + max(0, stretches - 2) * costs.LAUNCH
+            cycles = waves * max(products, len(ops) * _RESIDENT_OP + weights / costs.LOCAL_BYTES)
+            # A second batch runs at full speed on the multiprocessors that this one leaves.
+            busy = cycles * min(1, max(0, 2 * batch / (count * units) - 1))
+            cycles = costs.Time(cycles + (stretches - 1) * costs.LAUNCH_GAP / 2, busy).expected(batch > 1)
             for warpgroups in dict.fromkeys((max(2, min(3, ceil_div(count * rows, 64))), ceil_div(count * rows, 128))):
                 strategy = LaunchStrategy(128 * warpgroups, count, True, room, must_fit=True, rest=rest)
                 # Ops with few flops, such as depthwise convolutions, can take longer than all that joins.
@@ -189,7 +195,7 @@ class Nvidia(Portable):
         limits, units = Limits(self.caps.local_bytes), self.caps.compute_units
         if strategy.persistent:
             limits = Limits(strategy.local_bytes, strategy.threads, strategy.occupancy, strategy.together)
-        total, alike = 0.0, {tuning_key(op): op for op in ops}
+        total, alike, leaves_room = 0.0, {tuning_key(op): op for op in ops}, limits.leaves_room(batch)
         for key, count in Counter(map(tuning_key, ops)).items():
             op = alike[key]
             if (layer := self._layer(op)) and (ways := self._candidates(op, layer, limit, limits)):
@@ -197,24 +203,22 @@ class Nvidia(Portable):
                 cycles = next(way.cycles for way in options if way[1:] == ways[0][1:])
                 if layer.is_matrix:
                     moved = sum(buffer.bytes for buffer in (*op.reads(), *op.writes()) if buffer.role != "constant")
-                    cycles += moved * batch / (units * costs.DENSE_BYTES)
+                    cycles += moved * batch / (units * costs.DENSE_BYTES[strategy.together if limits.threads else None])
+            elif isinstance(op.anchor, Gated):  # no tile fits
+                return inf
             elif isinstance(op.anchor, BackToBack):
                 tasks = ceil_div(2 * op.m * batch, op.anchor.threads)
-                cycles = costs.long_tasks(b2b_gemm.task(op.anchor, self._card), tasks, units)
+                cycles = costs.long_tasks(b2b_gemm.task(op.anchor, self._card), tasks, units).expected(leaves_room)
             else:
-                # Bound by memory, and so by the loads that are under way at once.
-                threads = strategy.threads * strategy.together if strategy.persistent else 1024
-                if isinstance(op.anchor, Depthwise):  # its registers leave room for no more
-                    threads = min(threads, 512)
-                rounds = op.work * (4 if op.flops else 1) * batch / (units * threads * 32)
-                cycles = costs.HAND_OVER + max(1, rounds) * 3 * costs.MEMORY_LATENCY + op.flops * batch / (units * 1000)
-            total += count * (cycles if self.joins(op, strategy, limit) else costs.launched(cycles))
-        if not strategy.persistent:
-            return max(total, costs.LAUNCH * len(ops))
-        return total * (costs.OVERLAP if batch > 1 and strategy.together < strategy.occupancy else 1)
+                cycles = _memory_bound(op, batch, units, strategy).expected(leaves_room)
+            gap = costs.Time(0 if self.joins(op, strategy, limit) else costs.LAUNCH_GAP, 0).expected(leaves_room)
+            total += count * (cycles + gap)
+        return total if strategy.persistent else max(total, costs.LAUNCH * len(ops))
 
     def _layer(self, op: FusedOp, context: LaunchContext | None = None) -> Layer | None:
         """The op's shape, if it is a GEMM that the tensor-core kernels can do."""
+        if isinstance(op.anchor, Gated) and (own := self._layer(op.anchor.ops[0])):
+            return own._replace(n=2 * own.n, instructions=ceil_div(layers.instructions(op), 2), gated=True)
         if not isinstance(op.anchor, Gemm) or (geometry := op.anchor.geometry) is None:
             return None
         if op not in self._layers:
@@ -226,3 +230,16 @@ class Nvidia(Portable):
     def _resides(self, op: FusedOp, positions: int) -> bool:
         """Whether one work-group can hold the whole of a layer's result, for so many positions, in its registers."""
         return bool(self._layer(op)) and 16 <= op.m <= _RESIDENT_ROWS // positions and op.n <= _RESIDENT_COLUMNS
+
+
+def _memory_bound(op: FusedOp, batch: int, units: int, strategy: LaunchStrategy) -> costs.Time:
+    """An op that has no tile is bound by the loads that are under way at once, and attention also by its keys."""
+    threads = strategy.threads * strategy.together if strategy.persistent else _FULL_THREADS
+    if isinstance(op.anchor, Depthwise):  # its registers leave room for no more
+        threads = min(threads, _FULL_THREADS // 2)
+    rounds = op.work * (4 if op.flops else 1) * batch / (units * threads * 32)
+    work = rounds * costs.ROUND_OF_LOADS + op.flops * batch / (units * costs.ATTENTION_FLOPS)
+    latency = (
+        costs.HAND_OVER + costs.START + (op.anchor.keys * costs.KEY if isinstance(op.anchor, FusedAttention) else 0)
+    )
+    return costs.Time(latency + work, work * threads / _FULL_THREADS)

@@ -34,6 +34,8 @@ class Layer(NamedTuple):
     """Whether the source is in local memory already."""
     instructions: int = 4
     """About how many the epilogue needs for one result."""
+    gated: bool = False
+    """Whether half of the `n` columns are those of a second layer, whose results meet the first's in the epilogue."""
 
     @property
     def m(self) -> int:
@@ -95,6 +97,11 @@ class Pipeline(NamedTuple):
     stage_bytes: int
     source_stages: int = 0
     source_bytes: int = 0
+
+    @property
+    def slices(self) -> int:
+        """In a step. A slice is one tap of 16 channels."""
+        return self.k_tiles * self.taps
 
     @property
     def bytes(self) -> int:
@@ -189,7 +196,7 @@ def pipelines(layer: Layer, tile: Tile, room: int, wgmma: bool) -> list[Pipeline
 
     def preference(pipeline: Pipeline) -> tuple[float, ...]:
         # Long steps make for few barriers. A small tile takes little time over a step, so needs more on their way.
-        cycles = pipeline.k_tiles * pipeline.taps * tile.m * tile.n / 128
+        cycles = pipeline.slices * tile.m * tile.n / 128
         stages, steps = pipeline.stages, pipeline.steps
         ahead = 4 if stages > steps else min(4, (stages - 2) * cycles / 200, steps - 2)
         return -min(cycles, 1200 if all_taps > 1 else 500), -ahead, pipeline.bytes
@@ -216,7 +223,7 @@ def _matrix_pipelines(layer: Layer, tile: Tile, room: int) -> list[Pipeline]:
 
 def task(layer: Layer, tile: Tile, pipeline: Pipeline, rows: int, card: Card) -> costs.Task:
     """What one tile costs, where the whole result has so many rows."""
-    slices, live = pipeline.steps * pipeline.k_tiles * pipeline.taps, min(rows, tile.m)
+    slices, live = pipeline.steps * pipeline.slices, min(rows, tile.m)
     source_rows = live if layer.is_matrix else 0 if layer.resident else span(layer.shape, layer.window, tile.m)
     fetched = 32 * (slices * tile.n + layer.k_tiles * source_rows)
     # Four warps share each read of the weights under wgmma.
@@ -224,5 +231,10 @@ def task(layer: Layer, tile: Tile, pipeline: Pipeline, rows: int, card: Card) ->
     local = fetched + 32 * slices * (tile.n * weight_reads + tile.m * tile.warps_n)
     products = 32 * slices * tile.m * tile.n / card.tensor_rate
     loop = max(products, local / costs.LOCAL_BYTES, fetched / costs.L2_BYTES)
-    stalls = pipeline.steps * (60 if card.wgmma and layer.is_matrix else 150) + loop * 0.1 * 128 / tile.threads
-    return costs.Task(loop, stalls, max(live, 64) * tile.n * layer.instructions / costs.LANES)
+    if not card.wgmma:
+        stalls = pipeline.steps * costs.DRAINED_STEP + loop * 0.1 * 128 / tile.threads
+    elif layer.is_matrix:
+        stalls = pipeline.steps * costs.STEP
+    else:
+        stalls = pipeline.steps * costs.DRAINED_STEP + slices * tile.m_tiles * costs.STRIP
+    return costs.Task(loop, stalls, max(live, 64) * tile.n * layer.instructions / costs.LANES, products)

@@ -23,6 +23,7 @@ _MMA_SHAPES = [(threads, *shape) for threads in (256, 128) for shape in _MMA_WAR
 _MOST_ROUNDS = 32
 _TRANSFORM = (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (1, 0, 0), (0, 0, 1)
 """From the three weights of a line to its two sums in each of the two passes."""
+_PART_STALL = 2_700  # cycles
 
 
 class WinogradTile(NamedTuple):
@@ -68,9 +69,12 @@ class WinogradTile(NamedTuple):
         )
         products = 32 * slices * self.pairs * self.n / card.tensor_rate
         loop = max(products, local / costs.LOCAL_BYTES, fetched / costs.L2_BYTES)
-        butterfly = self.threads * self.n / costs.LANES if card.wgmma else 0
-        stalls = layer.k_tiles / self.k_tiles * (400 + butterfly) + loop * 0.3 * 128 / self.threads
-        return costs.Task(loop, stalls, 2 * self.pairs * self.n * (layer.instructions + 2) / costs.LANES)
+        parts = layer.k_tiles / self.k_tiles
+        if card.wgmma:  # each part ends with a butterfly on all the sums
+            stalls = parts * (_PART_STALL + self.threads * self.n / costs.LANES)
+        else:
+            stalls = parts * 400 + loop * 0.3 * 128 / self.threads
+        return costs.Task(loop, stalls, 2 * self.pairs * self.n * (layer.instructions + 2) / costs.LANES, products)
 
     def __str__(self) -> str:
         name = f"{self.pairs} pairs by {self.n}, {16 * self.k_tiles} channels, {self.stages} stages"
@@ -98,6 +102,8 @@ def fitting_tiles(
         depths = [deep for deep in (2, 1) if layer.k_tiles % deep == 0]
         shapes = (WinogradTile(threads, n, deep, 2, *warps) for threads, n, *warps in _MMA_SHAPES for deep in depths)
         return list(filter(fits, shapes))
+    if occupancy > 1:  # such tiles are so narrow that local memory takes longer than the direct method's products
+        return []
     found = []
     for threads, columns in _WGMMA_SHAPES:
         ways = (
