@@ -223,7 +223,10 @@ def test_shipped_tunings_name_candidates_that_the_compiler_offers():
     shipped = database.shipped(database.Key("NVIDIA H200", "nvidia", "fp16", "", ""))
     s = Sheet()
     s["y"] = s.dense(s.input(64, 256), 1024)
+    nested = Sheet()
+    nested["y"] = nested.conv(nested.conv(nested.conv(nested.input(192, 19, 19), 192), 384, (1, 1)), 192, (1, 1))
     offered = {
+        **plan_of(nested.network(), HOPPER, 64).choices,
         **plan_of(sheet(encoder, 1024, 32, 1).network(), HOPPER, 128).choices,
         **plan_of(s.network(), HOPPER, 128).choices,
     }

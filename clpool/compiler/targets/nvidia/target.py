@@ -182,7 +182,7 @@ class Nvidia(Portable):
             weights = sum(op.flops / op.m for op in towers) * (1 + 2 * ceil_div(count * rows, 64))
             cycles = waves * max(products, len(ops) * _RESIDENT_OP + weights / costs.LOCAL_BYTES)
             # A second batch runs at full speed on the multiprocessors that this one leaves.
-            busy = cycles * min(1, max(0, 2 * batch / (count * units) - 1))
+            busy = cycles * max(0, 2 * batch / (waves * count * units) - 1)
             cycles = costs.Time(cycles + (stretches - 1) * costs.LAUNCH_GAP / 2, busy).expected(batch > 1)
             for warpgroups in dict.fromkeys((max(2, min(3, ceil_div(count * rows, 64))), ceil_div(count * rows, 128))):
                 strategy = LaunchStrategy(128 * warpgroups, count, True, room, must_fit=True, rest=rest)
