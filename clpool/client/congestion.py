@@ -1,8 +1,8 @@
 """Congestion control for a client's requests that have timeouts.
 
 An overloaded server would spend its time on reading requests only to shed them, and the others would grow old in their
-sockets. So once requests expire, a client sends fewer at a time. The rest wait in the client, which sends the newest
-first when the oldest are stale.
+sockets. So requests wait in the client while its socket is full, and once some expire it sends fewer at a time. It then
+sends the newest first, if the oldest are stale.
 """
 
 import math
@@ -30,17 +30,18 @@ class _Window:
     reduction: int = 0
     """From `most_sent`. With 0, the window has no limit."""
     least_round_trip: float = math.inf
+    paused_until: float = -math.inf
+    """A window of one that is still too large closes until its last request's deadline."""
 
-    def is_open(self) -> bool:
-        return not self.reduction or len(self.sent) < self.most_sent - self.reduction
-
-    def learn(self, outcome: Outcome, round_trip: float, timeout: float) -> None:
+    def learn(self, submission: Sent, outcome: Outcome, round_trip: float) -> None:
         late = isinstance(outcome, DeadlineExceeded)
         if isinstance(outcome, Result):
             self.least_round_trip = min(self.least_round_trip, round_trip)
-            # Or the window would settle where half of the answers come too late, after they have been computed.
-            late = self.reduction > 0 and 2 * round_trip > timeout + self.least_round_trip
+            # Or the window would settle where many answers come too late, after they have been computed.
+            late = self.reduction > 0 and 2 * round_trip > submission.timeout + self.least_round_trip
             self.reduction -= self.reduction > 0 and not late
+        elif late and 0 < self.reduction == self.most_sent - 1:
+            self.paused_until = submission.deadline
         if late:
             self.reduction = min(self.reduction + 2, self.most_sent - 1)
 
@@ -48,8 +49,14 @@ class _Window:
 class Congestion:
     """Each network and priority has a window, for as long as it has requests. `send` must not raise."""
 
-    def __init__(self, send: Callable[[Sent, list[memoryview]], object], clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        send: Callable[[Sent, list[memoryview]], object],
+        socket_is_full: Callable[[], bool],
+        clock: Callable[[], float],
+    ) -> None:
         self._send = send
+        self._socket_is_full = socket_is_full
         self._clock = clock
         self._windows: dict[tuple[str, int], _Window] = {}
 
@@ -57,7 +64,7 @@ class Congestion:
         """For a new request. Unless this holds it back, the caller sends it."""
         if (window := self._windows.get(key := _key(submission))) is None:
             window = self._windows[key] = _Window()
-        if window.is_open():
+        if (window.reduction or not window.held) and self._is_open(window):
             self._count(window, submission)
             return False
         window.held[submission] = [memoryview(bytes(part)) for part in data]
@@ -66,21 +73,35 @@ class Congestion:
     def ended(self, submission: Sent, outcome: Outcome) -> None:
         if (window := self._windows.get(key := _key(submission))) is None:
             return
-        now = self._clock()
         window.held.pop(submission, None)
         if (sent_at := window.sent.pop(submission, None)) is not None:
-            window.learn(outcome, now - sent_at, submission.timeout)
-        while window.held and window.is_open():
-            oldest = next(iter(window.held))
-            self._send_held(window, newest=oldest.deadline - now < (1 - _STALE) * oldest.timeout)
-        if not window.sent and self._windows.get(key) is window:
+            window.learn(submission, outcome, self._clock() - sent_at)
+        self._fill(window)
+        if not (window.sent or window.held) and self._windows.get(key) is window:
             del self._windows[key]
+
+    def resume(self) -> None:
+        """The socket may have room again."""
+        for window in list(self._windows.values()):
+            self._fill(window)
 
     def flush(self) -> None:
         """Send all that are held, so that a CALL cannot overtake them."""
         for window in list(self._windows.values()):
             while window.held:
                 self._send_held(window, newest=False)
+
+    def _is_open(self, window: _Window) -> bool:
+        is_full = len(window.sent) >= window.most_sent - window.reduction
+        if window.reduction and (is_full or self._clock() < window.paused_until):
+            return False
+        return not (window.sent and self._socket_is_full())
+
+    def _fill(self, window: _Window) -> None:
+        while window.held and self._is_open(window):
+            oldest = next(iter(window.held))
+            is_stale = oldest.deadline - self._clock() < (1 - _STALE) * oldest.timeout
+            self._send_held(window, newest=is_stale and window.reduction > 0)
 
     def _send_held(self, window: _Window, newest: bool) -> None:
         submission, data = window.held.popitem(last=newest)

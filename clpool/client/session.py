@@ -51,7 +51,7 @@ class RemoteSession(Session[WireRecord]):
         self._channel: Channel | None = None
         self._connected = trio.Event()
         self._requests = Requests(None, False, self.finish, self.clock)
-        self._congestion = Congestion(self._send_held, self.clock)
+        self._congestion = Congestion(self._send_held, self._socket_is_full, self.clock)
         self._replies: dict[int, _Reply] = {}
         self._losses = Counter[Sent]()
         self._last_word: Error | None = None
@@ -79,6 +79,9 @@ class RemoteSession(Session[WireRecord]):
             self._requests.send(submission, data, alone=False)
         except Exception as error:
             self.finish(submission, failure(error, submission.record.rows))
+
+    def _socket_is_full(self) -> bool:
+        return self._channel is not None and self._channel.is_backed_up
 
     def finish(self, submission: Sent, outcome: Outcome) -> None:
         if len(self.submissions) == 1:
@@ -143,10 +146,11 @@ class RemoteSession(Session[WireRecord]):
         shares = channel is not None and calls.ARENAS in self.link.features
         self._requests = Requests(channel, shares, self.finish, self.clock)
         if channel is not None:
-            channel.poller = self.poller
+            channel.poller, channel.progressed = self.poller, self._congestion.resume
         moved = [submission for submission in self.submissions if submission in left]
         for submission in moved:
             self._requests.send(submission, left[submission], alone=False)
+        self._congestion.resume()
         return moved
 
     async def _run(self) -> None:

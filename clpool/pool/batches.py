@@ -83,6 +83,7 @@ class Batch:
     chunks: list[Chunk]
     rows: int
     expected: float
+    sent: float
 
     def request_at(self, row: int) -> Request[Any]:
         for chunk in self.chunks:

@@ -50,6 +50,8 @@ class Dispatcher(Lifecycle):
         """Those that every device in service has miscomputed."""
         self._busy = False
         self._dispatched_at = -math.inf
+        self._awaited_at = math.inf
+        """By `time.perf_counter`, when a long batch should end that has every outstanding position."""
         self._lone_batches, self._suggested = 0, False
         nursery.start_soon(poller.run, self._step)
 
@@ -90,7 +92,10 @@ class Dispatcher(Lifecycle):
             if (wait := min(max(busy, _GATHER_SECONDS), _BUSY_GATHER_SECONDS) - gathered) > 0:
                 return wait
         self.dispatch(more_coming=False)
-        return self.scheduler.held_until - self.clock()
+        if (awaited_in := self._awaited_at - time.perf_counter()) <= 0:
+            self._awaited_at = awaited_in = math.inf
+            self.poller.expect(max([device.spin for device in self.devices]))
+        return min(self.scheduler.held_until - self.clock(), awaited_in)
 
     def keep_devices_busy(self) -> None:
         """For a server, between two reads. A pass over a thousand connections would outlast the devices' work."""
@@ -108,6 +113,7 @@ class Dispatcher(Lifecycle):
             return
         self._busy = True
         self._dispatched_at = started = time.perf_counter()
+        awaited_at = self._awaited_at
         self.flush()
         while self.admission.shed:
             self.end(self.admission.shed.pop(), too_busy())
@@ -124,6 +130,8 @@ class Dispatcher(Lifecycle):
         self.history.host_seconds += time.perf_counter() - started
         if not (self.scheduler.active or self.arrivals or self._retries.waiting or self.admission.shed):
             self.poller.wanted = False  # a step would find nothing to do
+        if self._awaited_at != awaited_at:
+            self.wake()
 
     def send(self, batch: Batch, instance: InstanceHandle, now: float) -> None:
         device: Supervisor = batch.device  # type: ignore[assignment]
@@ -131,11 +139,14 @@ class Dispatcher(Lifecycle):
         lone = batch.rows == self.admission.rows and batch.queue.callers == len(batch.chunks) == 1
         soon = device.free_at - now < device.spin
         spin = device.spin if (lone and soon) or self._polls_for(device, batch.rows) else 0
-        device.link.send(batch, instance, now, spin, lone and soon and batch.queue.peak_callers <= 1)
+        device.link.send(batch, instance, spin, lone and soon and batch.queue.peak_callers <= 1)
         for chunk in batch.chunks:
             chunk.request.running += 1
         if soon and spin:
             self.poller.expect(2 * spin)
+        elif spin and batch.rows == self.admission.rows and device.info.type != "cpu":
+            # The poller polls before a step that is due. Waking from a sleep would leave the device idle for longer.
+            self._awaited_at = time.perf_counter() + device.free_at - now
         self._lone_batches = self._lone_batches + 1 if lone else 0
         if self._lone_batches == _LONE_BATCHES:
             self._suggest_more_callers(instance, batch.rows)
@@ -156,8 +167,9 @@ class Dispatcher(Lifecycle):
         return device.info.type != "cpu" or (rows == self.admission.rows and self.scheduler.host.remote)
 
     def on_batch_done(self, device: Supervisor, sent: InFlightBatch, done: Done) -> None:
-        batch, instance, sent_at = sent
+        batch, instance = sent
         now, started, self._busy = self.clock(), time.perf_counter(), True
+        self._awaited_at = math.inf
         if self.scheduler.host.remote and device.spin and self._polls_for(device, batch.rows):
             self.poller.expect(device.spin)  # for the callers, who are about to ask again
         self.scheduler.finish(batch, done.seconds, now)
@@ -172,7 +184,7 @@ class Dispatcher(Lifecycle):
         elif batch.chunks:
             chunks = self._sound_chunks(batch, instance, done, now)
             rows = self._release_room(instance.model, chunks, now)
-            self.history.add_batch(now, batch, rows, sent_at - batch.chunks[0].request.arrived, done.seconds)
+            self.history.add_batch(now, batch, rows, batch.sent - batch.chunks[0].request.arrived, done.seconds)
             self.complete(instance.model, chunks)
         self._busy = False
         self.history.host_seconds += time.perf_counter() - started
@@ -279,7 +291,7 @@ class Dispatcher(Lifecycle):
         """Run a dead process's batches again. Returns their requests, and whether one took the blame, and so failed."""
         now, alone, self._busy = self.clock(), device.reserved, True
         chunks: list[Chunk] = []
-        for batch, _, _ in in_flight:
+        for batch, _ in in_flight:
             self.scheduler.finish(batch, None, now)
             self._take_back(batch)
             if batch is self._retries.batch:

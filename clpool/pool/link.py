@@ -28,7 +28,6 @@ _MESSAGE_SECONDS = 5  # messages are short and written whole, so this only guard
 class InFlightBatch(NamedTuple):
     batch: Batch
     instance: InstanceHandle
-    sent: float
 
 
 @dataclass(eq=False)
@@ -133,7 +132,7 @@ class Link:
             await self.ask(Connect(), start_timeout, "starting", theirs)
         self._nursery.start_soon(self._watch, batch_timeout)
 
-    def send(self, batch: Batch, instance: InstanceHandle, now: float, spin: float, lone: bool) -> None:
+    def send(self, batch: Batch, instance: InstanceHandle, spin: float, lone: bool) -> None:
         worker = self._workers[0]
         if worker.in_flight:
             for other in self._workers[1 : instance.queues]:
@@ -152,7 +151,7 @@ class Link:
                 self._poller.interrupt()
         worker.unsent += encode((instance.key, batch.rows, spin, lone, runs))
         self._write(worker)
-        worker.in_flight.append(InFlightBatch(batch, instance, now))
+        worker.in_flight.append(InFlightBatch(batch, instance))
         instance.batches += 1
         if self._idle is not None:
             self._idle.set()

@@ -21,6 +21,7 @@ _NEARLY_FULL = 0.75
 _OVERSIZE = 1.25  # a batch may pass its planned size by this much, rather than leave a few rows behind
 _MANY_NETWORKS = 4  # in use, whose batches overlap each other, so that none need split its callers into several
 _CLEARLY_FASTER = 0.7
+_OVERLAPPED = 0.6  # a batch whose share is less than this of its time in flight had company for most of that
 _PEAK_DECAY = 0.75
 _PROBE_SECONDS = 5.0
 _PROBE_SHARE = 0.005
@@ -255,7 +256,7 @@ class Scheduler:
 
     def book(self, queue: ModelQueue, device: DeviceState, chunks: list[Chunk], rows: int, now: float) -> Batch:
         """Put a batch of chunks that are in no queue on a device."""
-        batch = Batch(device, queue, chunks, rows, queue.costs[device].seconds(rows))
+        batch = Batch(device, queue, chunks, rows, queue.costs[device].seconds(rows), now)
         device.free_at = (max(now, device.free_at) if device.batches else now) + batch.expected
         device.batches.append(batch)
         device.rows += rows
@@ -280,7 +281,7 @@ class Scheduler:
         if seconds is not None and (costs := queue.costs.get(device)) and now >= costs.observed_at + _OBSERVE_SECONDS:
             costs.observed_at = now
             (costs.observe if batch.chunks else costs.rescale)(batch.rows, seconds)
-            if device.batches and costs.overlapped:
+            if device.batches and costs.overlapped and seconds < _OVERLAPPED * (now - batch.sent):
                 costs.overlapped.observe(batch.rows, seconds)
         if self.host.remote:
             queue.answered_at = now

@@ -129,7 +129,10 @@ class Connection:
         # Calls have room of their own, so that requests, and a CANCEL, are still read during a large swap.
         if self._calls and (len(self._calls) > _MAX_CALLS or self._calling > self._most_call_bytes):
             return True
-        return service.memory.held > service.memory.limit
+        # Clients that read slowly leave half of the memory to the others.
+        return (
+            service.memory.is_half_full() if self.channel.is_backed_up else service.memory.held > service.memory.limit
+        )
 
     def _must_wait(self) -> bool:
         """However full the server is, a connection that holds next to nothing is read from."""

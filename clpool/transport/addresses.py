@@ -22,7 +22,7 @@ SCHEMES = ("unix:", "tcp://", "tls://")
 
 _BACKLOG = 4096
 _OTHER_FILES = 1024
-_SEND_BUFFER_BYTES = 1 << 20  # a large frame goes in one write
+_SEND_BUFFER_BYTES = 1 << 18  # most frames go in one write, and few can grow old there under overload
 _KEEPALIVE_SECONDS = 30
 _SECRET_SECONDS = 30
 

@@ -47,6 +47,11 @@ class Channel:
         self._posted = Alarm()
         self._writing = trio.CancelScope()
 
+    @property
+    def is_backed_up(self) -> bool:
+        """Whether more waits to be sent than the small frames of one turn would explain."""
+        return self.unsent > _SMALL_BYTES
+
     async def receive(self) -> Frame:
         """For a greeting, with a time limit round it."""
         while (frame := self.parser.next_frame()) is None:
@@ -193,7 +198,7 @@ class Channel:
             self.progressed()
 
     def _limit_stall(self) -> None:
-        if self.unsent > _SMALL_BYTES and self._writing.relative_deadline == math.inf:
+        if self.is_backed_up and self._writing.relative_deadline == math.inf:
             self._writing.relative_deadline = self._stall_timeout
 
     async def write_all(self, data: bytes | memoryview) -> None:

@@ -78,20 +78,60 @@ async def test_a_held_request_reaches_the_server_before_a_later_call(clock):
             assert_scaled(await ticket.result(), numbered(2))
 
 
+async def test_requests_wait_in_order_while_the_socket_is_full():
+    stopped, go_on, ended = threading.Event(), threading.Event(), []
+    with ServerThread(scaler(), max_shared_bytes=0, max_outstanding=2**16) as server:
+        async with clpool.connect(server.address) as client:
+            client._session.max_rows *= 16  # so that the socket is the limit
+            server._token.run_sync_soon(lambda: stopped.set() or go_on.wait())
+            try:
+                await until(stopped.is_set)
+                ahead = []
+                while not held(client):
+                    ahead.append(client.submit_nowait(numbered(0, 60_000), timeout=TIMEOUT))
+                tickets = [client.submit_nowait(numbered(n), ended.append, timeout=TIMEOUT) for n in range(3)]
+                assert held(client) == 4
+            finally:
+                go_on.set()
+            for ticket in ahead:
+                assert_scaled(await ticket.result(), numbered(0, 60_000))
+            await client.join()
+            assert ended == tickets
+
+
+def test_a_window_of_one_pauses_until_the_deadline_of_a_request_that_was_shed():
+    sent, now, busy = [], 0, clpool.DeadlineExceeded("too busy")
+    congestion = Congestion(lambda submission, _: sent.append(submission), lambda: False, lambda: now)
+    first, second, third, fourth = (request(deadline) for deadline in (100, 100, 140, 200))
+    assert not any(congestion.holds(submission, []) for submission in (first, second))
+    now = 40
+    congestion.ended(first, busy)
+    assert congestion.holds(third, [])
+    congestion.ended(second, busy)
+    assert not sent
+    now = 100
+    assert not congestion.holds(fourth, [])
+    congestion.ended(fourth, clpool.Result())
+    assert sent == [third]
+
+
+def request(deadline):
+    model = SimpleNamespace(layout=SimpleNamespace(name="a"))
+    submission = Submission(SimpleNamespace(model=model, parameters=SimpleNamespace(priority=0)), [])
+    submission.timeout, submission.deadline = 100, deadline
+    return submission
+
+
 def simulate(load, transit=0.0, lost=()):
     """A server that takes a request each step, in order, and knows no deadlines. They are 100 steps.
 
     Returns the shares of its steps that were of use, and of the requests that were answered, once it has settled.
     """
-    record = SimpleNamespace(
-        model=SimpleNamespace(layout=SimpleNamespace(name="a")), parameters=SimpleNamespace(priority=0)
-    )
     queue, returning, living, answered, now = deque(), deque(), {}, 0, 0
-    congestion = Congestion(lambda submission, _: queue.append(submission), lambda: now)
+    congestion = Congestion(lambda submission, _: queue.append(submission), lambda: False, lambda: now)
     for now in range(3000):
         for _ in range(int((now + 1) * load) - int(now * load)):
-            living[submission := Submission(record, [])] = None
-            submission.timeout, submission.deadline = 100, now + 100
+            living[submission := request(now + 100)] = None
             if not congestion.holds(submission, []) and now not in lost:
                 queue.append(submission)
         if queue:

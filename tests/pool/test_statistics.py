@@ -16,7 +16,7 @@ def history_of(rows, busy, host):
         now += seconds / busy
         history.host_seconds += host * seconds / busy
         history.add_requests(1, seconds)
-        history.add_batch(now, Batch(state, queue, [], rows, seconds), rows, 0, seconds)
+        history.add_batch(now, Batch(state, queue, [], rows, seconds, now), rows, 0, seconds)
     return history, state
 
 
