@@ -6,6 +6,7 @@ from clpool.pool.lifecycle import Lifecycle
 from clpool.serve import descriptors
 
 _MOST_WINDOWS = 4  # an arena is at most so many times what its client may have unanswered
+_MANY_ARENAS = 32  # among more, each takes at most half of what is left, so that small ones still find room
 
 
 class SharedMemory:
@@ -19,7 +20,8 @@ class SharedMemory:
 
     def open(self, size: int) -> Arena | None:
         """None where the client must do without."""
-        if not 0 < size <= min(self._largest, self.limit - self.used):
+        left = (self.limit - self.used) // (2 if len(self._lifecycle.arenas) > _MANY_ARENAS else 1)
+        if not 0 < size <= min(self._largest, left):
             return None
         try:
             arena = self._lifecycle.open_arena(size, "client")

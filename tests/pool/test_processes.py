@@ -7,13 +7,16 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import trio
+import trio.testing
 
 import clpool
-from tests.pool.helpers import numbered, pids, scaled, scaler, until
+from tests.pool.faults import Faults, open_faulty
+from tests.pool.helpers import assert_scaled, frozen, numbered, pids, scaled, scaler, until
 from tests.waiting import alive, wait_until
 
 PRELUDE = "import os, sys, numpy as np, trio, clpool\nfrom tests.pool.helpers import *\n"
@@ -165,6 +168,18 @@ async def test_an_idle_pool_runs_no_code():
         await trio.sleep(0.5)
         trio.lowlevel.remove_instrument(steps)
         assert (steps.count, wake_ups(worker)) == (1, before)
+
+
+async def test_the_pool_polls_when_a_long_batch_should_end_and_sleeps_if_it_does_not(tmp_path):
+    async with open_faulty(scaler(), Faults(tmp_path, type="gpu"), spin=1e-7) as pool:
+        poller = pool._session.poller
+        await pool.forward(numbered(0))
+        with frozen(pool), mock.patch.object(poller, "expect", wraps=poller.expect) as expect:
+            ticket = pool.submit_nowait(numbered(1))
+            await until(lambda: mock.call(1e-7) in expect.mock_calls)
+            await trio.testing.wait_all_tasks_blocked()
+            assert (poller.active, ticket.done()) == (False, False)
+        assert_scaled(await ticket.result(), numbered(1))
 
 
 async def test_swaps_and_restarts_leak_no_files_or_mappings():

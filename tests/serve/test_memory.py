@@ -89,6 +89,28 @@ def test_short_requests_for_large_results_wait_and_one_that_keeps_the_turn_is_dr
     assert "client_stalled" in caplog.text
 
 
+def test_clients_that_do_not_read_leave_half_of_the_memory_to_the_others():
+    with ServerThread(fan_out(), max_held_bytes=40 * MB) as server, RawClient(server.address) as deaf:
+        number = 0
+        while held(server) < 20 * MB:
+            deaf.socket.sendall(deaf.infer(number := number + 1, numbered(0, 16)))
+            wait_until(lambda number=number: server.statistics().requests == number)
+        last = number + 30
+        deaf.socket.sendall(b"".join(deaf.infer(n, numbered(0, 16)) for n in range(number + 1, last + 1)))
+        with clpool.BlockingClient(server.address) as other:
+            other.forward(numbered(0))
+            assert held(server) < 24 * MB
+        assert sorted(deaf.receive()[1] for _ in range(last)) == list(range(1, last + 1))
+
+
+@pytest.mark.skipif(not FOR_CLIENTS, reason="needs shared memory for clients")
+def test_many_large_arenas_leave_room_for_a_small_one():
+    with ServerThread(scaler(), max_shared_bytes=40 * MB) as server, contextlib.ExitStack() as stack:
+        sizes = [MB] * 40 + [MB // 4]
+        arenas = [stack.enter_context(RawClient(server.address)).share_memory(size) for size in sizes]
+        assert [arena is not None for arena in arenas] == [True] * 39 + [False, True]
+
+
 def test_a_server_that_is_half_full_refuses_what_would_expire_and_goes_on_reading():
     with (
         ServerThread(fan_out(), max_held_bytes=MB, batch_timeout=1e6) as server,
