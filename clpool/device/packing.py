@@ -8,6 +8,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from itertools import accumulate
 
 import numpy as np
@@ -67,7 +68,9 @@ def pack_on_device(
     with _threads() as threads:
         for starts in _chunks(list(by_source), room):
             jobs, events = [], deque[cl.Event]()
-            for (tensor, start), (array, reorder) in zip(starts.items(), threads.map(_contiguous, starts), strict=True):
+            computed = {tensor: threads.submit(static_value, tensor) for tensor in starts if tensor.value is None}
+            for tensor, start in starts.items():
+                array, reorder = _contiguous(computed.pop(tensor).result() if tensor.value is None else tensor.value)
                 events.append(cl.enqueue_copy(queue, sources, array, dst_offset=start, is_blocking=False))
                 queue.flush()
                 while events and events[0].command_execution_status == cl.command_execution_status.COMPLETE:
@@ -85,9 +88,9 @@ def pack_on_device(
             cl.wait_for_events(list(events))
 
 
-def _contiguous(tensor: Tensor) -> tuple[Array, Permute]:
-    """Its elements as they lie in memory, and the step that puts them in the tensor's own order."""
-    array, order = in_memory_order(static_value(tensor))
+def _contiguous(values: Array) -> tuple[Array, Permute]:
+    """Its elements as they lie in memory, and the step that puts them in its own order."""
+    array, order = in_memory_order(values)
     return np.ascontiguousarray(array), Permute(array.shape, order)
 
 
@@ -126,7 +129,8 @@ def _table(jobs: Sequence[tuple[Constant, int, Permute]]) -> list[int]:
     return table
 
 
-def _axes(steps: Sequence[Step]) -> list[int]:
+@lru_cache(256)  # a tower's layers are packed alike
+def _axes(steps: tuple[Step, ...]) -> list[int]:
     words = []
     for step in reversed(steps):
         assert not isinstance(step, Transform)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import os
 import socket
@@ -78,6 +79,7 @@ class _Process:
         self._instances = self._loader.instances
         self._auditor = Auditor(start.audit_interval, self._instances, channel.send)
         self._arenas = Arenas(backend, out_of_memory)
+        gc.freeze()  # a collection that went through all the modules would stop the queues for tens of milliseconds
         _start_thread(self._arenas.pin_forever)
         _start_thread(self._loader.upgrade_forever)
         _start_thread(self._auditor.run)
