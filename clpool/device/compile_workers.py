@@ -68,6 +68,11 @@ class Builders:
         costs = list(map(_cost, self._restore(sources)))
         return max([*costs, sum(costs) / (1 + self._most)])
 
+    def start_ahead(self) -> None:
+        """For a device with nothing built yet: where cores are idle, some processes start before the first load."""
+        with self._changed:
+            self._start(2 * _OPENING_TOGETHER if self.ample else 0)
+
     @contextlib.contextmanager
     def expecting_work(self) -> Iterator[None]:
         """Goes round the planning of programs that are most likely not built, so that processes start meanwhile."""

@@ -22,6 +22,7 @@ from clpool.network.accuracy import Precision
 from clpool.network.graph import Array, Graph
 from clpool.network.network import Network
 
+_OPENED = "opened"
 _LARGE_GPU = 64  # compute units, of which three small batches leave most idle
 _SPARE_QUEUES = 5  # NVIDIA's driver runs no more than eight queues side by side
 _LAUNCH_SECONDS = 0.5  # Windows resets a display's GPU that has been busy with one piece of work for two seconds
@@ -55,6 +56,9 @@ class Runtime:
             self.context = cl.Context([device])
             self.programs = Programs(self.context, device)
             self.builders = Builders(self.programs, device)
+            if not caps and not self.programs.remembers(_OPENED):
+                self.programs.remember(_OPENED)
+                self.builders.start_ahead()
             self.caps = caps or probe(self.context, self.programs)
         except cl.Error as error:
             raise DeviceError(f"{device.name} could not be opened: {error}") from None

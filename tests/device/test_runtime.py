@@ -135,6 +135,18 @@ def test_binaries_that_the_driver_must_compile_again_go_to_the_builders(runtime,
     assert list(map(programs.obtain, sources)) == binaries
 
 
+def test_builders_start_ahead_only_on_a_device_that_was_never_opened(runtime, new_programs, monkeypatch):
+    from clpool.device import compile_workers
+    from clpool.device.runtime import Runtime
+
+    started = []
+    monkeypatch.setattr(compile_workers, "_AMPLE_PROCESSES", 0)
+    monkeypatch.setattr(compile_workers.Builders, "_start", lambda _, count: started.append(count))
+    for _ in range(2):
+        Runtime(runtime.device)
+    assert started == [6]
+
+
 def tagged_sources():
     """Gives each schedule of a small network its own program."""
     from clpool.compiler.source import kernel_source
