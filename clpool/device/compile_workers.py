@@ -1,9 +1,7 @@
 """Builds programs in several processes at once: a driver's compiler takes a lock, which processes do not share."""
 
 import contextlib
-import math
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -24,7 +22,6 @@ _MEMORY_PER_PROCESS = 3 << 30  # of a GPU's, since each process's context takes 
 _OPENING_TOGETHER = 3  # NVIDIA's driver makes one context at a time, and would have them all ready only at the end
 _BUILD_SECONDS = 900.0
 _START_SECONDS = 1.0
-_SLOW_RESTORE_SECONDS = 0.04  # of CPU time; a binary takes a few milliseconds unless the driver compiles it
 _IDLE_SECONDS = 3.0  # a process outlasts the planning of the next kernels
 # Build time follows the length of the source. Long programs, of many layers, take about twice as long for each byte.
 _SECONDS_PER_BYTE = 30e-6
@@ -52,14 +49,12 @@ class Builders:
         room = _MOST_CPU_PROCESSES if on_cpu else device.global_mem_size // _MEMORY_PER_PROCESS
         self._most = min(_MOST_PROCESSES, system.usable_cores() - 1, room)
         self._idle_seconds = 0 if on_cpu else _IDLE_SECONDS  # a CPU needs their memory for the weights
-        self._slow_restore_seconds = math.inf if on_cpu else _SLOW_RESTORE_SECONDS
         self.ample = self._most >= _AMPLE_PROCESSES
         """Whether there are so many that the order of the work hardly matters."""
         self._changed = threading.Condition()
         self._opening = threading.Semaphore(_OPENING_TOGETHER)
         self._builds: list[Build] = []
         self._started: set[str] = set()
-        self._slow_to_restore: set[str] = set()
         self._processes = 0
         self._expected = 0
 
@@ -126,15 +121,13 @@ class Builders:
     def _restore(self, sources: Iterable[str]) -> set[str]:
         """Take programs from the cache folder, and return those that are left to build.
 
-        NVIDIA's binaries are PTX, which its driver compiles again unless a cache of its own has the result. So once
-        a binary has been slow to load, the longer ones are left to the builders, which fill that cache side by side.
+        A driver that has to compile them again does so in the builders, side by side, and this process then finds the
+        results in the driver's own cache. The shortest come first, since they show that soonest.
         """
         sources = sorted(set(sources), key=len)
-        for place, source in enumerate(sources):
-            started = time.thread_time()
-            restored = source not in self._slow_to_restore and self._programs.restore(source)
-            if restored and time.thread_time() - started > self._slow_restore_seconds:
-                self._slow_to_restore.update(sources[place:])
+        for source in sources:
+            if not self._programs.driver_cache_missed:
+                self._programs.restore(source)
         return {source for source in sources if not self._programs.is_ready(source)}
 
     def _start(self, processes: int) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import time
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -25,6 +26,9 @@ _OPTION_VARIABLES = (
     "AMD_OCL_BUILD_OPTIONS_APPEND",
 )
 _PRUNE_EVERY = 16 << 20  # bytes written
+# In CPU time, a binary that takes longer than both of these to load is being compiled, and not just read.
+_LOAD_SECONDS = 0.04
+_LOAD_SECONDS_PER_BYTE = 0.2e-6
 _FORMAT = b"clpool binary 1\n"
 
 # Intel's runtime reports every success as a warning. This module is only ever loaded in clpool's own processes.
@@ -43,6 +47,8 @@ class Programs:
     def __init__(self, context: cl.Context, device: cl.Device) -> None:
         self.launched: dict[str, int] = {}
         """By source, the most work-groups that each has been warmed up with."""
+        self.driver_cache_missed = False
+        """Whether a GPU's driver has compiled a stored binary again, as NVIDIA's does if its own cache lacks it."""
         self._context = context
         self._device = device
         self._identity = identity(device)
@@ -105,7 +111,10 @@ class Programs:
     def _restored(self, source: str) -> bytes | None:
         with suppress(DeviceError):
             if (binary := self._stored(source)) is not None:
+                started = time.thread_time()
                 self.adopt(source, binary)
+                if time.thread_time() - started > max(_LOAD_SECONDS, len(binary) * _LOAD_SECONDS_PER_BYTE):
+                    self.driver_cache_missed = not self._device.type & cl.device_type.CPU
                 return binary
         return None
 

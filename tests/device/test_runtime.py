@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import itertools
 import math
 import os
+import types
 
 import numpy as np
 import pytest
@@ -119,6 +121,8 @@ def test_schedules_are_built_in_order_of_need_and_share_their_weights(runtime, n
 
 
 def test_binaries_that_the_driver_must_compile_again_go_to_the_builders(runtime, new_programs, monkeypatch):
+    import pyopencl as cl
+
     from clpool.device import compile_workers
 
     sources, asked, ask = [NUMBER.format(10**n) for n in range(3)], [], compile_workers._ask
@@ -127,7 +131,10 @@ def test_binaries_that_the_driver_must_compile_again_go_to_the_builders(runtime,
     programs = new_programs()
     programs.build = None
     builders = compile_workers.Builders(programs, runtime.device)
-    builders._most, builders._slow_restore_seconds = 1, -1
+    builders._most, clock = 1, itertools.count()
+    monkeypatch.setattr("clpool.device.programs.time", types.SimpleNamespace(thread_time=lambda: next(clock)))
+    monkeypatch.setattr("clpool.device.programs.cl", gpu_only := types.SimpleNamespace(**vars(cl)))
+    gpu_only.device_type = types.SimpleNamespace(CPU=0)
     assert builders.seconds(sources) == builders.seconds(sources) > 0
     assert list(map(programs.is_ready, sources)) == [True, False, False]
     builders.wait(builders.submit(sources, urgent=False))
