@@ -33,6 +33,8 @@ class Model(ModelQueue, Signature):
         self.network = network
         self.packed = packed
         """The host copy, from which a new device process loads it."""
+        self.shares_weights = os.fstat(packed.fileno()).st_size >= _LEAST_SHARED_BYTES
+        """Whether this process too reads them from there. A small network is not worth a mapping."""
         self.precision = precision
         self.maskable = maskable_outputs(network._graph)
         """The outputs in which an infinity may be meant."""
@@ -55,7 +57,7 @@ class Model(ModelQueue, Signature):
 
     def share_weights(self) -> None:
         """Have the caller's Network read its weights from the packed copy, so that the host holds them once."""
-        if os.fstat(self.packed.fileno()).st_size >= _LEAST_SHARED_BYTES:
+        if self.shares_weights:
             with contextlib.suppress(OSError):  # there may be no room for another mapping
                 self.network._graph = unpack(self.packed.fileno())._graph
                 system.trim_heap()

@@ -107,7 +107,7 @@ class Registry:
 
     def _prepare(self, name: str, source: Source | Weights) -> Model:
         old = self.current.get(name)
-        if old and is_weights(source):  # the caller's arrays are copied once, straight into shared memory
+        if old and old.shares_weights and is_weights(source):  # the arrays go straight into shared memory
             with contextlib.ExitStack() as undo:
                 packed = undo.enter_context(pack(old.network._with_weights(source, copies=False)))
                 network = unpack(packed.fileno())
