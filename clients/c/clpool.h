@@ -204,7 +204,7 @@ static inline int clpool_wait_ready(clpool_client *client);
 static inline int clpool_forward(clpool_client *client, const clpool_request *request, clpool_reply *reply);
 
 /* Sends a request whose reply clpool_receive will give, and sets its id. The inputs may be reused at once.
- * Within the client's window it never waits for a reply, unless the whole server is past max_held_bytes. */
+ * Within the client's window it never waits for a reply, unless the server is past half of max_held_bytes. */
 static inline int clpool_send(clpool_client *client, const clpool_request *request, uint64_t *id);
 
 /* Waits for the next reply to a clpool_send of any thread of this process, and returns that request's status. */
