@@ -29,36 +29,49 @@ class _Window:
     most_sent: int = 0
     reduction: int = 0
     """From `most_sent`. With 0, the window has no limit."""
-    least_round_trip: float = math.inf
+    least_round_trip: float = 0.0
+    """0 until there has been an answer."""
     paused_until: float = -math.inf
     """A window of one that is still too large closes until its last request's deadline."""
 
-    def learn(self, submission: Sent, outcome: Outcome, round_trip: float) -> None:
-        late = isinstance(outcome, DeadlineExceeded)
+    def learn(self, submission: Sent, outcome: Outcome, sent_at: float, now: float) -> None:
+        round_trip, late = now - sent_at, False
         if isinstance(outcome, Result):
-            self.least_round_trip = min(self.least_round_trip, round_trip)
+            self.least_round_trip = min(self.least_round_trip or round_trip, round_trip)
             # Or the window would settle where many answers come too late, after they have been computed.
-            late = self.reduction > 0 and 2 * round_trip > submission.timeout + self.least_round_trip
+            late = self.reduction > 0 and self._is_slow(submission, round_trip)
             self.reduction -= self.reduction > 0 and not late
-        elif late and 0 < self.reduction == self.most_sent - 1:
-            self.paused_until = submission.deadline
+        elif isinstance(outcome, DeadlineExceeded):
+            # One that spent its time in the client says nothing of the server, and would keep the window small.
+            late = now < submission.deadline or self._is_slow(submission, round_trip)
+            if late and 0 < self.reduction == self.most_sent - 1:
+                self.paused_until = submission.deadline
         if late:
             self.reduction = min(self.reduction + 2, self.most_sent - 1)
 
+    def _is_slow(self, submission: Sent, round_trip: float) -> bool:
+        return 2 * round_trip > submission.timeout + self.least_round_trip
+
 
 class Congestion:
-    """Each network and priority has a window, for as long as it has requests. `send` must not raise."""
+    """Requests with one network, one priority and about the same timeout have a window, for as long as there are any.
+
+    `send` must not raise. `socket_is_full_of(count)` says whether the socket is full, and at most so many unanswered
+    requests have gone into it. `resume_at(time)` has `resume` called then.
+    """
 
     def __init__(
         self,
         send: Callable[[Sent, list[memoryview]], object],
-        socket_is_full: Callable[[], bool],
+        socket_is_full_of: Callable[[int], bool],
+        resume_at: Callable[[float], object],
         clock: Callable[[], float],
     ) -> None:
         self._send = send
-        self._socket_is_full = socket_is_full
+        self._socket_is_full_of = socket_is_full_of
+        self._resume_at = resume_at
         self._clock = clock
-        self._windows: dict[tuple[str, int], _Window] = {}
+        self._windows: dict[tuple[str, int, int], _Window] = {}
 
     def holds(self, submission: Sent, data: list[memoryview]) -> bool:
         """For a new request. Unless this holds it back, the caller sends it."""
@@ -75,13 +88,15 @@ class Congestion:
             return
         window.held.pop(submission, None)
         if (sent_at := window.sent.pop(submission, None)) is not None:
-            window.learn(submission, outcome, self._clock() - sent_at)
+            window.learn(submission, outcome, sent_at, now := self._clock())
+            if now < window.paused_until == submission.deadline:
+                self._resume_at(window.paused_until)
         self._fill(window)
         if not (window.sent or window.held) and self._windows.get(key) is window:
             del self._windows[key]
 
     def resume(self) -> None:
-        """The socket may have room again."""
+        """The socket may have room again, or a pause may have ended."""
         for window in list(self._windows.values()):
             self._fill(window)
 
@@ -95,13 +110,16 @@ class Congestion:
         is_full = len(window.sent) >= window.most_sent - window.reduction
         if window.reduction and (is_full or self._clock() < window.paused_until):
             return False
-        return not (window.sent and self._socket_is_full())
+        # Requests that waited for a socket which others keep full would never have their turn.
+        return not (window.sent and self._socket_is_full_of(len(window.sent)))
 
     def _fill(self, window: _Window) -> None:
         while window.held and self._is_open(window):
-            oldest = next(iter(window.held))
-            is_stale = oldest.deadline - self._clock() < (1 - _STALE) * oldest.timeout
-            self._send_held(window, newest=is_stale and window.reduction > 0)
+            now, oldest, newest = self._clock(), next(iter(window.held)), next(reversed(window.held))
+            is_stale = window.reduction > 0 and oldest.deadline - now < (1 - _STALE) * oldest.timeout
+            if is_stale and window.sent and newest.deadline - now < window.least_round_trip:
+                return  # its answer would come too late, so the room is kept for a new request
+            self._send_held(window, newest=is_stale)
 
     def _send_held(self, window: _Window, newest: bool) -> None:
         submission, data = window.held.popitem(last=newest)
@@ -114,5 +132,7 @@ class Congestion:
             window.most_sent = len(window.sent)
 
 
-def _key(submission: Sent) -> tuple[str, int]:
-    return submission.record.model.layout.name, submission.record.parameters.priority
+def _key(submission: Sent) -> tuple[str, int, int]:
+    """A timeout that is too short for any server must not hold up the requests that have longer ones."""
+    record = submission.record
+    return record.model.layout.name, record.parameters.priority, math.frexp(submission.timeout)[1]

@@ -44,6 +44,11 @@ class Requests:
         """By id, the others, with their frames."""
         self._next_map = -math.inf if shares else math.inf
 
+    @property
+    def in_frames(self) -> int:
+        """How many unanswered requests have their inputs in frames."""
+        return len(self._framed)
+
     def send(self, submission: Sent, data: list[memoryview], alone: bool) -> None:
         record, allocator = submission.record, self.allocator
         encoded = record.encode(submission.deadline - self._clock() if submission.deadline < math.inf else 0)
@@ -53,8 +58,8 @@ class Requests:
             self._send(HEADER.pack(len(encoded), Kind.INFER_SHARED, address) + encoded, None, alone)
             return
         if self._clock() >= self._next_map:
-            in_frames = sum([sent.record.region.size for sent, _ in self._framed.values()])
-            self.resize(allocator.size_to_fit(record.region.size + in_frames))
+            framed_bytes = sum([sent.record.region.size for sent, _ in self._framed.values()])
+            self.resize(allocator.size_to_fit(record.region.size + framed_bytes))
         frame = payloads.encode_infer(number := next(numbers), encoded, data)
         submission.address, self._framed[number] = number, (submission, frame)
         self._send(frame, number, alone)

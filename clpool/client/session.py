@@ -51,7 +51,7 @@ class RemoteSession(Session[WireRecord]):
         self._channel: Channel | None = None
         self._connected = trio.Event()
         self._requests = Requests(None, False, self.finish, self.clock)
-        self._congestion = Congestion(self._send_held, self._socket_is_full, self.clock)
+        self._congestion = Congestion(self._send_held, self._socket_is_full_of, self._resume_at, self.clock)
         self._replies: dict[int, _Reply] = {}
         self._losses = Counter[Sent]()
         self._last_word: Error | None = None
@@ -80,8 +80,15 @@ class RemoteSession(Session[WireRecord]):
         except Exception as error:
             self.finish(submission, failure(error, submission.record.rows))
 
-    def _socket_is_full(self) -> bool:
-        return self._channel is not None and self._channel.is_backed_up
+    def _socket_is_full_of(self, count: int) -> bool:
+        return self._channel is not None and self._channel.is_backed_up and self._requests.in_frames <= count
+
+    def _resume_at(self, time: float) -> None:
+        async def resume() -> None:
+            await trio.sleep_until(time)
+            self._congestion.resume()
+
+        self.nursery.start_soon(resume)
 
     def finish(self, submission: Sent, outcome: Outcome) -> None:
         if len(self.submissions) == 1:

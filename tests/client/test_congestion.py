@@ -30,9 +30,10 @@ async def congested(server, client, clock):
     server._token.run_sync_soon(lambda: stopped.set() or go_on.wait())
     try:
         await until(stopped.is_set)
-        patient = client.submit_nowait(numbered(0), timeout=100 * TIMEOUT)
         expiring = [client.submit_nowait(numbered(1), timeout=TIMEOUT) for _ in range(2)]
-        clock.jump(TIMEOUT)
+        clock.jump(0.9 * TIMEOUT)
+        patient = client.submit_nowait(numbered(0), timeout=TIMEOUT)
+        clock.jump(0.1 * TIMEOUT)
         for ticket in expiring:
             with pytest.raises(clpool.DeadlineExceeded):
                 await ticket.result()
@@ -51,17 +52,18 @@ async def test_held_requests_keep_their_inputs_and_all_end(clock, options):
         async with clpool.connect(server.address) as client:
             async with congested(server, client, clock) as patient:
                 inputs = numbered(2)
-                waits = client.submit_nowait(inputs, timeout=10 * TIMEOUT)
+                waits = client.submit_nowait(inputs, timeout=TIMEOUT)
                 inputs[...] = 0
-                expires, cancelled = (client.submit_nowait(numbered(3), timeout=TIMEOUT) for _ in range(2))
-                untimed, urgent = client.submit_nowait(inputs), client.submit_nowait(inputs, priority=1, timeout=1e9)
-                assert (held(client), client.outstanding) == (3, 6)
+                expires, cancelled = (client.submit_nowait(numbered(3), timeout=0.6 * TIMEOUT) for _ in range(2))
+                unlike = {}, {"timeout": TIMEOUT, "priority": 1}, {"timeout": 2 * TIMEOUT}
+                others = [(client.submit_nowait(inputs, **each), inputs) for each in unlike]
+                assert (held(client), client.outstanding) == (3, 7)
                 cancelled.cancel()
-                clock.jump(TIMEOUT)
+                clock.jump(0.6 * TIMEOUT)
                 with pytest.raises(clpool.DeadlineExceeded):
                     await expires.result()
-                assert (held(client), client.outstanding) == (1, 4)
-            for ticket, sent in (patient, numbered(0)), (waits, numbered(2)), (untimed, inputs), (urgent, inputs):
+                assert (held(client), client.outstanding) == (1, 5)
+            for ticket, sent in (patient, numbered(0)), (waits, numbered(2)), *others:
                 assert_scaled(await ticket.result(), sent)
             assert (client.outstanding, client._session._congestion._windows) == (0, {})
 
@@ -78,7 +80,7 @@ async def test_a_held_request_reaches_the_server_before_a_later_call(clock):
             assert_scaled(await ticket.result(), numbered(2))
 
 
-async def test_requests_wait_in_order_while_the_socket_is_full():
+async def test_requests_wait_in_order_while_they_alone_fill_the_socket():
     stopped, go_on, ended = threading.Event(), threading.Event(), []
     with ServerThread(scaler(), max_shared_bytes=0, max_outstanding=2**16) as server:
         async with clpool.connect(server.address) as client:
@@ -99,16 +101,40 @@ async def test_requests_wait_in_order_while_the_socket_is_full():
             assert ended == tickets
 
 
+async def test_requests_do_not_wait_for_a_socket_that_others_keep_full():
+    with ServerThread(scaler(), max_shared_bytes=0, max_outstanding=2**16) as server:
+        async with clpool.connect(server.address) as client:
+            while not client._session._channel.is_backed_up:  # nothing is written until this task waits
+                client.submit_nowait(numbered(0, 1000))
+            for number in range(3):
+                client.submit_nowait(numbered(number), timeout=TIMEOUT)
+            assert not held(client)
+
+
+async def test_a_held_request_leaves_when_a_pause_ends(clock):
+    with ServerThread(scaler()) as server:
+        async with clpool.connect(server.address) as client:
+            async with congested(server, client, clock):
+                (patient,) = client._session.submissions
+                clock.jump(TIMEOUT / 2)
+                ticket = client.submit_nowait(numbered(2), timeout=TIMEOUT)
+                client._session.end(patient, clpool.DeadlineExceeded("too busy"))
+                assert held(client) == 1
+            clock.jump(TIMEOUT / 2)
+            await until(lambda: not held(client))
+            assert_scaled(await ticket.result(), numbered(2))
+
+
 def test_a_window_of_one_pauses_until_the_deadline_of_a_request_that_was_shed():
-    sent, now, busy = [], 0, clpool.DeadlineExceeded("too busy")
-    congestion = Congestion(lambda submission, _: sent.append(submission), lambda: False, lambda: now)
+    sent, ends, now, busy = [], [], 0, clpool.DeadlineExceeded("too busy")
+    congestion = Congestion(lambda submission, _: sent.append(submission), lambda _: False, ends.append, lambda: now)
     first, second, third, fourth = (request(deadline) for deadline in (100, 100, 140, 200))
     assert not any(congestion.holds(submission, []) for submission in (first, second))
     now = 40
     congestion.ended(first, busy)
     assert congestion.holds(third, [])
     congestion.ended(second, busy)
-    assert not sent
+    assert (sent, ends) == ([], [100])
     now = 100
     assert not congestion.holds(fourth, [])
     congestion.ended(fourth, clpool.Result())
@@ -128,7 +154,7 @@ def simulate(load, transit=0.0, lost=()):
     Returns the shares of its steps that were of use, and of the requests that were answered, once it has settled.
     """
     queue, returning, living, answered, now = deque(), deque(), {}, 0, 0
-    congestion = Congestion(lambda submission, _: queue.append(submission), lambda: False, lambda: now)
+    congestion = Congestion(lambda submission, _: queue.append(submission), lambda _: False, pytest.fail, lambda: now)
     for now in range(3000):
         for _ in range(int((now + 1) * load) - int(now * load)):
             living[submission := request(now + 100)] = None
@@ -152,5 +178,6 @@ def test_under_overload_nearly_all_of_the_servers_work_is_of_use(load):
     assert simulate(load)[0] > 0.9
 
 
-def test_a_few_expiries_do_not_throttle_a_distant_server():
-    assert simulate(0.9, transit=80, lost=range(500, 510))[1] > 0.99
+@pytest.mark.parametrize(("load", "transit", "lost"), [(0.9, 80, 10), (0.5, 80, 150), (0.9, 70, 150)])
+def test_expiries_do_not_throttle_a_distant_server_for_good(load, transit, lost):
+    assert simulate(load, transit, lost=range(500, 500 + lost))[1] > 0.99
