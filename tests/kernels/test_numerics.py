@@ -82,7 +82,7 @@ def test_an_overflow_marks_a_position_whose_outputs_are_all_integers(target):
 def test_winograd_is_not_used_where_its_error_would_show(caps):
     def saves(ending):
         s = Sheet()
-        s["y"] = ending(s.conv(layers.apply("relu", s.conv(s.input(256, 8, 8), 256)), 256))
+        s["y"] = ending(s.conv(layers.apply("relu", s.conv(s.input(256, 18, 18), 256)), 256))
         return any(x.executed_flops < x.flops for x in launches(s.network(), caps, 256))
 
     assert saves(lambda y: layers.apply("tanh", layers.reduce("mean", y, [1, 2])))

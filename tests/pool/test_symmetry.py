@@ -115,10 +115,15 @@ def test_a_bad_declaration_is_refused(arguments, message):
         lopsided().with_symmetries(*arguments)
 
 
-@pytest.mark.parametrize("name", ["g170-b6c96-s175395328-d26788732.bin.gz", "lz-0k.txt.gz"])
-async def test_the_go_formats_come_with_their_symmetries(open_pool, name):
-    network = clpool.load(network_path(name))
-    x = {key: array[3] for key, array in golden(name, network)[0].items()}
+@pytest.fixture(params=["g170-b6c96-s175395328-d26788732.bin.gz", "lz-0k.txt.gz"])
+def go_position(request):
+    """A network and one of its inputs. Skips here: a skip inside a trio test loses its reason."""
+    network = clpool.load(network_path(request.param))
+    return network, {key: array[3] for key, array in golden(request.param, network)[0].items()}
+
+
+async def test_the_go_formats_come_with_their_symmetries(go_position, open_pool):
+    network, x = go_position
     turned = {
         key: np.stack([turn(plane, 5) for plane in array]) if array.ndim == 3 else array for key, array in x.items()
     }
