@@ -6,7 +6,7 @@ sends the newest first, if the oldest are stale.
 """
 
 import math
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -16,6 +16,7 @@ from clpool.client.requests import Sent
 from clpool.errors import DeadlineExceeded
 
 _STALE = 0.125  # of a timeout. Under overload, a server allows half of it for the whole way there and back
+_CHANCE = 2  # by which a count of recent answers may be off. It matters to the small windows of many clients
 
 
 @dataclass(eq=False, slots=True)
@@ -31,6 +32,11 @@ class _Window:
     """From `most_sent`. With 0, the window has no limit."""
     least_round_trip: float = 0.0
     """0 until there has been an answer."""
+    answered: deque[float] = field(default_factory=deque)
+    """When the latest answers came, over the longest round trip that is not slow. It is kept while there is a limit.
+
+    So many requests keep the server busy, and more would only wait there. The window shrinks and grows towards that.
+    """
     paused_until: float = -math.inf
     """A window of one that is still too large closes until its last request's deadline."""
 
@@ -40,14 +46,20 @@ class _Window:
             self.least_round_trip = min(self.least_round_trip or round_trip, round_trip)
             # Or the window would settle where many answers come too late, after they have been computed.
             late = self.reduction > 0 and self._is_slow(submission, round_trip)
-            self.reduction -= self.reduction > 0 and not late
+            is_ample = bool(self.held) and self.most_sent - self.reduction > len(self.answered) + _CHANCE
+            self.reduction -= self.reduction > 0 and not (late or is_ample)
+            if self.reduction:
+                self.answered.append(now)
         elif isinstance(outcome, DeadlineExceeded):
             # One that spent its time in the client says nothing of the server, and would keep the window small.
             late = now < submission.deadline or self._is_slow(submission, round_trip)
             if late and 0 < self.reduction == self.most_sent - 1:
                 self.paused_until = submission.deadline
+        while self.answered and self._is_slow(submission, now - self.answered[0]):
+            self.answered.popleft()
         if late:
-            self.reduction = min(self.reduction + 2, self.most_sent - 1)
+            least = max(1, len(self.answered) - _CHANCE)
+            self.reduction = max(self.reduction, min(self.reduction + 2, self.most_sent - least))
 
     def _is_slow(self, submission: Sent, round_trip: float) -> bool:
         return 2 * round_trip > submission.timeout + self.least_round_trip

@@ -173,11 +173,11 @@ def simulate(load, transit=0.0, lost=()):
     return answered / 1000, answered / (1000 * load)
 
 
-@pytest.mark.parametrize("load", [1.5, 3, 10])
-def test_under_overload_nearly_all_of_the_servers_work_is_of_use(load):
-    assert simulate(load)[0] > 0.9
+@pytest.mark.parametrize(("load", "transit"), [(1.5, 0), (3, 0), (10, 0), (3, 40), (3, 80)])
+def test_under_overload_nearly_all_of_the_servers_work_is_of_use(load, transit):
+    assert simulate(load, transit)[0] > 0.98
 
 
-@pytest.mark.parametrize(("load", "transit", "lost"), [(0.9, 80, 10), (0.5, 80, 150), (0.9, 70, 150)])
+@pytest.mark.parametrize(("load", "transit", "lost"), [(0.9, 80, 10), (0.5, 80, 150), (0.9, 80, 150)])
 def test_expiries_do_not_throttle_a_distant_server_for_good(load, transit, lost):
     assert simulate(load, transit, lost=range(500, 500 + lost))[1] > 0.99
