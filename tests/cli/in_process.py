@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import sys
 import warnings
 from unittest import mock
@@ -17,6 +18,7 @@ def error_of(*arguments, status=1):
         mock.patch.object(sys, "argv", ["clpool", *map(str, arguments)]),
         contextlib.redirect_stderr(io.StringIO()) as errors,
         warnings.catch_warnings(),  # the command replaces warnings.showwarning
+        mock.patch.object(logging.getLogger("clpool"), "filters", []),  # `bench` adds one
         pytest.raises(SystemExit) as ended,
     ):
         sys.exit(execute())
