@@ -2,20 +2,15 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from clpool.errors import RequestError
+from clpool.errors import RequestError, os_errors_as
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> AbstractContextManager[None]:
     """Has a failure name this file, and not a temporary one or none at all."""
-    try:
-        yield
-    except OSError as error:
-        raise RequestError(f"cannot write {path}: {error.strerror or error}") from None
+    return os_errors_as(RequestError, f"cannot write {path}")
 
 
 def check_writable(path: Path) -> None:

@@ -40,20 +40,25 @@ class _Window:
     paused_until: float = -math.inf
     """A window of one that is still too large closes until its last request's deadline."""
 
+    @property
+    def size(self) -> int:
+        """The most that may be sent, while there is a limit."""
+        return self.most_sent - self.reduction
+
     def learn(self, submission: Sent, outcome: Outcome, sent_at: float, now: float) -> None:
         round_trip, late = now - sent_at, False
         if isinstance(outcome, Result):
             self.least_round_trip = min(self.least_round_trip or round_trip, round_trip)
             # Or the window would settle where many answers come too late, after they have been computed.
             late = self.reduction > 0 and self._is_slow(submission, round_trip)
-            is_ample = bool(self.held) and self.most_sent - self.reduction > len(self.answered) + _CHANCE
+            is_ample = bool(self.held) and self.size > len(self.answered) + _CHANCE
             self.reduction -= self.reduction > 0 and not (late or is_ample)
             if self.reduction:
                 self.answered.append(now)
         elif isinstance(outcome, DeadlineExceeded):
             # One that spent its time in the client says nothing of the server, and would keep the window small.
             late = now < submission.deadline or self._is_slow(submission, round_trip)
-            if late and 0 < self.reduction == self.most_sent - 1:
+            if late and self.reduction and self.size == 1:
                 self.paused_until = submission.deadline
         while self.answered and self._is_slow(submission, now - self.answered[0]):
             self.answered.popleft()
@@ -119,8 +124,7 @@ class Congestion:
                 self._send_held(window, newest=False)
 
     def _is_open(self, window: _Window) -> bool:
-        is_full = len(window.sent) >= window.most_sent - window.reduction
-        if window.reduction and (is_full or self._clock() < window.paused_until):
+        if window.reduction and (len(window.sent) >= window.size or self._clock() < window.paused_until):
             return False
         # Requests that waited for a socket which others keep full would never have their turn.
         return not (window.sent and self._socket_is_full_of(len(window.sent)))

@@ -35,25 +35,26 @@ class Arenas:
     def locate(self, described: Runs, regions: Regions) -> tuple[list[Run], set[Arena]]:
         """A batch's runs, and the arenas that they lie in. `described_rows` gives the order of their rows."""
         runs: list[Run] = []
-        used, number = set(), 0
+        used: set[Arena] = set()
         for (header, region_rows, first, rows), addresses in described:
-            region, memories, spacings = regions.region(header, region_rows), [], None
+            region = regions.region(header, region_rows)
             if len(addresses) >= _STRIDED_ROWS:
                 addresses = sorted(addresses)
-                if region_rows == 1 and (spacings := _evenly_spaced(addresses, region)):
-                    addresses = [address for address, _, _ in spacings]
-            for address in addresses:
-                if address >> OFFSET_BITS != number:
-                    number = address >> OFFSET_BITS
-                    used.add(arena := self.mapped.get(number) or self._wait_for(number))
-                memories.append(arena.memory[address & OFFSET_MASK :])
-            if spacings:
-                runs += [
-                    StridedRun(region, [x], 0, *spacing[1:]) for x, spacing in zip(memories, spacings, strict=True)
-                ]
-            else:
-                runs.append(Run(region, memories, first, rows))
+                if region_rows == 1 and (spaced := _evenly_spaced(addresses, region)):
+                    runs += [StridedRun(region, self._memories([at], used), 0, n, stride) for at, n, stride in spaced]
+                    continue
+            runs.append(Run(region, self._memories(addresses, used), first, rows))
         return runs, used
+
+    def _memories(self, addresses: list[int], used: set[Arena]) -> list[memoryview]:
+        """Each begins at its address. Their arenas are added to `used`."""
+        memories, number = [], 0
+        for address in addresses:
+            if address >> OFFSET_BITS != number:
+                number = address >> OFFSET_BITS
+                used.add(arena := self.mapped.get(number) or self._wait_for(number))
+            memories.append(arena.memory[address & OFFSET_MASK :])
+        return memories
 
     def _wait_for(self, number: int) -> Arena:
         """A batch can overtake the news of its arenas, which come on a socket of their own."""

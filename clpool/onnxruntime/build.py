@@ -10,7 +10,7 @@ import tempfile
 from importlib.resources import files
 from pathlib import Path
 
-from clpool.errors import RequestError
+from clpool.errors import RequestError, os_errors_as
 
 SOURCES = Path(str(files("clpool.clients") / "onnxruntime"))
 
@@ -29,10 +29,8 @@ def library() -> bytes:
         output = Path(folder, NAMES[0])
         flags = ["-std=c11", "-O3", "-s", "-shared", "-fvisibility=hidden", *_system_flags(Path(folder))]
         command = [*_compiler(), str(SOURCES / "library.c"), "-o", str(output), *flags]
-        try:
+        with os_errors_as(RequestError, f"cannot run the C compiler {command[0]!r}"):
             done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-        except OSError as error:
-            raise RequestError(f"cannot run the C compiler {command[0]!r}: {error.strerror}") from None
         if done.returncode:
             raise RequestError(f"the library did not compile: {shlex.join(command)}\n{done.stdout}{done.stderr}")
         return output.read_bytes()

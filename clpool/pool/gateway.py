@@ -84,7 +84,8 @@ class Gateway(Caller):
             if end - start < _ZERO_COPY_BYTES:
                 result[name] = np.ndarray(shape, dtype, bytearray(memory[offset + start : offset + end]))
             else:
-                lent.append(result.setdefault(name, np.ndarray(shape, dtype, memory, offset + start)))
+                result[name] = np.ndarray(shape, dtype, memory, offset + start)
+                lent.append(result[name])
         pages = memory[offset - offset % mmap.PAGESIZE : offset + size + -(offset + size) % mmap.PAGESIZE]
         lend(lent, pages, functools.partial(self._allocator.returned.append, (address, size)))
         self._allocator.free(address, size, lent=True)

@@ -24,12 +24,21 @@ def clock():
 
 
 @contextlib.asynccontextmanager
-async def congested(server, client, clock):
-    """The server is stopped, two of three requests have expired, and the third fills the window. Yields its ticket."""
+async def stalled(server):
+    """The server's thread does nothing within the block."""
     stopped, go_on = threading.Event(), threading.Event()
     server._token.run_sync_soon(lambda: stopped.set() or go_on.wait())
     try:
         await until(stopped.is_set)
+        yield
+    finally:
+        go_on.set()
+
+
+@contextlib.asynccontextmanager
+async def congested(server, client, clock):
+    """The server is stopped, two of three requests have expired, and the third fills the window. Yields its ticket."""
+    async with stalled(server):
         expiring = [client.submit_nowait(numbered(1), timeout=TIMEOUT) for _ in range(2)]
         clock.jump(0.9 * TIMEOUT)
         patient = client.submit_nowait(numbered(0), timeout=TIMEOUT)
@@ -38,8 +47,6 @@ async def congested(server, client, clock):
             with pytest.raises(clpool.DeadlineExceeded):
                 await ticket.result()
         yield patient
-    finally:
-        go_on.set()
 
 
 def held(client):
@@ -81,20 +88,16 @@ async def test_a_held_request_reaches_the_server_before_a_later_call(clock):
 
 
 async def test_requests_wait_in_order_while_they_alone_fill_the_socket():
-    stopped, go_on, ended = threading.Event(), threading.Event(), []
+    ended = []
     with ServerThread(scaler(), max_shared_bytes=0, max_outstanding=2**16) as server:
         async with clpool.connect(server.address) as client:
             client._session.max_rows *= 16  # so that the socket is the limit
-            server._token.run_sync_soon(lambda: stopped.set() or go_on.wait())
-            try:
-                await until(stopped.is_set)
+            async with stalled(server):
                 ahead = []
                 while not held(client):
                     ahead.append(client.submit_nowait(numbered(0, 60_000), timeout=TIMEOUT))
                 tickets = [client.submit_nowait(numbered(n), ended.append, timeout=TIMEOUT) for n in range(3)]
                 assert held(client) == 4
-            finally:
-                go_on.set()
             for ticket in ahead:
                 assert_scaled(await ticket.result(), numbered(0, 60_000))
             await client.join()
