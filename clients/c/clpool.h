@@ -1803,6 +1803,10 @@ static inline const char *clpool_error(clpool_client *client) {
 
 /* ---- Forward requests. ---- */
 
+/* Inputs up to this size are copied under the lock. Threads' frames then leave in the order of their regions, so that a
+ * batch's regions lie side by side. */
+enum { CLPOOL_LOCKED_COPY_BYTES_ = 1 << 14 };
+
 /* Fills in the reply from an answered request. */
 static inline int clpool_finish_(clpool_client *client, clpool_thread_ *thread, clpool_call_ *call,
                                  clpool_reply *reply) {
@@ -1822,15 +1826,17 @@ static inline void clpool_add_request_(clpool_session_ *session, clpool_thread_ 
     uint64_t id = ++session->last_id;
     uint32_t wanted = clpool_wanted_size_(&session->allocator, !region.arena);
     size_t size = clpool_record_size_(request);
+    size_t inputs_size = (size_t)clpool_inputs_size_(request, CLPOOL_REGION_ALIGNMENT_);
     uint8_t *to = wanted ? clpool_add_frame_(session, CLPOOL_MAP_, 0, 4) : NULL;
     if (to) clpool_put_word_(to, wanted), session->allocator.asking = wanted;
     *call = NULL;
     if (region.arena) {
         uint64_t address = region.arena->base + region.offset;
-        clpool_unlock_(&session->lock);
+        int is_large = inputs_size > CLPOOL_LOCKED_COPY_BYTES_;
+        if (is_large) clpool_unlock_(&session->lock);
         clpool_encode_inputs_(request, region.arena->memory + region.offset, CLPOOL_REGION_ALIGNMENT_);
         int begun = clpool_begin_result_(request, &result);
-        clpool_lock_(&session->lock);
+        if (is_large) clpool_lock_(&session->lock);
         to = begun ? clpool_add_call_(session, thread, CLPOOL_INFER_SHARED_, address, size, deadline, call) : NULL;
         if (to) clpool_encode_record_(request, to);
     } else {
@@ -1842,7 +1848,7 @@ static inline void clpool_add_request_(clpool_session_ *session, clpool_thread_ 
         (*call)->id = id;
         (*call)->region = region;
         (*call)->payload = result;
-        (*call)->outputs_offset = (size_t)clpool_inputs_size_(request, CLPOOL_REGION_ALIGNMENT_);
+        (*call)->outputs_offset = inputs_size;
     } else {
         clpool_retire_(session, clpool_free_region_(&session->allocator, region));
         free(result.data);
