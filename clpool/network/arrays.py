@@ -36,12 +36,23 @@ def check_inputs(specs: Mapping[str, TensorSpec], inputs: Inputs) -> tuple[list[
     return ([a[None] for a in arrays], 1, True) if counts[0] is None else (arrays, counts[0], False)
 
 
+def _sum_of_squares(array: Array) -> float | None:
+    """None unless each row is contiguous, as it would then take a copy."""
+    if array.flags.c_contiguous:
+        return float(np.vdot(array, array))
+    if not array[0].flags.c_contiguous:
+        return None
+    rows = array.reshape(len(array), -1)
+    with np.errstate(all="ignore"):
+        return float(np.vecdot(rows, rows).sum())
+
+
 def has_nan(array: Array) -> bool:
     """As `np.isnan(array).any()`, in one pass and with no temporary array for what is usual."""
     if array.dtype.kind != "f":
         return False
-    if array.dtype == FLOAT and array.flags.c_contiguous:
-        return math.isnan(np.vdot(array, array))  # squares are never negative, so infinities cannot cancel
+    if array.dtype == FLOAT and (squares := _sum_of_squares(array)) is not None:
+        return math.isnan(squares)  # squares are never negative, so infinities cannot cancel
     if array.dtype == WIRE_DTYPES[1]:
         return bool((array.view(np.uint16) & 0x7FFF).max(initial=0) > 0x7C00)  # NumPy tests halves one at a time
     return bool(np.isnan(array).any())
@@ -51,7 +62,7 @@ def all_finite(array: Array) -> bool:
     """As `np.isfinite(array).all()`, in one pass and with no temporary array for what is usual."""
     if array.dtype.kind != "f":
         return True
-    if array.dtype == FLOAT and array.flags.c_contiguous and math.isfinite(np.vdot(array, array)):
+    if array.dtype == FLOAT and (squares := _sum_of_squares(array)) is not None and math.isfinite(squares):
         return True  # a sum of squares can overflow, but never hides a NaN or an infinity
     if array.dtype == WIRE_DTYPES[1]:
         return bool((array.view(np.uint16) & 0x7FFF).max(initial=0) < 0x7C00)  # NumPy tests halves one at a time
