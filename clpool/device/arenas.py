@@ -98,7 +98,8 @@ class Arenas:
             self._asked.discard(arena)
             if (pin := self.pinned.pop(arena, None)) is not None:
                 pin.release()
-        elif arena.size + sum(other.size for other in self.pinned) <= _MOST_PINNED_BYTES:
+                self._asked = set(self.pinned)  # those that found no room may ask again
+        elif arena not in self.pinned and arena.size + sum(other.size for other in self.pinned) <= _MOST_PINNED_BYTES:
             with contextlib.suppress(self._out_of_memory):  # its rows are then copied
                 self.pinned[arena] = self._backend.pin(np.frombuffer(arena.memory, np.uint8), in_use=True)
 
