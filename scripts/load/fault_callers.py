@@ -16,6 +16,7 @@ import trio
 import clpool
 from clpool.bench.load import Clients
 from clpool.network.accuracy import TOLERANCE
+from clpool.transport.addresses import allow_files
 
 BOARDS = 512
 WEIGHT_SETS = 3
@@ -25,6 +26,7 @@ CLIENTS = 3
 PROBLEMS = ("lost", "repeated", "misdelivered", "wrong", "stale", "failed", "over max_outstanding")
 
 _ROWS = (1, 1, 1, 7, 32, 64, 300, 1500)  # the last two are more than a batch, and more than the pool admits
+_THREADS = 40  # for HTTP requests, beyond one for each connection
 _LIMIT = 5 * TOLERANCE["fp16"]  # for as little as one position; the weights of another version are out by about 1
 
 Inputs = dict[str, np.ndarray]
@@ -114,7 +116,9 @@ def _post(connection: http.client.HTTPConnection, inputs: Inputs) -> clpool.Resu
 async def reach(address: str | int, connections: int = 1) -> AsyncIterator[Sequence[Any]]:
     """Connections to a server, at an address of the wire protocol or at a loopback port for HTTP."""
     if isinstance(address, int):
-        yield [HttpPool(address)]
+        allow_files(connections + _THREADS)
+        trio.to_thread.current_default_thread_limiter().total_tokens = connections + _THREADS
+        yield [HttpPool(address) for _ in range(connections)]
     else:
         async with Clients(address, connections=connections).connected() as clients:
             yield clients

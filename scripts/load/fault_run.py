@@ -177,7 +177,7 @@ async def run(transport: str, arguments: argparse.Namespace) -> dict[str, Any]:
     counts, started, parts = Counts(), time.monotonic(), len(arguments.transport)
     async with open_target(transport, arguments.device) as target, contextlib.AsyncExitStack() as stack:
         counts.version[0] = target.pool.statistics().versions["default"]
-        pools = [target.pool]
+        pools = [target.pool] * arguments.connections
         if target.address is not None:
             pools = await stack.enter_async_context(reach(target.address, arguments.connections))
         callers = Callers(pools, counts, 0, arguments.seed)
@@ -220,7 +220,7 @@ def main() -> int:
     parser.add_argument("--positions", type=int, default=10**7, help="at least so many, over all the transports")
     parser.add_argument("--faults", type=int, default=1000, help="likewise")
     parser.add_argument("--seconds", type=float, default=3600, help="give up on a transport after this long")
-    parser.add_argument("--connections", type=int, default=1, help="of the script's own callers, except over HTTP")
+    parser.add_argument("--connections", type=int, default=1, help="or the tasks that call an embedded pool")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--short", action="store_true", help="20,000 positions and 12 faults for each transport")
     arguments = parser.parse_args()

@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import multiprocessing
 from collections.abc import Iterator
+from multiprocessing.connection import Connection
 
 import trio
 from served import Served, all_answered, conclude, describe, parser
@@ -13,19 +15,20 @@ from clpool.bench.traffic import random_plan
 from clpool.client.connect import first_dial, route_to
 from clpool.ipc.regions import Regions
 from clpool.protocol import calls, frames, payloads
+from clpool.transport.addresses import allow_files
 from clpool.transport.channel import Channel
 
 LIMIT = 1 << 22
 """The server's max_request_bytes."""
 
 
-async def misbehave(server: Served, how: str, task_status: trio.TaskStatus[None]) -> None:
+async def misbehave(address: str, how: str, task_status: trio.TaskStatus[None]) -> None:
     """It has started once the server takes no more from it."""
     if how == "silent":
-        async with await trio.open_unix_socket(server.address.removeprefix("unix:")):
+        async with await trio.open_unix_socket(address.removeprefix("unix:")):
             task_status.started()
             await trio.sleep_forever()
-    link = await first_dial(route_to(server.address))
+    link = await first_dial(route_to(address))
     channel, (layout,) = link.channel, link.layouts
     (inputs, *_) = random_plan(layout.inputs, 8, seconds=0).requests
     data = [inputs[name].astype(spec.dtype).tobytes() for name, spec in layout.inputs.items()]
@@ -56,6 +59,22 @@ async def in_an_arena(channel: Channel, record: bytes, size: int) -> Iterator[by
     return (frames.frame(frames.Kind.INFER_SHARED, at, record) for at in places) if base else None
 
 
+def bad_clients(address: str, each: int, parent: Connection) -> None:
+    """A process of their own, so that they cost the good client only what they cost the server."""
+
+    async def stay() -> None:
+        async with trio.open_nursery() as nursery:
+            async with trio.open_nursery() as starting:
+                for how in ["silent", "stalled", "deaf"] * each:
+                    starting.start_soon(nursery.start, misbehave, address, how)
+            parent.send("started")
+            await trio.lowlevel.wait_readable(parent)
+            nursery.cancel_scope.cancel()
+
+    allow_files(3 * each)
+    trio.run(stay)
+
+
 async def drained(server: Served) -> None:
     """Wait until the server has answered what the deaf clients sent."""
     async with clpool.connect(server.address) as observer:
@@ -72,14 +91,16 @@ async def main() -> dict[str, bool]:
         clients, plan = Clients(server.address), server.plan(8, seconds=args.seconds, concurrency=8)
         describe("alone", alone := await clients.load(plan))
         before = server.megabytes()
-        async with trio.open_nursery() as nursery:
-            async with trio.open_nursery() as starting:
-                for how in ["silent", "stalled", "deaf"] * args.each:
-                    starting.start_soon(nursery.start, misbehave, server, how)
+        ours, theirs = multiprocessing.Pipe()
+        bad = multiprocessing.get_context("spawn").Process(target=bad_clients, args=(server.address, args.each, theirs))
+        with ours:
+            with theirs:
+                bad.start()
+            ours.recv()
             await drained(server)
             describe("beside them", beside := await clients.load(plan))
             each = (server.megabytes() - before) / args.each
-            nursery.cancel_scope.cancel()
+        bad.join()
         describe("alone again", again := await clients.load(plan))
     kept = 2 * beside.requests_per_second / (alone.requests_per_second + again.requests_per_second)
     bound = 4 * LIMIT / 1e6
