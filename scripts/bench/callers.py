@@ -1,6 +1,6 @@
 """What each kind of caller gets of a device, in positions a second. It needs a C compiler.
 
-    python scripts/bench/callers.py [--seconds 1] [NETWORK...]
+    python scripts/bench/callers.py [--seconds 1] [--baseline FOLDER] [NETWORK...]
 
 Each rate is also given as a share of the ready-batched rate: the best that a trio pool gives in the same run when as
 many positions are kept in flight as one to four requests. Inputs are random. C threads check every answer against the
@@ -8,9 +8,12 @@ reference, and Python callers their last.
 """
 
 import argparse
+import json
 import multiprocessing
 import multiprocessing.pool
+import os
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -111,7 +114,7 @@ def c_threads(program: Path, address: str, load: Load, count: int, *options: str
 
 
 def build(folder: str) -> Path:
-    program, headers = Path(folder, "threads"), HERE.parents[1] / "clients" / "c"
+    program, headers = Path(folder, "threads"), Path(clpool.__file__).parents[1] / "clients" / "c"
     subprocess.run(["cc", "-O2", "-pthread", f"-I{headers}", HERE / "threads.c", "-o", program], check=True)
     return program
 
@@ -158,20 +161,41 @@ def measure(
                 yield f"{count} C threads x 1, cache and symmetries", rate, batched[count]
 
 
+def baseline_rates(checkout: Path, name: str, seconds: float) -> dict[str, float]:
+    """For each kind of caller, what it gets from another version of clpool and of its C client."""
+    path = os.pathsep.join(filter(None, [str(checkout.resolve()), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, __file__, name, "--seconds", str(seconds), "--side"]
+    return json.loads(subprocess.check_output(command, env={**os.environ, "PYTHONPATH": path}))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("networks", nargs="*", default=NETWORKS, help="built-in networks")
     parser.add_argument("--seconds", type=float, default=1.0, help="of each measurement")
+    parser.add_argument("--baseline", type=Path, help="a checkout of another version, which runs before each network")
+    parser.add_argument("--side", action="store_true", help=argparse.SUPPRESS)
     results.add_option(parser)
     args, records = parser.parse_args(), []
+    if args.baseline and not (args.baseline / "clpool" / "__init__.py").exists():
+        parser.error(f"{args.baseline} holds no clpool package")
     with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(PROCESSES) as workers:
         program = build(folder)
         for name in args.networks:
             net = clpool.load(name)
+            rates = measure(net, random_load(net, args.seconds), program, workers)
+            if args.side:
+                print(json.dumps({label: rate for label, rate, _ in rates}))
+                continue
             print(name)
-            for label, rate, batched in measure(net, random_load(net, args.seconds), program, workers):
-                print(f"  {label:42} {rate:10,.0f}  {rate / batched:5.0%} of {batched:,.0f}", flush=True)
-                records.append({"network": name, "callers": label, "rate": rate, "batched": batched})
+            old = baseline_rates(args.baseline, name, args.seconds) if args.baseline else {}
+            for label, rate, batched in rates:
+                record = {"network": name, "callers": label, "rate": rate, "batched": batched}
+                line = f"  {label:42} {rate:10,.0f}  {rate / batched:5.0%} of {batched:<10,.0f}"
+                if old:
+                    record["baseline"] = old[label]
+                    line += f"  x{rate / old[label]:.2f} of the baseline's {old[label]:,.0f}"
+                print(line, flush=True)
+                records.append(record)
                 results.save(args.json, records)
 
 
