@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
-from clpool import RequestError, load
+from clpool import Builder, RequestError, load
 from clpool.cli import paths
 from tests.cli.command import COMMAND, NET, clpool, clpool_json
 from tests.cli.in_process import error_of
@@ -56,6 +56,19 @@ def test_inspect():
     assert list(facts["outputs"]) == ["policy", "value"]
     assert facts["weights"] == sum(array.size for array in net.weights.values())
     assert (facts["flops"], facts["operators"]["conv"]) == (net._graph.flops, 5)
+
+
+def test_inspect_keeps_small_work_and_long_metadata_readable(tmp_path):
+    Builder(3).dense(np.ones((2, 3))).output("y").build().save(tmp_path / "small.clpool")
+    assert "12 FLOP a position" in clpool("inspect", tmp_path / "small.clpool").stdout
+
+    model = onnx.load(path := write_pointwise(tmp_path / "net.onnx", "x", "y"))
+    onnx.helper.set_model_props(model, {"record": "a" * 5000, "note": "b" * 120})
+    onnx.save(model, path)
+    text = clpool("inspect", path).stdout
+    assert all(piece in text for piece in ("a... (5,000 characters)", "b" * 120))
+    assert max(map(len, text.splitlines())) < 160
+    assert clpool_json("inspect", path)["metadata"]["record"] == "a" * 5000
 
 
 def test_names_are_never_markup_or_escapes(tmp_path):
