@@ -14,6 +14,8 @@ import pytest
 import typer.main
 
 from clpool.cli.app import app
+from clpool.formats import katago, protobuf, stream
+from clpool.network import graph, load_options
 from tests.cli import command
 from tests.manual import code_blocks
 from tests.serve.servers import ServerProcess
@@ -82,6 +84,20 @@ def test_every_public_name_is_in_the_api_reference():
     modules = map(importlib.import_module, ["clpool", "clpool.games", "clpool.games.chess", "clpool.games.go"])
     public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
     assert public - set(re.findall(r"^::: (\S+)", text, re.MULTILINE)) == {"clpool.games.chess.Board"}  # python-chess's
+
+
+def test_the_limits_of_network_files_are_the_readers():
+    text = (ROOT / "docs" / "networks.md").read_text("utf-8").partition("## Limits")[2]
+    assert re.findall(r"\| ([^|]+) \|$", text, re.MULTILINE)[2:] == [
+        f"{stream.MAX_BYTES >> 30} GiB",
+        f"{protobuf.MAX_MESSAGE_BYTES + 1 >> 30} GiB",
+        f"2^{graph.MAX_ELEMENTS.bit_length() - 1} elements",
+        f"2^{graph.MAX_WEIGHTS.bit_length() - 1} elements",
+        f"{graph.MAX_BLOCKS:,}",
+        f"{katago.MAX_NESTING}",
+        f"2 to {load_options.MAX_BOARD}",
+        f"{stream.MAX_GAP >> 20} MiB",
+    ]
 
 
 @pytest.mark.parametrize("page", [pytest.param(x, marks=POSIX) if x == "reliability" else x for x in OUTPUTS])
