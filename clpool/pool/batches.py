@@ -36,9 +36,6 @@ class ModelQueue(Destination):
         """What has lately been outstanding. Callers just answered are about to ask again, and plans must count them."""
         self.asked_at = self.answered_at = -math.inf
         self.think = ThinkTime()
-        self.flows: set[int] = set()
-        self.connections = 0
-        """The flows that have asked since the plans last expired, and how many did in the time before."""
         self.plan: dict[DeviceState, Share] = {}
         self.plans: dict[int, dict[DeviceState, Share]] = {}
         """By the logarithm of their rows, all that have been made since the last expired."""

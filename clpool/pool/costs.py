@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -110,18 +110,12 @@ class HostCosts:
     """From a device's finishing to its starting again, where nothing was queued on it."""
     transit: float = 0
     """What each request adds to its batch's round trip in other processes, which wake its caller and copy its rows."""
-    connection: float = 0
-    """For reading from one connection and replying on it, however many of its callers a batch holds."""
     remote: bool = False
     """Whether callers are on other threads or in other processes, so that they ask again only after a while."""
 
-    def among(self, callers: int, connections: int) -> "HostCosts":
-        """With the connections' costs divided among the callers' requests."""
-        return replace(self, request=self.request + self.connection * min(1, connections / max(callers, 1)))
-
 
 THREADS = HostCosts(batch=400e-6, request=120e-6, remote=True)  # each system call hands the GIL over
-CONNECTIONS = HostCosts(batch=200e-6, request=4e-6, transit=4e-6, connection=25e-6, byte=0, remote=True)
+CONNECTIONS = HostCosts(batch=200e-6, request=4e-6, transit=4e-6, byte=0, remote=True)
 
 
 class Share(NamedTuple):
@@ -172,8 +166,9 @@ def _batch_size(costs: Costs, rows: int, requests: float, row_bytes: float, host
 
     def round_trip(batches: int) -> float:
         each = costs.seconds(rows / batches)
+        queueing = (batches - 1) * host.batch / 2 if host.remote else 0  # for the host, behind the other batches
         away = max(serving / batches, think) + requests * host.transit / batches
-        alone = each + away + host.batch + host.wake_up
+        alone = each + away + host.batch + host.wake_up + queueing
         busy = min(each, costs.overlapped.seconds(rows / batches)) if costs.overlapped else each
         return max(batches * busy, serving + batches * host.batch, alone)
 

@@ -70,8 +70,6 @@ class Scheduler:
             queue.asked_at = request.arrived
             queue.think.arrivals += request.callers
             queue.think.arrival_times += request.callers * request.arrived
-            if request.flow is not None:
-                queue.flows.add(request.flow.serial)
         request.queued += rows
 
     def requeue(self, chunk: Chunk) -> None:
@@ -138,12 +136,10 @@ class Scheduler:
         changed = abs(rows - queue.plan_rows) * 8 > rows and min(rows, queue.plan_rows) < queue.saturated
         if expired := now >= queue.plan_expires:
             queue.plans, queue.plan_expires = {}, now + _PLAN_SECONDS
-            queue.connections, queue.flows = len(queue.flows), set()
         if changed or expired:
             if (step := round(_PLANS_AN_OCTAVE * math.log2(rows))) not in queue.plans:
                 callers, row_bytes = max(queue.callers, int(queue.peak_callers)), queue.bytes / queue.rows
-                host = self.host.among(callers, queue.connections)
-                plan = share_out(queue.costs, rows, callers, row_bytes, host, queue.think.seconds)
+                plan = share_out(queue.costs, rows, callers, row_bytes, self.host, queue.think.seconds)
                 if len({queue, *self.active, *(x.queue for device in plan for x in device.batches)}) >= _MANY_NETWORKS:
                     plan = {d: Share(x.rows, min(x.rows, queue.costs[d].max_batch)) for d, x in plan.items()}
                 queue.plans[step] = plan

@@ -395,16 +395,6 @@ def test_threads_that_wait_for_their_answers_get_nearly_the_best_split(device):
         assert simulation.simulate_threads(device, callers) >= 0.85 * simulation.best_threads_rate(device, callers)
 
 
-@pytest.mark.parametrize(("connections", "batch"), [(1, 16), (48, 24)])
-def test_callers_on_many_connections_are_split_into_fewer_batches_than_those_on_one(connections, batch):
-    scheduler, queue, (device,) = simulation.new_scheduler([simulation.Device(300e-6, 1e-6)], CONNECTIONS)
-    flows, queue.think.seconds = [Flow() for _ in range(connections)], 400e-6
-    for caller in range(48):
-        scheduler.admission.submit(request_for(queue, flow=flows[caller % connections]))
-    scheduler.poll(0)
-    assert queue.plan[device].batch == batch
-
-
 def test_a_lone_caller_is_never_held_and_callers_that_have_left_are_waited_for_once():
     scheduler, queue, _ = simulation.new_scheduler([THREADED["Go"]], CONNECTIONS)
     now, holds = 0.0, []
