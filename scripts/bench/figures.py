@@ -92,6 +92,10 @@ def katago(records: Records) -> str:
     return table(["Network", "Search threads", "CUDA back end", "clpool", "Ratio"], rows)
 
 
+def lc0_planes(records: Records) -> str:
+    return grid(records, "Network", "network", "load", lambda r: f"{number(r['rate'])} ({r['rate'] / r['uint8']:.2f})")
+
+
 def versus_torch(records: Records) -> str:
     ratios = [record["ratio"] for record in records]
     cells = grid(records, "Network", "network", "load", lambda r: f"{number(r['clpool'])} ({r['ratio']:.2f})")
@@ -99,12 +103,18 @@ def versus_torch(records: Records) -> str:
     return f"{cells}\n\nThe geometric mean of the {len(ratios)} ratios is {mean:.2f}, and {lost} of them are below 1."
 
 
+def attention(records: Records) -> str:
+    rows = [[r["shape"], number(r["clpool"]), number(r["cudnn"]), f"{r['ratio']:.2f}"] for r in records]
+    return table(["Positions x heads x tokens x channels", "clpool", "cuDNN", "Ratio"], rows)
+
+
 def callers(records: Records) -> str:
-    corner = "Callers x positions"
+    def cell(r: Record) -> str:
+        gain = f", {r['rate'] / r['baseline']:.2f}" if "baseline" in r else ""
+        return f"{number(r['rate'])} ({r['rate'] / r['batched']:.0%}{gain})"
+
     records = [record | {"callers": re.sub(r"^(1 \w+ \w+)s", r"\1", record["callers"])} for record in records]
-    return grid(
-        records, corner, "callers", "network", lambda r: f"{number(r['rate'])} ({r['rate'] / r['batched']:.0%})"
-    )
+    return grid(records, "Callers x positions", "callers", "network", cell)
 
 
 def shared_module(records: Records) -> str:
@@ -185,8 +195,10 @@ def cpu(records: Records) -> str:
 
 WRITERS = (
     katago,
+    lc0_planes,
     versus_torch,
     transformers,
+    attention,
     callers,
     shared_module,
     startup,
@@ -197,7 +209,7 @@ WRITERS = (
     devices,
     cpu,
 )
-TABLES = {writer.__name__: writer for writer in WRITERS}
+TABLES = {writer.__name__: writer for writer in WRITERS} | {"versus_torch_others": versus_torch}
 
 
 def section(name: str) -> str:
@@ -208,7 +220,7 @@ def section(name: str) -> str:
     machine = run["machine"]
     hardware = [machine["gpu"], f"{machine['cores']} cores of {machine['cpu'] or 'a CPU'}"]
     used = [*filter(None, hardware), *(f"{peer} {version}" for peer, version in run["software"].items())]
-    command = "" if name == "katago" else f"\nThe command is `{run['command']}`."  # KataGo's is in the text
+    command = f"\nThe command is `{run['command']}`." if run["command"] else ""  # an engine's is in the text
     code = f"clpool {run['release']}, commit {run['commit']}"
     return f"{TABLES[name](run['records'])}\n\nMeasured on {code}, with {', '.join(used)}.{command}"
 
