@@ -86,6 +86,11 @@ def test_every_public_name_is_in_the_api_reference():
     assert public - set(re.findall(r"^::: (\S+)", text, re.MULTILINE)) == {"clpool.games.chess.Board"}  # python-chess's
 
 
+def test_the_c_reference_has_the_whole_of_the_headers_first_comment():
+    ((file, last),) = re.findall(r'--8<-- "(\S+):1:(\d+)"', (ROOT / "docs" / "api" / "c.md").read_text("utf-8"))
+    assert (ROOT / file).read_text("utf-8").splitlines().index(" */") + 1 == int(last)
+
+
 def test_the_limits_of_network_files_are_the_readers():
     text = (ROOT / "docs" / "networks.md").read_text("utf-8").partition("## Limits")[2]
     assert re.findall(r"\| ([^|]+) \|$", text, re.MULTILINE)[2:] == [
