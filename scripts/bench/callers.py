@@ -114,8 +114,10 @@ def c_threads(program: Path, address: str, load: Load, count: int, *options: str
 
 
 def build(folder: str) -> Path:
-    program, headers = Path(folder, "threads"), Path(clpool.__file__).parents[1] / "clients" / "c"
-    subprocess.run(["cc", "-O2", "-pthread", f"-I{headers}", HERE / "threads.c", "-o", program], check=True)
+    """With the header of the clpool that was imported: inside an installed package, and beside a checkout's."""
+    program, package = Path(folder, "threads"), Path(clpool.__file__).parent
+    headers = [f"-I{root / 'clients' / 'c'}" for root in (package, package.parent)]
+    subprocess.run(["cc", "-O2", "-pthread", *headers, HERE / "threads.c", "-o", program], check=True)
     return program
 
 
