@@ -73,7 +73,8 @@ class Builder:
     are those of one position, and a feature map is (channels, height, width). Arrays are copied. A layer's weights are
     named "NAME.weight", "NAME.bias" and so on. Without `name`, NAME counts the layers of its kind: "conv0", "conv1".
 
-    The arguments describe the first input. A float input also takes uint8, bool and float16 arrays.
+    The arguments describe the first input. A float input also takes uint8, bool and float16 arrays. Arrays must be
+    finite, so mask with a number such as -1e4. A mistake raises NetworkError at the step that makes it.
     """
 
     def __init__(self, shape: Sizes, name: str = "input", dtype: DTypeLike = np.float32) -> None:

@@ -34,7 +34,8 @@ _REFERENCE_ELEMENTS = 1 << 21  # the reference takes a large batch in pieces, so
 class Network:
     """An immutable network that belongs to no device. Get one from `load`, `from_torch` or `Builder.build`.
 
-    `inputs` and `outputs` map each tensor's name to the shape of one position and its type.
+    `inputs` and `outputs` map each tensor's name to the shape of one position and its type. `description` is for people
+    to read, and its wording may change.
     """
 
     def __init__(
@@ -124,7 +125,8 @@ class Network:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the network to a file that `load` reads. An old file stays whole until the new one replaces it.
 
-        The file has the weights, metadata and symmetries, a version and a checksum. `serialised.py` gives its layout.
+        The file has the weights, metadata and symmetries, a version and a checksum. `clpool/network/serialised.py`
+        gives its layout.
         """
         save(self, path)
 
