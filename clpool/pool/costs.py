@@ -20,6 +20,7 @@ _WORTHWHILE = 0.04  # a device that would add less than this to the others' work
 _MOST_BATCHES = 4  # that closed-loop callers are split into
 _THINK_STEP_SECONDS = 1e-3  # with this bound on a sample, one long pause moves the mean little
 _FORGET_BATCHES = 64
+_FORGET_SECONDS = 2.0
 _EFFICIENT = 0.95  # of the rate of full batches
 _LEAST_SECONDS = 0.02  # of work in a server's pool, however fast the network: refilling takes the host time too
 
@@ -36,12 +37,24 @@ class Costs:
         self._seconds: list[float] = np.maximum.accumulate(np.maximum(known * beyond, 1e-7)).tolist()
         self.observed_at = -math.inf
         self.overlapped: Costs | None = None
-        """On a device that `overlaps` batches, the share of each one that has company.
-
-        Until that is measured, two halves are taken to cost as much as the whole, so that splitting is tried.
-        """
+        """On a device that `overlaps` batches, the share of each one that has company."""
         if overlaps:
-            self.overlapped = Costs({rows: self.seconds(2 * rows) / 2 for rows in self._rows}, max_batch)
+            self._assume_overlap(-math.inf)
+
+    def _assume_overlap(self, now: float) -> None:
+        """Two halves are taken to cost as much as the whole, so that splitting is tried."""
+        self.overlapped = Costs({rows: self.seconds(2 * rows) / 2 for rows in self._rows}, self.max_batch)
+        self.overlapped.observed_at = now
+
+    def observe_overlap(self, rows: int, seconds: float, had_company: bool, now: float) -> None:
+        """Old measurements are forgotten, or a stall that made splitting look slow would end it for good."""
+        if self.overlapped is None:
+            return
+        if had_company:
+            self.overlapped.observed_at = now
+            self.overlapped.observe(rows, seconds)
+        elif now > self.overlapped.observed_at + _FORGET_SECONDS:
+            self._assume_overlap(now)
 
     def seconds(self, rows: float) -> float:
         """More than `max_batch` rows take several batches."""

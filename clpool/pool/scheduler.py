@@ -281,8 +281,8 @@ class Scheduler:
         if seconds is not None and (costs := queue.costs.get(device)) and now >= costs.observed_at + _OBSERVE_SECONDS:
             costs.observed_at = now
             (costs.observe if batch.chunks else costs.rescale)(batch.rows, seconds)
-            if device.batches and costs.overlapped and seconds < _OVERLAPPED * (now - batch.sent):
-                costs.overlapped.observe(batch.rows, seconds)
+            had_company = bool(device.batches) and seconds < _OVERLAPPED * (now - batch.sent)
+            costs.observe_overlap(batch.rows, seconds, had_company, now)
         if self.host.remote:
             queue.answered_at = now
             queue.think.answered(sum(map(_callers_answered, batch.chunks)), now)

@@ -439,6 +439,24 @@ def test_two_callers_are_tried_in_two_batches_and_stay_so_if_the_device_overlaps
     assert planned(costs) == batch
 
 
+@pytest.mark.parametrize(("two_take", "stall", "usual"), [(0.021, 3, 64), (0.032, 1, 128)], ids=["overlaps", "in turn"])
+def test_a_stall_does_not_keep_two_callers_in_one_batch_and_trying_two_again_costs_little(two_take, stall, usual):
+    timings, scheduler, queue = {64: 0.016, 128: 0.024}, Scheduler(1 << 16, 1 << 40, lambda: 0.0), ModelQueue()
+    scheduler.attach(queue, DeviceState(queues=2, depth=4), Costs(timings, 256, overlaps=True), 0)
+    now, sizes = 0.0, []
+    while now < 20:
+        for _ in range(2):
+            scheduler.admission.submit(request_for(queue, 64))
+        batches = scheduler.poll(now)
+        took = (two_take if batches[1:] else timings[128]) * (stall if 1 < now < 1.2 else 1)
+        now += took
+        for batch in batches:
+            scheduler.finish(batch, took / len(batches), now)
+            simulation.answer(scheduler, batch)
+        sizes += [batches[0].rows] * (now > 5)
+    assert sizes.count(usual) > 0.9 * len(sizes)
+
+
 @pytest.mark.parametrize(("callers", "rows", "batch"), [(3, 200, 200), (4, 150, 150), (3, 300, 256), (9, 200, 256)])
 def test_a_few_large_requests_are_not_cut_to_fill_batches(callers, rows, batch):
     plan = share_out({"device": linear(1e-4, 1e-5, 256)}, callers * rows, callers, 10_000, HostCosts())
