@@ -229,6 +229,7 @@ def headlines() -> str:
     search, torch, module, on_cpu = runs = [read(name) for name in ("katago", "versus_torch", "shared_module", "cpu")]
     searches = [cell["ratio"] for cell in best_searches(search["records"])]
     ratios = [record["ratio"] for record in torch["records"]]
+    others = geometric_mean(record["ratio"] for record in read("versus_torch_others")["records"])
     shared, *own = having(module["records"], part="actors")
     gain = shared["rate"] / max(record["rate"] for record in own)
     peers = []
@@ -241,7 +242,7 @@ def headlines() -> str:
         f" back end, on an {search['machine']['gpu']}.",
         f"**Against PyTorch** with cuDNN and CUDA graphs, clpool runs at {geometric_mean(ratios):.2f} times the speed"
         f" on an {torch['machine']['gpu']}. That is the geometric mean of {len(ratios)} ratios, which range from"
-        f" {span(ratios, 2)}.",
+        f" {span(ratios, 2)}. With other boards, widths and loads it is {others:.2f}.",
         f"**{shared['actors']} self-play actors** that share a module get {gain:.1f} times the best rate that they get"
         " from their own copies of it.",
         f"**On {cores} CPU core{'s' if cores > 1 else ''}**, clpool's speed in fp32 is {', and '.join(peers)}.",
