@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from clpool.serve.spawn import start_server
     from clpool.training.module import SharedModule
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 # In a checkout, kernels/, config/ and clients/ lie beside this package, not inside it as they do once installed.
 # Adding the checkout to __path__ would make the package its own subpackage, in which tools that list modules get lost.
