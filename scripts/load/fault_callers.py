@@ -79,6 +79,11 @@ class HttpPool:
         self._idle: list[http.client.HTTPConnection] = []
 
     async def forward(self, inputs: Inputs) -> clpool.Result:
+        while (result := await self._attempt(inputs)) is None:
+            await trio.sleep(random.random())
+        return result
+
+    async def _attempt(self, inputs: Inputs) -> clpool.Result | None:
         connection = self._idle.pop() if self._idle else http.client.HTTPConnection("127.0.0.1", self._port)
         try:
             result = await trio.to_thread.run_sync(_post, connection, inputs, abandon_on_cancel=True)
@@ -90,7 +95,8 @@ class HttpPool:
         return result
 
 
-def _post(connection: http.client.HTTPConnection, inputs: Inputs) -> clpool.Result:
+def _post(connection: http.client.HTTPConnection, inputs: Inputs) -> clpool.Result | None:
+    """None if the server is full, and the request should be sent again later."""
     types = {"uint8": "UINT8", "int32": "INT32", "float32": "FP32"}
     tensors = [
         {"name": name, "shape": x.shape, "datatype": types[x.dtype.name], "parameters": {"binary_data_size": x.nbytes}}
@@ -101,6 +107,8 @@ def _post(connection: http.client.HTTPConnection, inputs: Inputs) -> clpool.Resu
     connection.request("POST", "/v2/models/default/infer", body, {"Inference-Header-Content-Length": len(head)})
     response = connection.getresponse()
     body = response.read()
+    if response.status == 429:
+        return None
     if response.status != 200:
         raise (clpool.RequestError if response.status == 400 else clpool.Error)(f"{response.status} {body!r}")
     start = int(response.headers["Inference-Header-Content-Length"])
