@@ -40,7 +40,8 @@ def run(
 def prepare_process(settings: ServerSettings) -> None:
     descriptors.raise_limit(settings.max_connections)
     gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS)
+    # Full collections stay about as frequent as by default, since each ended HTTP connection leaves reference cycles.
+    gc.set_threshold(_YOUNG_OBJECTS, 1, 0)
 
 
 async def stop_on_signals(
