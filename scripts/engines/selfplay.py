@@ -202,6 +202,7 @@ def main() -> None:
     gc.set_threshold(50_000)  # by default, Python spends a fifth of its time looking for cycles in the trees
     pipe, far_end = multiprocessing.Pipe()
     trainer = multiprocessing.get_context("spawn").Process(target=train, args=(far_end, options), daemon=True)
+    error: BaseException | None = None
     try:
         options.out.mkdir(parents=True, exist_ok=True)
         print("Starting PyTorch, then building kernels", flush=True)
@@ -209,9 +210,10 @@ def main() -> None:
         far_end.close()
         trio.run(run, options, pipe.recv(), pipe)
     except* (clpool.Error, OSError, EOFError, KeyboardInterrupt) as group:
-        error: BaseException = group
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        error = group
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if error:  # not in the `except*`, where Python before 3.11.4 would wrap SystemExit in a group
         reasons = {EOFError: "the training process ended", KeyboardInterrupt: "interrupted"}
         sys.exit(f"selfplay.py: {reasons.get(type(error), error)}")
 

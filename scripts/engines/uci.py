@@ -10,7 +10,6 @@ variation. After a bad `position`, the answer to `go` is 0000. The UCI options a
 """
 
 import argparse
-import contextlib
 import gc
 import itertools
 import math
@@ -322,15 +321,18 @@ def main() -> None:
     parser.add_argument("--leaves", type=positive, default=8, help="positions in a request (%(default)s)")
     parser.add_argument("--max-nodes", type=positive, default=300_000, help="of about 9 KB each (%(default)s)")
     gc.set_threshold(50_000)  # by default, Python looks for cycles in the tree far more often than it is worth
-    with contextlib.suppress(KeyboardInterrupt):
-        try:
-            trio.run(run, parser.parse_args())
-        except* (clpool.Error, ValueError) as group:
-            error: BaseException = group
-            while isinstance(error, BaseExceptionGroup):
-                error = error.exceptions[0]
-            say(f"info string {error}")
-            sys.exit(f"uci.py: {error}")
+    error: BaseException | None = None
+    try:
+        trio.run(run, parser.parse_args())
+    except* KeyboardInterrupt:
+        pass
+    except* (clpool.Error, ValueError) as group:
+        error = group
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if error:  # not in the `except*`, where Python before 3.11.4 would wrap SystemExit in a group
+        say(f"info string {error}")
+        sys.exit(f"uci.py: {error}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The chess engine: against Lc0's own moves, under python-chess's UCI client, and command by command."""
 
+import signal
 import subprocess
 import sys
 import time
@@ -191,6 +192,16 @@ def test_bad_commands_are_named_and_the_engine_goes_on(gui):
 def test_a_byte_order_mark_does_not_hide_the_first_command(server):
     status, lines, _ = talk("\ufeffuci\r\nisready\r\n", *server)
     assert (status, lines[-2:]) == (0, ["uciok", "readyok"])
+
+
+@pytest.mark.posix
+def test_ctrl_c_ends_it_quietly(server):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([*COMMAND, *server], text=True, **pipes) as process:
+        print("go nodes 1", file=process.stdin, flush=True)
+        assert any(line.startswith("bestmove") for line in process.stdout)
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(60), "Traceback" in process.stderr.read()) == (0, False)
 
 
 def test_the_wrong_network_is_refused(server):
