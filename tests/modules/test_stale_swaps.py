@@ -340,6 +340,24 @@ class Indirect(nn.Module):
         return SETTINGS["module"].layers[0][0](x)
 
 
+class Squash:
+    """Like a decorator that can wrap methods, it is a routine with no name."""
+
+    def __get__(self, instance, owner):
+        return self
+
+    def __call__(self, x):
+        return x.tanh()
+
+
+@pytest.mark.parametrize("activation", [Squash(), partial(nn.functional.leaky_relu, negative_slope=0.2)])
+def test_a_function_needs_no_name(activation):
+    module = Policy()
+    module.activation = activation
+    net = clpool.from_torch(module, X)
+    check(net.with_weights(trained(module, 1)), module)
+
+
 def test_a_copy_runs_so_that_other_threads_may_use_the_module(monkeypatch):
     monkeypatch.setitem(SETTINGS, "module", module := Indirect())
     monkeypatch.setitem(SETTINGS, "modes", modes := set())

@@ -4,6 +4,7 @@ import inspect
 from collections import deque
 from collections.abc import Collection, Iterator
 from enum import Enum
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -103,7 +104,9 @@ def describe_attributes(module: nn.Module, names: Collection[str]) -> dict[str, 
             return f"[{', '.join(map(describe, value))}]"
         if isinstance(value, dict):  # its numbers are often a run's settings, of which most do not concern the layers
             return describe([x for x in value.values() if isinstance(x, torch.Tensor | np.ndarray | nn.Module)])
-        return value.__name__ if inspect.isroutine(value) else "an object"
+        if inspect.isroutine(value) and not isinstance(value, partial):  # which is a routine only from Python 3.14
+            return getattr(value, "__name__", "an object")
+        return "an object"
 
     return {
         prefix + name: describe(value)
