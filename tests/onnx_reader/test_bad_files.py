@@ -213,8 +213,8 @@ def test_external_data_outside_the_folder(folder, location):
     ("location", "entries", "message"),
     [
         ("absent.data", {}, "'absent.data' is missing"),
-        ("pipe", {}, "is missing"),
-        ("loop", {}, "is missing"),
+        ("pipe", {}, "not a regular file"),
+        ("loop", {}, "cannot read"),
         ("x" * 5000, {}, "cannot read"),
         ("a\0b", {}, "no usable file name"),
         ("link", {"offset": 8}, "'link' is truncated: 28 bytes, of at least 32"),

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import stat
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -116,13 +117,15 @@ class Storage:
         if offset < 0 or length != needed:
             raise NetworkError(f"it needs {needed:,} bytes of external data, but states {length:,} at {offset:,}")
         try:
-            if not path.is_file():
-                raise NetworkError(f"the external data file {location!r} is missing; it belongs beside the model")
-            if (size := path.stat().st_size) < offset + needed:
+            if not stat.S_ISREG((status := path.stat()).st_mode):
+                raise NetworkError(f"the external data {location!r} is not a regular file")
+            if (size := status.st_size) < offset + needed:
                 raise NetworkError(
                     f"the external data file {location!r} is truncated: {size:,} bytes, of at least {offset + needed:,}"
                 )
             data = np.fromfile(path, np.uint8, needed, offset=offset)
+        except FileNotFoundError:
+            raise NetworkError(f"the external data file {location!r} is missing; it belongs beside the model") from None
         except OSError as error:
             raise NetworkError(f"cannot read the external data file {location!r}: {error.strerror}") from None
         if proto.data_type in PACKED_BITS:
