@@ -56,7 +56,7 @@ def distance(actual, expected, precision):
     """Integers must be equal. In fp16, a few numbers near zero are not held to their own small size."""
     if expected.dtype.kind != "f":
         return np.inf if (actual != expected).any() else 0
-    return error(np.append(actual, 1), np.append(expected, 1), precision)
+    return error(np.append(actual, [1]), np.append(expected, [1]), precision)
 
 
 def comparable(case, network, inputs, expected, precision):

@@ -63,6 +63,7 @@ def test_released_clients_use_todays_server(released, tmp_path):
         assert_the_c_example_runs(released / "clients" / "c" / "example.c", server.address, tmp_path)
 
 
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="the released server needs a Python with os.memfd_create")
 @pytest.mark.parametrize("released", RELEASES[-1:], indirect=True)
 def test_todays_clients_use_a_released_server(released, tmp_path, monkeypatch):
     monkeypatch.chdir(released)  # a socket's path must be short
