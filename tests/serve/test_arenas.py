@@ -207,7 +207,7 @@ def test_no_client_sees_anything_of_another(server, client, arena):
         for result in answers(arena, 20):
             assert_scaled(result, numbered(1, 1))
         assert_scaled(*answers(fresh, 1), numbered(2, 1))
-        for memory in (arena.memory, fresh.memory):
+        for memory in (arena.memory[:], fresh.memory[:]):  # in early Python 3.11, mmap.find reads past the end
             assert [memory.find(np.float32(1234.5 * factor).tobytes(), 0) for factor in (1, 2, 8)] == [-1] * 3
 
 

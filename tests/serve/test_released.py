@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-import tarfile
+import zipfile
 
 import numpy as np
 import pytest
@@ -36,14 +36,14 @@ with clpool.BlockingClient(sys.argv[1]) as client:
 
 @pytest.fixture(scope="module")
 def released(request, tmp_path_factory):
-    folder, command = tmp_path_factory.mktemp("released"), ["git", "archive", request.param]
+    folder, command = tmp_path_factory.mktemp("released"), ["git", "archive", "--format=zip", request.param]
     if (
         not shutil.which("git")
         or (done := subprocess.run(command, cwd=FOLDER.parents[1], capture_output=True)).returncode
     ):
         pytest.skip(f"needs a git checkout with the commit {request.param}")
-    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
-        archive.extractall(folder, filter="data")
+    with zipfile.ZipFile(io.BytesIO(done.stdout)) as archive:
+        archive.extractall(folder)
     for data in ("kernels", "config"):
         (folder / data).rename(folder / "clpool" / data)
     return folder
