@@ -39,3 +39,10 @@ def os_errors_as(kind: type[Error], what: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise kind(f"{what}: {error.strerror or error}") from error
+
+
+def first_error(error: BaseException) -> BaseException:
+    """From inside any groups, since tasks that fail together have one cause."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

@@ -19,7 +19,7 @@ from clpool.api.ticket import Ticket
 from clpool.client.blocking import BlockingClient
 from clpool.client.client import Client, connect
 from clpool.client.connect import ClientOptions
-from clpool.errors import DeadlineExceeded, Error, PoolFull
+from clpool.errors import DeadlineExceeded, Error, PoolFull, first_error
 from clpool.ipc.subprocess import Child, ControlChannel
 from clpool.network.accuracy import error as difference
 from clpool.network.graph import Array
@@ -306,7 +306,7 @@ def _generate(channel: ControlChannel) -> None:
     try:
         trio.run(main)
     except* Error as errors:
-        channel.send(errors.exceptions[0])
+        channel.send(first_error(errors))
 
 
 async def sweep(load: Callable[[Plan], Awaitable[Report]], plan: Plan, most: int) -> list[Report]:

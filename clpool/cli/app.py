@@ -11,7 +11,7 @@ import typer
 from clpool import __version__
 from clpool.cli import analyse, bench, check, devices, inspect, load, onnxruntime, run, serve, stats, tune
 from clpool.cli.output import complain
-from clpool.errors import Error
+from clpool.errors import Error, first_error
 
 app = typer.Typer(
     help="A batching neural-network evaluator for game-search engines, on any OpenCL device.",
@@ -69,9 +69,7 @@ def execute() -> int:
     try:
         app(prog_name="clpool")
     except* (Error, OSError, MemoryError) as group:
-        error: BaseException = group
-        while isinstance(error, BaseExceptionGroup):  # tasks that fail together have one cause
-            error = error.exceptions[0]
+        error = first_error(group)
         complain("error", str(error) or type(error).__name__)
         status = 1
     return status

@@ -12,7 +12,7 @@ import structlog
 import trio
 
 from clpool.api.sources import Source, to_network
-from clpool.errors import DeviceError, Error, os_errors_as
+from clpool.errors import DeviceError, Error, first_error, os_errors_as
 from clpool.ipc import local, signals, system
 from clpool.ipc.subprocess import Child, ControlChannel, pack, unpack
 from clpool.log import log
@@ -142,10 +142,7 @@ def main(channel: ControlChannel) -> None:
         with open_listeners(settings) as listeners:
             trio.run(_serve, channel, writer, sources, settings, pool_settings, listeners)
     except* Error as errors:
-        error: BaseException = errors
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        writer.put(error)
+        writer.put(first_error(errors))
     finally:
         writer.flush()
         shutil.rmtree(folder, ignore_errors=True)

@@ -26,6 +26,7 @@ from measure import Arrays, Workload, sustained
 from torch_peer import capture
 
 import clpool
+from clpool.errors import first_error
 from clpool.network.accuracy import TOLERANCE, error
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "engines"))
@@ -51,8 +52,7 @@ def check(worst: float) -> None:
 
 
 def cause(failure: BaseException) -> str:
-    while isinstance(failure, BaseExceptionGroup):
-        failure = failure.exceptions[0]
+    failure = first_error(failure)
     place = traceback.extract_tb(failure.__traceback__)[-1]
     return f"{type(failure).__name__}: {' '.join(str(failure).split())[:400]} ({place.filename}:{place.lineno})"
 
